@@ -1,0 +1,108 @@
+"""The DeepMind Control Suite: `CheetahRun-v1` and the rest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from vecenv.envpool.tasks.task import Task, camel_case, stacked
+from vecenv.envs.dm_control import DMControlEnv
+
+# Each domain's physics steps a step, and its tasks.
+_DOMAINS = {
+    "acrobot": (1, "swingup swingup_sparse"),
+    "ball_in_cup": (10, "catch"),
+    "cartpole": (1, "balance balance_sparse swingup swingup_sparse three_poles two_poles"),
+    "cheetah": (1, "run"),
+    "dog": (3, "fetch run stand trot walk"),
+    "finger": (2, "spin turn_easy turn_hard"),
+    "fish": (10, "swim upright"),
+    "hopper": (4, "hop stand"),
+    "humanoid": (5, "run run_pure_state stand walk"),
+    "humanoid_CMU": (10, "run stand walk"),
+    "lqr": (1, "lqr_2_1 lqr_6_2"),
+    "manipulator": (10, "bring_ball bring_peg insert_ball insert_peg"),
+    "pendulum": (1, "swingup"),
+    "point_mass": (1, "easy hard"),
+    "quadruped": (4, "escape fetch run walk"),
+    "reacher": (1, "easy hard"),
+    "stacker": (10, "stack_2 stack_4"),
+    "swimmer": (15, "swimmer6 swimmer15"),
+    "walker": (10, "run stand walk"),
+}
+IDS = {
+    f"{camel_case(domain)}{camel_case(task)}-v1": (domain, task)
+    for domain, (_, tasks) in _DOMAINS.items()
+    for task in tasks.split()
+}
+
+# In EnvPool all tasks of a domain have the same keys, and those that a task lacks are zero.
+# Where tasks differ, these are the domain's last keys, in order, with their shapes.
+_LAST_KEYS: dict[str, dict[str, tuple[int, ...]]] = {
+    "dog": {"ball_state": (6,), "target_position": (3,)},
+    "finger": {"target_position": (2,), "dist_to_target": ()},
+    "fish": {"target": (3,)},
+    "humanoid": {
+        "joint_angles": (21,),
+        "head_height": (),
+        "extremities": (12,),
+        "torso_vertical": (3,),
+        "com_velocity": (3,),
+        "position": (28,),
+        "velocity": (27,),
+    },
+    "quadruped": {
+        "origin": (3,),
+        "rangefinder": (20,),
+        "ball_state": (9,),
+        "target_position": (3,),
+    },
+}
+
+
+class DMControlTask(Task):
+    def __init__(self, task_id: str, options: dict[str, Any]) -> None:
+        self._domain, task = IDS[task_id]
+        defaults = {
+            "max_episode_steps": 1000,
+            "frame_skip": _DOMAINS[self._domain][0],
+            "frame_stack": 1,
+            "task_name": task,
+        }
+        super().__init__(task_id, defaults, options)
+        self.info_spec = {}
+        self.view_options = {f"render_{name}": name for name in ("width", "height", "camera_id")}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def env_fn(self, index: int, **render: Any) -> Callable[[], gym.Env]:
+        options = dict(self.options)
+        task, frame_stack = options.pop("task_name"), options.pop("frame_stack")
+        env_fn = functools.partial(DMControlEnv, self._domain, task, **options, **render)
+        return stacked(env_fn, frame_stack)
+
+    def observation_space(self, space: gym.Space) -> gym.Space:
+        assert isinstance(space, gym.spaces.Dict)
+        last = _LAST_KEYS.get(self._domain, {})
+        stack = () if self.options["frame_stack"] == 1 else (self.options["frame_stack"],)
+        self._shapes = {key: part.shape or () for key, part in space.items() if key not in last}
+        self._shapes |= {key: (*stack, *shape) for key, shape in last.items()}
+        return gym.spaces.Dict(
+            [
+                (key, gym.spaces.Box(-np.inf, np.inf, shape, np.float64))
+                for key, shape in self._shapes.items()
+            ]
+        )
+
+    def observations(self, observations: Any) -> Any:
+        size = len(next(iter(observations.values())))
+        return {
+            key: observations[key] if key in observations else np.zeros((size, *shape))
+            for key, shape in self._shapes.items()
+        }
+
+    def keeps_value(self, terminated: np.ndarray, truncated: np.ndarray) -> np.ndarray:
+        return ~terminated

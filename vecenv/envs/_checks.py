@@ -1,0 +1,18 @@
+"""Checks of constructor arguments that the envs share."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any
+
+
+def check_positive(**values: Any) -> None:
+    """Refuse any of the named values that is not an integer of at least 1."""
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+            raise ValueError(f"{name} must be an integer of at least 1, not {value!r}.")
+
+
+def check_render_mode(render_mode: str | None) -> None:
+    if render_mode not in (None, "rgb_array"):
+        raise ValueError(f"render_mode must be None or 'rgb_array', not {render_mode!r}.")
