@@ -1,0 +1,63 @@
+"""A fast, exact and fault-tolerant vector environment for reinforcement learning."""
+
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from gymnasium.vector import (
+        AutoresetMode,
+        SyncVectorEnv,
+        VectorActionWrapper,
+        VectorEnv,
+        VectorObservationWrapper,
+        VectorRewardWrapper,
+        VectorWrapper,
+        utils,
+    )
+
+    from vecenv.errors import SlotOwnershipError, StepTimeout, VecEnvError, WorkerCrashed
+    from vecenv.pool import Pool
+    from vecenv.registration import make_vec
+    from vecenv.vector import AsyncVectorEnv
+
+__all__ = [
+    "AsyncVectorEnv",
+    "AutoresetMode",
+    "Pool",
+    "SlotOwnershipError",
+    "StepTimeout",
+    "SyncVectorEnv",
+    "VecEnvError",
+    "VectorActionWrapper",
+    "VectorEnv",
+    "VectorObservationWrapper",
+    "VectorRewardWrapper",
+    "VectorWrapper",
+    "WorkerCrashed",
+    "make_vec",
+    "utils",
+]
+
+_HOMES = {
+    "AsyncVectorEnv": "vecenv.vector",
+    "Pool": "vecenv.pool",
+    "SlotOwnershipError": "vecenv.errors",
+    "StepTimeout": "vecenv.errors",
+    "VecEnvError": "vecenv.errors",
+    "WorkerCrashed": "vecenv.errors",
+    "make_vec": "vecenv.registration",
+}
+
+
+# Names load on first use. A worker imports this package before it has set its thread counts and
+# GPU, and NumPy reads those when it is imported.
+def __getattr__(name: str) -> _typing.Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'vecenv' has no attribute {name!r}")
+    value = getattr(_importlib.import_module(_HOMES.get(name, "gymnasium.vector")), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,39 @@
+"""Every test runs in a folder of its own, and must leave no process, shared file or descriptor."""
+
+import gc
+import multiprocessing.resource_tracker
+import os
+import uuid
+
+import hypothesis
+import psutil
+import pytest
+
+from tests.support import leaks
+
+os.environ.setdefault("MUJOCO_GL", "egl")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def leak_check(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    multiprocessing.resource_tracker.ensure_running()
+    # Whatever the test starts inherits this, and so can be found even as an orphan.
+    token = uuid.uuid4().hex
+    monkeypatch.setenv(leaks.VARIABLE, token)
+    before = leaks.Snapshot(psutil.Process())
+    yield
+    if before.leaks(token):
+        gc.collect()
+        assert leaks.eventually(lambda: not before.leaks(token)), before.leaks(token)

@@ -1,0 +1,51 @@
+"""The errors that vecenv raises where Gymnasium has none of its own."""
+
+from __future__ import annotations
+
+
+class VecEnvError(Exception):
+    """The base of vecenv's own errors."""
+
+
+class WorkerLost(VecEnvError):
+    """What `WorkerCrashed` and `StepTimeout` have in common: a worker and its envs are gone."""
+
+    env_id: int | None = None
+    """The env that was running, or None if none was."""
+    operation: str = "idle"
+    """One of "start", "construction", "reset", "step", "call", "close" and "idle"."""
+    worker: int = -1
+    pid: int = -1
+    stack: str = ""
+    """The worker's Python stack, where one could be had."""
+    lost_env_ids: tuple[int, ...] = ()
+    """The other envs that the worker hosted."""
+    recording: str | None = None
+    """The file for `vecenv replay`, with `record_dir=`."""
+
+
+class WorkerCrashed(WorkerLost):
+    """A worker process died."""
+
+    signal: str | None = None
+    """The name of the signal that ended it, such as "SIGSEGV"."""
+    exit_code: int | None = None
+    """Its exit code, if no signal ended it."""
+
+
+class StepTimeout(WorkerLost):
+    """An env exceeded `step_timeout` or `start_timeout`, and its worker was ended."""
+
+    timeout: float = 0.0
+
+
+class SlotOwnershipError(VecEnvError):
+    """A call needs envs that the caller doesn't hold, or results that are not in flight."""
+
+
+class InvalidResult(VecEnvError, ValueError):
+    """An env returned something that could not be stored without damage."""
+
+
+class RemoteTraceback(Exception):
+    """Carries a worker's traceback, as the `__cause__` of an env's exception."""

@@ -1,0 +1,85 @@
+"""Vector envs from registered ids."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, VectorizeMode, _find_spec
+
+from vecenv.options import ENGINE_KEYWORDS, whole_number
+from vecenv.vector import AsyncVectorEnv
+
+
+@dataclasses.dataclass
+class SpecFactory:
+    """Builds an env from a spec that the parent resolved."""
+
+    spec: EnvSpec
+    kwargs: dict[str, Any]
+    wrappers: Sequence[Callable[[gymnasium.Env], gymnasium.Env]] = ()
+
+    def __call__(self) -> gymnasium.Env:
+        env = gymnasium.make(self.spec, **self.kwargs)
+        for wrapper in self.wrappers:
+            env = wrapper(env)
+        return env
+
+
+def find_spec(env_id: str | EnvSpec) -> EnvSpec:
+    """A copy of the spec, found as `gymnasium.make` finds it: `module:Id` and no version work."""
+    if not isinstance(env_id, str | EnvSpec):
+        raise gymnasium.error.Error(f"id must be a string or an EnvSpec; found {env_id!r}.")
+    return copy.deepcopy(_find_spec(env_id) if isinstance(env_id, str) else env_id)
+
+
+def make_vec(
+    id: str | EnvSpec,
+    num_envs: int = 1,
+    vectorization_mode: VectorizeMode | str | None = None,
+    vector_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Callable[[gymnasium.Env], gymnasium.Env]] | None = None,
+    **kwargs: Any,
+) -> AsyncVectorEnv:
+    """`gymnasium.make_vec`, on vecenv's engine.
+
+    The mode None means "async", and "sync" means no workers. Engine options may be keywords or in
+    `vector_kwargs`; other keywords go to the env. `make_vec(envs.spec)` builds the same again.
+    """
+    spec = find_spec(id)
+    stored, spec.kwargs = spec.kwargs, {}
+    num_envs = whole_number("num_envs", stored.pop("num_envs", num_envs), 1)
+    mode = _mode(stored.pop("vectorization_mode", vectorization_mode))
+    vector_kwargs = dict(stored.pop("vector_kwargs", vector_kwargs) or {})
+    wrappers = stored.pop("wrappers", wrappers) or []
+    for name in ENGINE_KEYWORDS & kwargs.keys():
+        if name in vector_kwargs and isinstance(id, str):
+            raise TypeError(f"{name} was given twice, as a keyword and in vector_kwargs.")
+        vector_kwargs[name] = kwargs.pop(name)
+    env_kwargs = {**stored, **kwargs}
+
+    arguments = dict(vector_kwargs)
+    if mode is VectorizeMode.SYNC and arguments.setdefault("num_workers", 0) != 0:
+        raise ValueError('vectorization_mode="sync" means no workers, so num_workers must be 0.')
+    if mode is VectorizeMode.VECTOR_ENTRY_POINT:
+        raise ValueError('vectorization_mode="vector_entry_point" is not supported; use "async".')
+    if spec.entry_point is None:
+        raise gymnasium.error.Error(f"{spec.id} has no entry point for a single env.")
+    envs = AsyncVectorEnv([SpecFactory(spec, env_kwargs, wrappers)] * num_envs, **arguments)
+
+    recorded = {"num_envs": num_envs != 1 and num_envs, "vectorization_mode": mode.value}
+    recorded |= {"vector_kwargs": vector_kwargs, "wrappers": wrappers}
+    envs.spec = copy.deepcopy(spec)
+    envs.spec.kwargs = env_kwargs | {name: value for name, value in recorded.items() if value}
+    return envs
+
+
+def _mode(mode: VectorizeMode | str | None) -> VectorizeMode:
+    try:
+        return VectorizeMode("async" if mode is None else mode)
+    except ValueError:
+        modes = [member.value for member in VectorizeMode]
+        raise ValueError(f"vectorization_mode must be one of {modes}; found {mode!r}.") from None

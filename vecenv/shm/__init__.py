@@ -1,0 +1,1 @@
+"""Shared memory: segments, the layout of spaces and infos in them, and signalling."""

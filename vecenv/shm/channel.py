@@ -1,0 +1,88 @@
+"""The words and rings through which the parent and one worker talk.
+
+Sequence numbers are the truth. A semaphore is posted after each, as the wake-up and the memory
+fence; a token too many costs a look, and a lost one a short delay.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, Protocol
+
+from vecenv.shm.mailbox import Mailbox
+from vecenv.shm.segment import CACHE_LINE, Segment
+from vecenv.shm.widths import ENV_ID, WORD, WORD_FORMAT
+
+# Operations. Plain ints, since looking up an enum's member costs as much as a store.
+IDLE, START, BUILD, ATTACH, RESET, STEP, CALL, CLOSE, QUEUED = range(9)
+OPERATION_NAMES = (
+    "idle", "start", "construction", "start", "reset", "step", "call", "close", "idle",
+)  # fmt: skip
+
+_LINE = CACHE_LINE // WORD.itemsize
+# Written by the parent.
+SENT = 0  # Commands sent.
+SEEN = 1  # Replies read.
+WAKE_AT = 2  # Post the shared wake-up when FINISHED reaches this.
+# Written by the worker.
+REPLIED = _LINE  # Replies sent.
+SERVED = _LINE + 1  # Commands completed.
+FINISHED = _LINE + 2  # Envs whose results were published.
+# Written by the worker before each call into an env, and so kept on a line of their own.
+ACTIVITY = 2 * _LINE  # See `activity`.
+HOLDS_GATE = 2 * _LINE + 1  # 1 while it has one of max_concurrency's permits.
+_RINGS = 3 * CACHE_LINE
+
+COMMAND = struct.Struct(5 * WORD_FORMAT)
+"""Operation, bank, ticket, and the parcel's offset and length."""
+REPLY = struct.Struct(5 * WORD_FORMAT + "d")
+"""Start and stop among the command's envs, whether it is the last, the parcel, and the time."""
+
+_ENV_BITS = 8 * ENV_ID.itemsize
+
+
+def activity(operation: int, env: int = -1) -> int:
+    """What a worker is doing, in one word, so that a crash cannot tear it. It grows with `env`."""
+    return (operation << _ENV_BITS) + env + 1
+
+
+def read_activity(word: int) -> tuple[int, int | None]:
+    operation, env = divmod(word, 1 << _ENV_BITS)
+    return operation, env - 1 if env else None
+
+
+class Semaphore(Protocol):
+    def acquire(self, block: bool = ..., timeout: float | None = ..., /) -> bool: ...
+
+    def release(self) -> None: ...
+
+
+def ring_capacity(num_envs: int) -> int:
+    """Room for a step and a reset of each env, one at a time, and for calls beside them."""
+    return 3 * num_envs + 64
+
+
+def channel_bytes(num_envs: int) -> int:
+    return _RINGS + ring_capacity(num_envs) * (COMMAND.size + REPLY.size)
+
+
+class Channel:
+    """Either end. Commands go out with `go`, and replies come back with `done`."""
+
+    def __init__(
+        self,
+        segment: Segment,
+        num_envs: int,
+        semaphores: tuple[Semaphore, Semaphore],
+        mailboxes: tuple[Mailbox, Mailbox],
+    ) -> None:
+        self.buffer = segment.memory.data
+        self.words: Any = self.buffer[:_RINGS].cast(WORD_FORMAT)
+        self.capacity = ring_capacity(num_envs)
+        self.commands_at = _RINGS
+        self.replies_at = _RINGS + self.capacity * COMMAND.size
+        # Only the methods are kept: a semaphore's name is removed when the object is dropped.
+        go, done = semaphores
+        self.post_go, self.take_go = go.release, go.acquire
+        self.post_done, self.take_done = done.release, done.acquire
+        self.to_worker, self.to_parent = mailboxes

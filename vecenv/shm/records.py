@@ -1,0 +1,249 @@
+"""Numeric infos as records in shared memory, with no declaration by the user.
+
+The keys and types of an info are its schema. A worker describes each schema to the parent once,
+and from then on stores only its id and the packed values. The id is a hash of the description, so
+workers agree on it without talking, and the parent reads a key for all envs as one column.
+"""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv.errors import InvalidResult
+from vecenv.pickling import Sealed, unseal
+from vecenv.shm.segment import Layout, Region, Segment
+from vecenv.shm.widths import WORD, WORD_FORMAT
+
+EMPTY, LOOSE = 0, 1  # In place of a schema's id: no info, or one that took the side channel.
+
+# Each stride has a table. Only the rows in use are backed by memory.
+_STRIDES = (256, 1024, 4096, 16384, 65536, 262144)
+_MAX_TABLE_BYTES = 128 << 20
+_MAX_SCHEMAS = 256  # An env may invent keys for ever.
+
+_CODES: dict[type, str] = {
+    **{bool: "?", int: "q", float: "d", np.bool_: "?"},
+    **{np.float16: "e", np.float32: "f", np.float64: "d"},
+    **{np.int8: "b", np.int16: "h", np.int32: "i", np.int64: "q"},
+    **{np.uint8: "B", np.uint16: "H", np.uint32: "I", np.uint64: "Q"},
+}
+
+
+class Field(NamedTuple):
+    path: tuple[str, ...]
+    kind: type
+    """A scalar type, an Enum (stored as an index), ndarray, or dict (followed by its fields)."""
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+class Schema:
+    def __init__(self, fields: list[Field]) -> None:
+        self.fields = fields
+        self.record = np.dtype([(f"f{k}", f.dtype, f.shape) for k, f in enumerate(fields)])
+        described = [
+            (*field, field.kind.__module__, list(getattr(field.kind, "__members__", ())))
+            for field in fields
+        ]
+        digest = hashlib.blake2b(repr(described).encode(), digest_size=WORD.itemsize).digest()
+        self.id = (int.from_bytes(digest, "little") >> 1) | 2
+
+
+class Group(NamedTuple):
+    """The infos in a batch that share a schema."""
+
+    schema: Schema
+    rows: np.ndarray | None
+    """Their places in the batch, ascending, or None for all of them."""
+    columns: list[np.ndarray]
+
+
+class Infos(NamedTuple):
+    """A batch of infos, without loss. `vecenv.infos` formats it."""
+
+    size: int
+    groups: list[Group]
+    loose: dict[int, dict]
+
+
+class InfoTable:
+    """Where one info per env lies. `layout` is reserved at the start, `sparse` as it is used."""
+
+    def __init__(self, num_envs: int, layout: Layout, sparse: Layout) -> None:
+        self.ids = layout.add((num_envs,), WORD)
+        self._tables = [
+            sparse.add((num_envs, stride), np.uint8)
+            for stride in _STRIDES
+            if stride == _STRIDES[0] or num_envs * stride <= _MAX_TABLE_BYTES
+        ]
+
+    def region(self, schema: Schema) -> Region | None:
+        return next((t for t in self._tables if t.shape[1] >= schema.record.itemsize), None)
+
+
+def record_columns(schema: Schema, region: Region, memory: np.ndarray) -> list[np.ndarray]:
+    records = np.ndarray(region.shape[:1], schema.record, memory, region.offset, region.shape[1:])
+    return [records[name] for name in schema.record.names or ()]
+
+
+class _Packer(NamedTuple):
+    pack_into: Callable[..., None]
+    offset: int
+    stride: int
+    id: int
+
+
+class InfoWriter:
+    """A worker's side of a table. `loose` and `schemas` wait here for the next reply."""
+
+    def __init__(
+        self,
+        table: InfoTable,
+        memory: np.ndarray,
+        sparse: Segment,
+        envs: range,
+        seal: Callable[[Any], Sealed],
+    ) -> None:
+        self.ids = table.ids.view(memory).view(np.uint8).data.cast(WORD_FORMAT)
+        self.loose: dict[int, Sealed] = {}
+        self.schemas: list[Schema] = []
+        self._table, self._sparse, self._envs, self._seal = table, sparse, envs, seal
+        self._buffer = sparse.memory.data
+        self._packers: dict[tuple, _Packer | None] = {}
+
+    def write(self, env: int, info: Any) -> None:
+        if not isinstance(info, dict):
+            raise InvalidResult(f"info must be a dict; found {info!r:.80}.")
+        if not info:
+            self.ids[env] = EMPTY
+            return
+        values: Any = info.values()
+        # For a flat dict of scalars, this equals the signature that _flatten gives.
+        packer = self._packers.get((*info, *map(type, values)))
+        if packer is None:
+            values = []
+            packer = self._packer(_flatten(info, values), info)
+        if packer is not None:
+            pack_into, offset, stride, schema_id = packer
+            try:
+                pack_into(self._buffer, offset + env * stride, *values)
+            except struct.error:
+                pass  # An int of more than 64 bits.
+            else:
+                self.ids[env] = schema_id
+                return
+        try:
+            self.loose[env] = self._seal(info)
+        except Exception as error:
+            raise InvalidResult(f"info with keys {list(info)} cannot be pickled: {error}") from None
+        self.ids[env] = LOOSE
+
+    def _packer(self, signature: tuple | None, info: dict) -> _Packer | None:
+        if signature is None:
+            return None
+        if signature not in self._packers and len(self._packers) < _MAX_SCHEMAS:
+            self._packers[signature] = self._new_packer(info)
+        return self._packers.get(signature)
+
+    def _new_packer(self, info: dict) -> _Packer | None:
+        fields = _fields(info, ())
+        if not all(type(f.path[-1]) is str and f.path[-1] != "final_obs" for f in fields):
+            return None
+        schema = Schema(fields)
+        region = self._table.region(schema)
+        if region is None:
+            return None
+        try:
+            self._sparse.reserve_rows(region, self._envs)
+        except OSError:
+            return None
+        self.schemas.append(schema)
+        codes = [
+            f"{schema.record[k].itemsize}s" if f.kind is np.ndarray else _CODES.get(f.kind, "q")
+            for k, f in enumerate(fields)
+        ]
+        packer = struct.Struct("=" + "".join(codes))
+        return _Packer(packer.pack_into, region.offset, region.shape[1], schema.id)
+
+
+def _flatten(info: dict, values: list[Any]) -> tuple | None:
+    """Collect the values to pack, and return a key for their schema, or None if there is none."""
+    kinds: list[Any] = []
+    for value in info.values():
+        kind = type(value)
+        if kind in _CODES:
+            kinds.append(kind)
+            values.append(value)
+        elif kind is np.ndarray and value.dtype.kind in "biufc":
+            kinds.append((value.dtype, value.shape))
+            values.append(value.tobytes())
+        elif kind is dict:
+            values.append(0)
+            kinds.append(_flatten(value, values))
+            if kinds[-1] is None:
+                return None
+        elif isinstance(value, enum.Enum) and not isinstance(value, enum.Flag):
+            kinds.append((kind,))
+            values.append(list(kind.__members__).index(value.name))
+        else:
+            return None
+    return (*info, *kinds)
+
+
+def _fields(info: dict, path: tuple[str, ...]) -> list[Field]:
+    fields = []
+    for key, value in info.items():
+        kind = type(value)
+        if kind is np.ndarray:
+            fields.append(Field((*path, key), kind, value.dtype, value.shape))
+        else:
+            fields.append(Field((*path, key), kind, np.dtype(kind if kind in _CODES else WORD), ()))
+        if kind is dict:
+            fields += _fields(value, (*path, key))
+    return fields
+
+
+class InfoReader:
+    """The parent's side of a table."""
+
+    def __init__(self, table: InfoTable, memory: np.ndarray, sparse: np.ndarray) -> None:
+        self.loose: dict[int, Sealed] = {}
+        self._table, self._sparse = table, sparse
+        self._ids = table.ids.view(memory)
+        self._known: dict[int, tuple[Schema, list[np.ndarray]]] = {}
+
+    def learn(self, schema: Schema) -> None:
+        region = self._table.region(schema)
+        assert region is not None
+        self._known[schema.id] = schema, record_columns(schema, region, self._sparse)
+
+    def read(self, envs: np.ndarray | None) -> Infos:
+        """Copy out the infos of these envs, or of all."""
+        ids = self._ids if envs is None else self._ids[envs]
+        size = len(ids)
+        packed = ids.tobytes()
+        if packed == packed[: WORD.itemsize] * size and (only := ids.item(0)) != LOOSE:
+            if only == EMPTY:
+                return Infos(size, [], {})
+            schema, views = self._known[only]
+            columns = [v.copy() for v in views] if envs is None else [v[envs] for v in views]
+            return Infos(size, [Group(schema, None, columns)], {})
+        infos = Infos(size, [], {})
+        for schema_id in dict.fromkeys(ids.tolist()):
+            if schema_id == EMPTY:
+                continue
+            (rows,) = (ids == schema_id).nonzero()
+            chosen = rows if envs is None else envs[rows]
+            if schema_id == LOOSE:
+                for row, env in zip(rows.tolist(), chosen.tolist(), strict=True):
+                    infos.loose[row] = unseal(self.loose[env])
+            else:
+                schema, views = self._known[schema_id]
+                infos.groups.append(Group(schema, rows, [view[chosen] for view in views]))
+        return infos

@@ -1,0 +1,108 @@
+"""Named blocks of shared memory, and arrays laid out in them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import mmap
+import shutil
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv import system
+from vecenv.errors import VecEnvError
+from vecenv.shm.widths import WORD, check_fits
+
+CACHE_LINE = 64
+
+
+class Region(NamedTuple):
+    """Where an array lies in a segment. Its first axis is the env."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def view(self, memory: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, self.dtype, memory, self.offset)
+
+
+class Layout:
+    """Places arrays one after another, each on a cache line of its own."""
+
+    def __init__(self) -> None:
+        self.size = CACHE_LINE
+        self.regions: list[Region] = []
+
+    def add(self, shape: tuple[int, ...], dtype: Any) -> Region:
+        region = Region(self.size, shape, np.dtype(dtype))
+        self.size += -(-shape[0] * region.row_bytes // CACHE_LINE) * CACHE_LINE
+        check_fits("The size of the shared arrays", self.size, WORD)
+        self.regions.append(region)
+        return region
+
+
+class Segment:
+    """A block of memory that stays mapped for as long as any view of `memory` lives.
+
+    Without a name it is private to this process. `create` makes the name, which then lasts until
+    `unlink`, because a replacement worker may attach at any time.
+    """
+
+    def __init__(self, name: str | None, size: int, *, create: bool = False) -> None:
+        self.name = name
+        self._shared: SharedMemory | None = None
+        self._path = f"{system.SHM_DIR}/{name}" if name and system.SHM_DIR else None
+        if name is None:
+            mapping: Any = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        else:
+            self._shared = SharedMemory(name, create, size)
+            mapping = self._map(self._shared, size)
+        self.memory = np.frombuffer(mapping, np.uint8)
+
+    def _map(self, shared: SharedMemory, size: int) -> Any:
+        # Views of `shared.buf` itself would dangle, or make its close() fail.
+        if self._path:
+            shared.close()
+            return system.map_file(self._path, size)
+        assert shared.buf is not None
+        address = ctypes.addressof(ctypes.c_ubyte.from_buffer(shared.buf))
+        mapping: Any = (ctypes.c_ubyte * size).from_address(address)
+        mapping.owner = shared
+        return mapping
+
+    def reserve(self, offset: int, size: int) -> None:
+        """Claim the pages of a range. They are placed on the NUMA node of the caller."""
+        if self._path and size:
+            system.reserve(self._path, offset, size)
+
+    def reserve_rows(self, region: Region, envs: range) -> None:
+        self.reserve(region.offset + envs.start * region.row_bytes, len(envs) * region.row_bytes)
+
+    def unlink(self) -> None:
+        shared, self._shared = self._shared, None
+        if shared is not None:
+            with contextlib.suppress(FileNotFoundError):
+                shared.unlink()
+
+
+def free_bytes() -> float:
+    """How much more shared memory the system will give."""
+    if system.SHM_DIR is None:
+        return math.inf
+    usage = shutil.disk_usage(system.SHM_DIR)
+    return usage.free if usage.total else math.inf
+
+
+def no_room(needed: int) -> VecEnvError:
+    return VecEnvError(
+        f"These envs need {needed:,} bytes of shared memory, and {system.SHM_DIR} has "
+        f"{free_bytes():,} free. Enlarge it (in Docker, with --shm-size) or use fewer envs."
+    )

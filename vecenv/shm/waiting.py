@@ -1,0 +1,43 @@
+"""Waiting on a semaphore: spin briefly while that pays, then block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+
+from vecenv.system import yield_cpu
+
+_SPIN_SECONDS = 0.001
+_MAX_PENALTY = 1024
+
+
+class Waiter:
+    """Spinning saves the wake-up of a sleeping core, which costs more than a cheap env's step.
+
+    The parent shares a core with a worker, so each try is followed by a yield. A spin that outlasts
+    its budget has met a long step, a long policy, or another process that the yield handed a whole
+    time slice to. Each such spin doubles the number of waits that go straight to blocking.
+    """
+
+    def __init__(self, spin: bool) -> None:
+        self._spin = spin
+        self._penalty = 0.0
+        self._skips = 0
+
+    def wait(self, take: Callable[..., bool], timeout: float) -> bool:
+        if take(False):
+            return True
+        if self._skips:
+            self._skips -= 1
+        elif self._spin and timeout > _SPIN_SECONDS:
+            deadline = perf_counter() + _SPIN_SECONDS
+            while True:
+                yield_cpu()
+                if perf_counter() > deadline:
+                    break
+                if take(False):
+                    self._penalty *= 0.9
+                    return True
+            self._skips = int(self._penalty)
+            self._penalty = min(2 * self._penalty + 1, _MAX_PENALTY)
+        return take(True, timeout)

@@ -1,0 +1,115 @@
+"""A worker's side of the result arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv.errors import InvalidResult
+from vecenv.pickling import Sealed, unseal
+from vecenv.shm.buffers import HOME, Buffers
+from vecenv.shm.checks import conformed, picked
+from vecenv.shm.records import InfoWriter, Schema
+
+
+class LooseResults(NamedTuple):
+    """The parts of some results that don't fit in shared memory, by env."""
+
+    observations: dict[int, Sealed]
+    infos: dict[int, Sealed]
+    schemas: list[Schema]
+    final_observations: dict[int, Sealed]
+    final_infos: dict[int, Sealed]
+    final_schemas: list[Schema]
+
+
+class ResultWriter:
+    """Checks each result and stores it at once, since an env may reuse what it returned."""
+
+    def __init__(self, buffers: Buffers, envs: range, seal: Callable[[Any], Sealed]) -> None:
+        memory = buffers.dense.memory
+        self.tree = buffers.tree
+        self._seal = seal
+        # A memoryview stores one item in half the time that an array takes.
+        self.rewards: Any = buffers.rewards.view(memory).data
+        self.terminated = buffers.terminated.view(memory).data
+        self.truncated = buffers.truncated.view(memory).data
+        self.infos = InfoWriter(buffers.infos, memory, buffers.sparse, envs, seal)
+        self.final_infos = InfoWriter(buffers.final_infos, memory, buffers.sparse, envs, seal)
+        self.banks = [buffers.views(bank) for bank in buffers.banks]
+        self.bank = self.banks[HOME]
+        """Where observations go in the current command."""
+        self.backup_ended = buffers.backup_ended.view(memory)
+        self.opaque: dict[int, Sealed] = {}
+        """The leaves without a fixed size of each env's last good observation."""
+        self._backup = buffers.views(buffers.backup_bank)
+        self._final = buffers.views(buffers.final_bank)
+        self._final_is_loose = buffers.final_is_loose.view(memory)
+        self._loose = LooseResults(
+            {}, self.infos.loose, self.infos.schemas,
+            {}, self.final_infos.loose, self.final_infos.schemas,
+        )  # fmt: skip
+
+    def outcome(self, env: int, reward: float, terminated: bool, truncated: bool) -> None:
+        self.rewards[env] = reward
+        self.terminated[env] = terminated
+        self.truncated[env] = truncated
+
+    def observation(self, env: int, observation: Any) -> None:
+        self._store(self.bank, env, observation)
+        if self.tree.opaque:
+            leaves = [picked(leaf, observation) for leaf in self.tree.opaque]
+            self._loose.observations[env] = self.opaque[env] = self._sealed(leaves)
+
+    def final(self, env: int, observation: Any, info: Any) -> None:
+        """Keep an ending step. Its observation is returned uncast, as Gymnasium does."""
+        exact = self._store(self._final, env, observation)
+        loose = not (exact and not self.tree.opaque and self.tree.has_plain_form(observation))
+        self._final_is_loose[env] = loose
+        if loose:
+            for leaf in self.tree.opaque:
+                picked(leaf, observation)
+            self._loose.final_observations[env] = self._sealed(observation)
+        self.final_infos.write(env, info)
+
+    def last_good_observation(self, env: int) -> Any:
+        arrays = [array[env].copy() for array in self._backup]
+        return self.tree.join(arrays, unseal(self.opaque[env]) if self.tree.opaque else ())
+
+    def repeat_backup(self, env: int) -> None:
+        """Write the last good observation, or zeros for an env that has had none."""
+        for k, array in enumerate(self.bank):
+            array[env] = self._backup[k][env] if self._backup else 0
+
+    def take_loose(self) -> LooseResults | None:
+        """What has gathered for the side channel since the last call."""
+        if not any(self._loose):
+            return None
+        taken = LooseResults._make([part.copy() for part in self._loose])
+        for part in self._loose:
+            part.clear()
+        return taken
+
+    def _store(self, bank: list[np.ndarray], env: int, observation: Any) -> bool:
+        """Write the array leaves, and say whether all were arrays of just the space's form."""
+        exact = True
+        for leaf, array in zip(self.tree.arrays, bank, strict=True):
+            value = picked(leaf, observation)
+            if (
+                type(value) is np.ndarray
+                and value.shape == leaf.shape
+                and value.dtype == leaf.dtype
+            ):
+                array[env] = value
+            else:
+                array[env] = conformed(leaf, value)
+                exact = False
+        return exact
+
+    def _sealed(self, observation: Any) -> Sealed:
+        try:
+            return self._seal(observation)
+        except Exception as error:
+            raise InvalidResult(f"The observation cannot be pickled: {error}") from None

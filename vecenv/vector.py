@@ -1,0 +1,213 @@
+"""The drop-in replacement for `gymnasium.vector.AsyncVectorEnv`."""
+
+from __future__ import annotations
+
+import multiprocessing
+import warnings
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from multiprocessing.process import BaseProcess
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import Env
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, create_empty_array
+
+from vecenv.arguments import factories, reset_arguments
+from vecenv.description import ObservationMode
+from vecenv.dispatcher import Dispatcher
+from vecenv.front import Front
+from vecenv.infos import vector_info
+from vecenv.options import EngineKeywords, Options
+from vecenv.shm.spaces import SpaceTree
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+
+class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
+    """Steps envs in worker processes, with the results of Gymnasium's `SyncVectorEnv`.
+
+    The arguments are those of Gymnasium's `AsyncVectorEnv`, and then the engine options:
+    `num_workers`, `affinity`, `step_timeout`, `start_timeout`, `on_failure`, `max_restarts`,
+    `threads`, `devices`, `nice` and `record_dir`.
+
+    After a wait has timed out or was interrupted, wait again or `reset()`; a new step is refused.
+    After an env has raised, `reset()` it.
+    """
+
+    __class_getitem__: Any = classmethod(GenericAlias)
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Env]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: ObservationMode = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        **engine_options: Unpack[EngineKeywords],
+    ) -> None:
+        if worker is not None:
+            raise ValueError(
+                "worker= is not supported: a custom worker speaks Gymnasium's private pipe "
+                "protocol, which vecenv doesn't use. Move its logic into an env wrapper."
+            )
+        self.env_fns = factories(env_fns)
+        self.shared_memory, self.copy, self.context = shared_memory, copy, context
+        self.daemon, self.worker, self.max_concurrency = daemon, worker, max_concurrency
+        self.observation_mode = observation_mode
+        mode = AutoresetMode(autoreset_mode)
+        options = Options.from_keywords(
+            engine_options, context=context, max_concurrency=max_concurrency
+        )
+        # Without shared memory, Gymnasium's buffer changes only in a wait. `_live` does the same.
+        self._direct = shared_memory and not copy
+        engine = Dispatcher(self.env_fns, options, mode, observation_mode, copy=not self._direct)
+        try:
+            self._adopt(engine, len(self.env_fns), mode)
+            described = engine.description
+            self.observation_space = described.batched_observation_space(
+                observation_mode, self.num_envs
+            )
+            self.action_space = batch_space(self.single_action_space, self.num_envs)
+        except BaseException:
+            engine.close()
+            raise
+        self._tree = SpaceTree(self.single_observation_space)
+        self._latest: Any = None
+        self._live: Any = None
+        self._held = False
+        """Whether the pending call is one that the caller has yet to wait for."""
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        """One for each worker."""
+        return self._engine.processes
+
+    @property
+    def observations(self) -> Any:
+        """The latest observations, in arrays that each reset and step writes over."""
+        if self._live is None:
+            if self._latest is None:
+                self._live = create_empty_array(self.single_observation_space, self.num_envs)
+            else:
+                self._live = self._latest if self._direct else deepcopy(self._latest)
+        return self._live
+
+    @property
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs, or those in `options["reset_mask"]`. Env i gets `seed + i`."""
+        try:
+            self.reset_async(seed=seed, options=options)
+            return self.reset_wait()
+        except KeyboardInterrupt:
+            self._held = False
+            raise
+
+    def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+        self._require_open("reset_async")
+        arguments = reset_arguments(seed, options, self.num_envs)
+        if self._held:
+            self._require_idle("reset_async")
+        self._engine.reset(arguments)
+        self._held = True
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        observations, _, _, _, info = self._collect("reset", timeout)
+        return observations, info
+
+    def step(self, actions: Any) -> StepResult:
+        """Give each env its action, exactly as it is, and wait for all the results."""
+        try:
+            self.step_async(actions)
+            return self.step_wait()
+        except KeyboardInterrupt:
+            self._held = False
+            raise
+
+    def step_async(self, actions: Any) -> None:
+        if self.closed or self._engine.pending:
+            self._require_idle("step_async")
+        self._engine.step(actions)
+        self._held = True
+
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        return self._collect("step", timeout)
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._require_idle("call_async")
+        self._engine.call(self._calls(None, name, args, kwargs))
+        self._held = True
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        self._wait("call", timeout)
+        return tuple(self._engine.collect_call().values())
+
+    def _require_idle(self, method: str) -> None:
+        self._require_open(method)
+        if pending := self._engine.pending:
+            other = "" if self._held else ", or reset() to abandon it"
+            raise AlreadyPendingCallError(
+                f"{method}() was called while a {pending} is pending. "
+                f"Call {pending}_wait() first{other}.",
+                pending,
+            )
+
+    def _wait(self, kind: str, timeout: float | None) -> None:
+        if self.closed or self._engine.pending != kind:
+            self._require_open(f"{kind}_wait")
+            raise NoAsyncCallError(f"{kind}_wait() was called without {kind}_async().", kind)
+        self._held = False
+        if not self._engine.wait(timeout):
+            raise multiprocessing.TimeoutError(
+                f"{kind}_wait() timed out after {timeout} s. Wait again, or reset()."
+            )
+
+    def _collect(self, kind: str, timeout: float | None) -> StepResult:
+        self._wait(kind, timeout)
+        results = self._engine.collect()
+        observations, rewards, terminated, truncated, _, _ = results
+        info = vector_info(results)
+        self._latest = observations
+        if self._live is not None or not (self.copy or self._direct):
+            self._update_live(observations)
+            observations = observations if self.copy else self._live
+        self._engine.pending = None
+        return observations, rewards, terminated, truncated, info
+
+    def _update_live(self, observations: Any) -> None:
+        tree, live = self._tree, self.observations
+        arrays = [leaf.pick(live) for leaf in tree.arrays]
+        for leaf, array in zip(tree.arrays, arrays, strict=True):
+            if array is not (new := leaf.pick(observations)):
+                array[...] = new
+        if tree.opaque:
+            self._live = tree.join(arrays, [leaf.pick(observations) for leaf in tree.opaque])
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        try:
+            if self._held and (pending := self._engine.pending):
+                warnings.warn(f"close() was called while a {pending} is pending.", stacklevel=3)
+        finally:
+            super().close_extras(timeout, terminate)
+
+    def __del__(self) -> None:
+        """The engine closes itself when it is dropped; Gymnasium 1.2's own attempt would warn."""

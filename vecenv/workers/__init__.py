@@ -1,0 +1,1 @@
+"""Worker processes: their placement, start, loop, death and clean-up."""

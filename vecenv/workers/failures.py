@@ -1,0 +1,96 @@
+"""Carries an env's exception to the parent, as its own type wherever that can be rebuilt."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from vecenv.errors import RemoteTraceback, VecEnvError
+from vecenv.pickling import Kept, Sealed, unseal
+
+
+class Failure(NamedTuple):
+    env: int
+    operation: str
+    summary: str
+    traceback: str
+    forms: list[Sealed]
+    """Ways to rebuild the exception, best first."""
+    recording: str | None = None
+
+    def __str__(self) -> str:
+        return f"env {self.env} raised in {self.operation}: {self.summary}"
+
+
+def capture(
+    env: int, operation: str, error: BaseException, seal: Callable[[Any], Sealed]
+) -> Failure:
+    text = "".join(traceback.format_exception(error))
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message could not be made)"
+    forms = []
+    # Unpickling calls the constructor with `args`, which fails or garbles the message for many
+    # classes; `_Bare` goes round it.
+    bare = (_Bare(type(error), error.args, vars(error)), _Bare(type(error), (message,), {}))
+    for form in (error, *bare):
+        with contextlib.suppress(Exception):
+            forms.append(seal((form, message)))
+    return Failure(env, operation, f"{type(error).__name__}: {message}", text, forms)
+
+
+class _Bare(NamedTuple):
+    cls: type[BaseException]
+    args: tuple
+    attributes: dict[str, Any]
+
+    def build(self) -> BaseException:
+        error = self.cls.__new__(self.cls)
+        error.args = self.args
+        vars(error).update(self.attributes)
+        return error
+
+
+def as_exception(failures: Sequence[Failure], remedy: str = "") -> BaseException:
+    """The first failure's exception, with the traceback of each as its cause."""
+    first = failures[0]
+    error = _rebuild(first)
+    notes = [f"Raised by env {first.env} in {first.operation}."]
+    notes += [f"Also, {failure}." for failure in failures[1:4]]
+    if len(failures) > 4:
+        notes.append(f"{len(failures) - 4} more envs raised.")
+    if first.recording:
+        notes.append(f"To repeat it: vecenv replay {first.recording}")
+    _annotate(error, " ".join([*notes, remedy]).strip())
+    with contextlib.suppress(AttributeError):  # A frozen dataclass.
+        error.env_id = first.env  # type: ignore[attr-defined]
+    if not (first.forms and isinstance(first.forms[0], Kept)):  # That one has its real traceback.
+        texts = [f"\nenv {f.env}, in {f.operation}:\n{f.traceback}" for f in failures]
+        BaseException.__setattr__(error, "__cause__", RemoteTraceback("".join(texts).rstrip()))
+    return error
+
+
+def _rebuild(failure: Failure) -> BaseException:
+    rebuilt = []
+    for sealed in failure.forms:
+        with contextlib.suppress(Exception):
+            form, message = unseal(sealed)
+            error = form.build() if isinstance(form, _Bare) else form
+            if str(error) == message:
+                return error
+            rebuilt.append(error)
+    return rebuilt[0] if rebuilt else VecEnvError(failure.summary)
+
+
+def _annotate(error: BaseException, note: str) -> None:
+    """Put the note in the message where that is a plain string, and beside it otherwise."""
+    args = error.args
+    if len(args) <= 1 and str(error) == (args[0] if args and type(args[0]) is str else ""):
+        BaseException.__setattr__(error, "args", (f"{error}\n{note}".lstrip(),))
+        if note in str(error):
+            return
+        BaseException.__setattr__(error, "args", args)
+    vars(error).setdefault("__notes__", []).append(note)

@@ -1,0 +1,69 @@
+"""What this process may use: its CPUs, how they are grouped, and its cgroup's quota."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from vecenv import system
+
+
+class Cpu(NamedTuple):
+    node: int
+    core: int
+    """The same for SMT siblings."""
+    id: int
+
+
+class Topology(NamedTuple):
+    cpus: tuple[Cpu, ...]
+    quota: float = math.inf
+    """In CPUs."""
+    can_pin: bool = True
+
+    @property
+    def usable_cores(self) -> int:
+        return math.ceil(min(len(self.cpus), self.quota))
+
+
+def read_topology(root: Path = Path("/")) -> Topology:
+    cpus = tuple(_read_cpu(root, cpu) for cpu in system.allowed_cpus())
+    return Topology(cpus, min(_quotas(root), default=math.inf), system.CAN_PIN)
+
+
+def _read_cpu(root: Path, cpu: int) -> Cpu:
+    folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+    node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
+    siblings = _text(folder / "topology/thread_siblings_list").replace("-", ",")
+    return Cpu(node, int(siblings.split(",")[0] or cpu), cpu)
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The limit of this process's cgroup and of each above it, in cgroup v1 or v2."""
+    mounts = root / "sys/fs/cgroup"
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container may see its own group as the root of the mount, which the last turn reads.
+        group = PurePosixPath(path.lstrip("/"))
+        for level in (group, *group.parents):
+            if controllers:
+                folder = mounts / "cpu" / level
+                limit = [_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+            else:
+                limit = _text(mounts / level / "cpu.max").split()
+            with contextlib.suppress(ValueError):  # No such file, or "max".
+                quota, period = map(int, limit)
+                if quota > 0:
+                    yield quota / period
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
