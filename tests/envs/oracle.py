@@ -8,7 +8,10 @@ import pytest
 
 
 def real_envpool(make, task_id, **options):
-    """Call one of real EnvPool's `make*` functions, or skip the test."""
+    """Call one of real EnvPool's `make*` functions, or skip the test.
+
+    Ask for one ViZDoom env only: EnvPool sometimes crashes or hangs as it starts two at once.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # its float32 spaces warn as they are built
         made = getattr(pytest.importorskip("envpool"), make)(task_id, **options)

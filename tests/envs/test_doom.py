@@ -48,7 +48,7 @@ def test_combined_actions_and_time_limits_equal_envpool():
 def test_weapons_and_delta_buttons_equal_envpool():
     deltas = {"TURN_LEFT_RIGHT_DELTA": (3, -5, 5)}
     options = {"use_combined_action": True, "delta_button_config": deltas, "weapon_duration": 2}
-    assert beside_envpool("Deathmatch-v1", 50, **options)["rewards"]
+    assert beside_envpool("Deathmatch-v1", 120, **options)["rewards"]
 
 
 def test_a_frame_is_the_engines_screen_resized():
@@ -71,12 +71,12 @@ def test_a_seed_gives_the_same_episodes_on_a_new_and_a_used_env():
         assert play(1) == play(1) != play(2)
 
 
-def test_episodes_are_recorded(tmp_path):
-    with DoomEnv(SCENARIOS / "basic.cfg", lmp_prefix=str(tmp_path / "run_")) as env:
+def test_episodes_are_recorded():
+    with DoomEnv(SCENARIOS / "basic.cfg", lmp_prefix="demos/run_") as env:
         for _ in range(2):
             env.reset()
             env.step([0, 0, 1])
-    assert sorted(path.name for path in tmp_path.glob("*.lmp")) == ["run_0.lmp", "run_1.lmp"]
+    assert sorted(path.name for path in Path("demos").iterdir()) == ["run_0.lmp", "run_1.lmp"]
 
 
 @pytest.mark.parametrize(

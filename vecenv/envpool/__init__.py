@@ -1,5 +1,59 @@
-"""EnvPool's API and task ids: `import vecenv.envpool as envpool`."""
+"""EnvPool's API and task ids: `import vecenv.envpool as envpool`. See docs/envpool.md."""
 
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from vecenv.envpool.base import EnvPool
+from vecenv.envpool.gymnasium_pool import GymnasiumEnvPool
+from vecenv.envpool.settings import Settings
+from vecenv.envpool.spec import EnvSpec
 from vecenv.envpool.tasks import list_all_envs
+from vecenv.extras import require
 
-__all__ = ["list_all_envs"]
+__all__ = [
+    "EnvPool",
+    "EnvSpec",
+    "GymnasiumEnvPool",
+    "list_all_envs",
+    "make",
+    "make_dm",
+    "make_gym",
+    "make_gymnasium",
+    "make_spec",
+]
+
+
+def make(task_id: str, env_type: str, **options: Any) -> EnvPool:
+    """Start a pool of the task's envs, in the flavour "gym", "gymnasium" or "dm".
+
+    `options` are EnvPool's (`num_envs`, `batch_size`, `num_threads`, `seed`, ...), the task's, and
+    vecenv's engine options (`on_failure`, `step_timeout`, ...).
+    """
+    if env_type not in ("gym", "gymnasium", "dm"):
+        raise ValueError(f"env_type must be 'gym', 'gymnasium' or 'dm', not {env_type!r}.")
+    return (make_dm if env_type == "dm" else make_gymnasium)(task_id, **options)
+
+
+def make_gymnasium(task_id: str, **options: Any) -> GymnasiumEnvPool:
+    """A pool whose steps return (observations, rewards, terminated, truncated, info)."""
+    return GymnasiumEnvPool(Settings(task_id, options))
+
+
+make_gym = make_gymnasium
+
+
+def make_dm(task_id: str, **options: Any) -> EnvPool:
+    """A pool whose steps return one batched `dm_env.TimeStep`."""
+    require("dm_env", "dm-control")
+    from vecenv.envpool.dm_pool import DMEnvPool
+
+    return DMEnvPool(Settings(task_id, options))
+
+
+def make_spec(task_id: str, **options: Any) -> EnvSpec:
+    """The configuration and spaces that `make` would give. Builds one env, in this process."""
+    settings = Settings(task_id, options)
+    with contextlib.closing(settings.env_fn(0)()) as env:
+        return EnvSpec(settings, env.observation_space, env.action_space)

@@ -60,8 +60,8 @@ def combine(
             group = next((group for group in _EXCLUSIVE if name in group), name)
             choices.setdefault(group, [{}]).append({name: 1.0})
 
-    settings = []
+    names, settings = [button.name for button in buttons], []  # each `.name` is a slow search
     for parts in itertools.product(*choices.values()):
         pressed = {name: amount for part in parts for name, amount in part.items()}
-        settings.append([pressed.get(button.name, 0.0) for button in buttons])
+        settings.append([pressed.get(name, 0.0) for name in names])
     return settings

@@ -195,6 +195,8 @@ class DoomEnv(gym.Env, gym.utils.EzPickle):
         self._elapsed = 0
 
     def _new_episode(self) -> None:
+        if folder := os.path.dirname(self._lmp_prefix):
+            os.makedirs(folder, exist_ok=True)
         self.game.new_episode(self._lmp_prefix and f"{self._lmp_prefix}{self._episodes}.lmp")
         self._episodes += 1
         self._elapsed = 0

@@ -34,7 +34,7 @@ class AtariTask(Task):
         defaults = keyword_defaults(AtariEnv)
         defaults |= {"task": IDS[task_id], "zero_discount_on_life_loss": False}
         super().__init__(task_id, defaults, options)
-        self.reset_options = {"new_game": True}
+        self.counts_steps, self.reset_options = True, {"new_game": True}
         self.info_spec = {
             "lives": (np.int32, ()),
             "reward": (np.float32, ()),

@@ -39,7 +39,7 @@ class DoomTask(Task):
         if name in _MULTIPLAYER_MAPS:  # they have no one-player start, and the engine would crash
             defaults["game_args"] = "-host 1 -deathmatch"
         super().__init__(task_id, defaults, options)
-        self.reset_options = {"new_game": True}
+        self.counts_steps, self.reset_options = True, {"new_game": True}
         self.info_spec = dict.fromkeys(INFO_KEYS, (np.float64, ()))
 
     def env_fn(self, index: int, **render: Any) -> Callable[[], gym.Env]:

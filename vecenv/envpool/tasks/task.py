@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import functools
 import warnings
@@ -22,6 +23,8 @@ class Task:
 
     info_spec: InfoSpec | None = None
     """The dtype and shape of each of EnvPool's info keys, or None to keep the env's own."""
+    counts_steps = False
+    """Whether the env gives `elapsed_step` itself, because it runs on after a lost life."""
     reset_options: dict[str, Any] | None = None
     """What an explicit reset passes to the env, and an automatic one doesn't."""
     view_options: Mapping[str, str] = {}
@@ -89,12 +92,16 @@ def stacked(env_fn: Callable[[], gym.Env], frame_stack: int) -> Callable[[], gym
 
 
 def _stack(env_fn: Callable[[], gym.Env], frame_stack: int) -> gym.Env:
-    return gym.wrappers.FrameStackObservation(env_fn(), frame_stack)
+    env = gym.wrappers.FrameStackObservation(env_fn(), frame_stack)
+    plain, stack = env.env.observation_space, env.observation_space
+    if isinstance(plain, gym.spaces.Dict) and isinstance(stack, gym.spaces.Dict):
+        env.observation_space = gym.spaces.Dict([(key, stack[key]) for key in plain])  # unsorted
+    return env
 
 
 def keyword_defaults(env_class: type, *hidden: str) -> dict[str, Any]:
     """The keyword arguments of one of our envs, as a task's options."""
-    defaults = env_class.__init__.__kwdefaults__  # type: ignore[misc]
+    defaults = copy.deepcopy(env_class.__init__.__kwdefaults__)  # type: ignore[misc]
     return {k: v for k, v in defaults.items() if k not in ("render_mode", "_copy", *hidden)}
 
 

@@ -1,0 +1,158 @@
+"""Ids, options, spaces and info keys, against real EnvPool's."""
+
+import inspect
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import vecenv.envpool as envpool
+from tests.envs.oracle import real_envpool
+from vecenv.envpool.settings import Settings
+from vecenv.envpool.tasks import atari, dm_control, doom, gymnasium, mujoco
+
+# One task of each kind. Every other id is in the slow form.
+USUAL = [
+    "Breakout-v5",
+    "TicTacToe3d-v5",
+    *gymnasium.IDS,
+    *mujoco.IDS,
+    *("CheetahRun-v1", "FingerSpin-v1", "FishSwim-v1", "FishUpright-v1", "HumanoidRun-v1"),
+    *("HumanoidRunPureState-v1", "QuadrupedWalk-v1", "LqrLqr21-v1"),
+    *(task_id for task_id in doom.IDS if task_id != "VizdoomCustom-v1"),
+]
+EVERY = [
+    pytest.param(task_id, marks=() if task_id in USUAL else pytest.mark.slow)
+    for task_id in envpool.list_all_envs()
+    if task_id != "VizdoomCustom-v1"
+]
+
+
+def assert_same_space(space, expected):
+    assert type(space) is type(expected)
+    if isinstance(space, gym.spaces.Dict):
+        assert list(space) == list(expected)
+        for key in space:
+            assert_same_space(space[key], expected[key])
+    elif isinstance(space, gym.spaces.Box):
+        assert (space.shape, space.dtype) == (expected.shape, expected.dtype)
+        # Where EnvPool sets no bounds, its lower one is the smallest positive float.
+        if not (expected.low == np.finfo(np.float64).tiny).all():
+            np.testing.assert_array_equal(space.low, expected.low)
+            np.testing.assert_array_equal(space.high, expected.high)
+    else:
+        assert space == expected
+
+
+def outline(spec):
+    if isinstance(spec, tuple):
+        return [(name, outline(part)) for name, part in spec._asdict().items()]
+    return spec.name, spec.shape, spec.dtype
+
+
+def test_the_ids_are_envpools_whole_families():
+    registry = pytest.importorskip("envpool.registration").registry
+    families = {
+        "envpool.atari": atari,
+        "envpool.classic_control": gymnasium,
+        "envpool.mujoco.gym": mujoco,
+        "envpool.mujoco.dmc": dm_control,
+        "envpool.vizdoom": doom,
+    }
+    expected = [task_id for task_id, entry in registry.specs.items() if entry[0] in families]
+    assert sorted(envpool.list_all_envs()) == sorted(expected)
+
+
+@pytest.mark.parametrize("task_id", EVERY)
+def test_spaces_specs_and_defaults_equal_envpools(task_id):
+    expected = real_envpool("make_spec", task_id)
+    spec = envpool.make_spec(task_id)
+    with warnings.catch_warnings(action="ignore"):  # EnvPool needs Python 3.11, which has `action`
+        assert_same_space(spec.observation_space, expected.observation_space)
+        assert_same_space(spec.action_space, expected.action_space)
+    assert outline(spec.observation_spec()) == outline(expected.observation_spec())
+    assert outline(spec.action_spec()) == outline(expected.action_spec())
+    assert spec.reward_threshold == expected.reward_threshold
+
+    defaults = expected.config._asdict()
+    ours_alone = {"reward_threshold", "post_constraint", "game_args"}
+    ours_alone |= {"xml_file"} if task_id.startswith("Pusher") else set()
+    for name, value in spec.config._asdict().items():
+        if isinstance(value, dict):
+            assert value.keys() == defaults[name].keys()
+            assert all(value[key] == pytest.approx(defaults[name][key]) for key in value)
+        elif name not in ours_alone and not name.endswith("_path"):
+            assert value == defaults[name], name
+
+
+@pytest.mark.parametrize(
+    ("task_id", "options"),
+    [
+        ("Hopper-v4", {"frame_stack": 3, "exclude_current_positions_from_observation": False}),
+        ("Ant-v4", {"use_contact_force": True}),
+        ("FingerSpin-v1", {"frame_stack": 2}),
+        ("Pong-v5", {"gray_scale": False, "img_width": 64, "full_action_space": True}),
+        ("D3Battle-v1", {"use_combined_action": True, "stack_num": 2}),
+    ],
+)
+def test_options_change_the_spaces_as_in_envpool(task_id, options):
+    expected = real_envpool("make_spec", task_id, **options)
+    spec = envpool.make_spec(task_id, **options)
+    assert_same_space(spec.observation_space, expected.observation_space)
+    assert_same_space(spec.action_space, expected.action_space)
+
+
+@pytest.mark.parametrize("task_id", [name for name in mujoco.IDS if name[-1] in "45"])
+def test_every_mujoco_option_reaches_gymnasiums_env(task_id):
+    """Each is either refused by name, or is the one argument that Gymnasium's env is given."""
+    config = envpool.make_spec(task_id).config._asdict()
+    for name, default in list(config.items())[10:]:
+        if name in ("frame_stack", "xml_file"):
+            continue
+        value = not default if isinstance(default, bool) else default + 1
+        try:
+            settings = Settings(task_id, {name: value})
+        except ValueError as error:
+            assert name in str(error)
+            continue
+        with settings.env_fn(0)() as env:
+            ((argument, given),) = env.spec.kwargs.items()
+            assert argument in inspect.signature(type(env.unwrapped)).parameters
+            assert value in np.ravel(given)
+
+
+@pytest.mark.parametrize(
+    ("task_id", "options", "error", "message"),
+    [
+        ("Breakot-v5", {}, ValueError, "Did you mean 'Breakout-v5'"),
+        ("BigfishEasy-v0", {}, ValueError, "list_all_envs"),
+        (None, {}, TypeError, "task_id"),
+        ("Pong-v5", {"stack_nums": 2}, TypeError, "'stack_nums'. Did you mean 'stack_num'"),
+        ("Pong-v5", {"base_path": "."}, TypeError, "base_path"),
+        ("Pong-v5", {"autoreset_mode": "SameStep"}, TypeError, "autoreset_mode"),
+        ("Pong-v5", {"render_mode": "rgb_array", "render_width": 64}, ValueError, "render_width"),
+        ("Pong-v5", {"render_mode": "human"}, ValueError, "render_mode='human'"),
+        ("Ant-v5", {"render_width": 64}, ValueError, "needs render_mode"),
+        ("Ant-v5", {"legacy_healthy_reward": True}, TypeError, "legacy_healthy_reward"),
+        ("Ant-v5", {"from_pixels": True}, ValueError, "from_pixels"),
+        ("Ant-v5", {"post_constraint": False}, ValueError, "post_constraint"),
+        ("Ant-v5", {"frame_stack": 0}, ValueError, "frame_stack"),
+        ("Hopper-v4", {"frame_skip": 2}, ValueError, "frame_skip=2"),
+        ("CartPole-v1", {"max_episode_steps": 0}, ValueError, "max_episode_steps"),
+        ("CartPole-v1", {"num_envs": 0}, ValueError, "num_envs"),
+        ("CartPole-v1", {"num_envs": 2, "batch_size": 3}, ValueError, "batch_size"),
+        ("CartPole-v1", {"max_num_players": 2}, ValueError, "max_num_players"),
+        ("CartPole-v1", {"gym_reset_return_info": False}, ValueError, "gym_reset_return_info"),
+        ("CartPole-v1", {"seed": 2**31}, ValueError, "seed"),
+        ("CartPole-v1", {"seed": None}, ValueError, "seed"),
+        ("CartPole-v1", {"seed": [1, 2]}, ValueError, "one seed for each of 1"),
+        ("CartPole-v1", {"seed": [1], "env_seed": [1]}, ValueError, "not as both"),
+        ("CartPole-v1", {"num_threads": 1, "num_workers": 1}, ValueError, "only one"),
+        ("CartPole-v1", {"thread_affinity_offset": 0, "affinity": None}, ValueError, "only one"),
+        ("VizdoomCustom-v1", {}, ValueError, "cfg_path"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(task_id, options, error, message):
+    with pytest.raises(error, match=message):
+        envpool.make_spec(task_id, **options)

@@ -1,0 +1,50 @@
+"""EnvPool's dm_env flavour."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dm_env
+import gymnasium as gym
+import numpy as np
+
+from vecenv.envpool.base import Batch, EnvPool
+from vecenv.envpool.settings import Settings
+from vecenv.envpool.spec import Players
+
+
+class DMEnvPool(EnvPool, dm_env.Environment):
+    """A pool that returns one `TimeStep` of batches. Its observation is like `observation_spec`."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        try:
+            self._observation_spec = self.spec.observation_spec()
+            self._action_spec = self.spec.action_spec()
+        except TypeError:
+            self.close()
+            raise
+        self._has_parts = isinstance(self.spec.observation_space, gym.spaces.Dict)
+        watch_lives = self.config.get("zero_discount_on_life_loss")
+        self._lives = np.zeros(len(self), np.int32) if watch_lives else None
+
+    def observation_spec(self) -> Any:
+        return self._observation_spec
+
+    def action_spec(self) -> Any:
+        return self._action_spec
+
+    def _present(self, batch: Batch) -> dm_env.TimeStep:
+        step_type = np.where(batch.terminated | batch.truncated, 2, ~batch.first).astype(np.int32)
+        discount = self._task.keeps_value(batch.terminated, batch.truncated)
+        if self._lives is not None:
+            lives = batch.info["lives"]
+            discount &= batch.first | (lives == self._lives[batch.env_id])
+            self._lives[batch.env_id] = lives
+        observation = type(self._observation_spec)(
+            batch.env_id,
+            Players(batch.env_id.copy()),
+            *(batch.observations.values() if self._has_parts else [batch.observations]),
+            *(batch.info[key] for key in self._settings.info_spec),
+        )
+        return dm_env.TimeStep(step_type, batch.rewards, discount.astype(np.float32), observation)

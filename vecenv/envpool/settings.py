@@ -1,0 +1,116 @@
+"""Sorting `make`'s keywords into the pool's, the task's and the engine's, and checking them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from vecenv.envpool.tasks import find_task
+from vecenv.options import ENGINE_KEYWORDS
+from vecenv.system import allowed_cpus
+from vecenv.workers.topology import read_topology
+
+_ENGINE_OPTIONS = ENGINE_KEYWORDS | {"ordered"}
+_ONLY_VALUES = {"max_num_players": 1, "gym_reset_return_info": True, "from_pixels": False}
+_VIEW_DEFAULTS = {"render_width": 0, "render_height": 0, "render_camera_id": -1}
+_INT32 = (-(2**31), 2**31 - 1)
+
+
+class Settings:
+    """Everything that `make` was asked for. `config` is what EnvPool shows under that name."""
+
+    def __init__(self, task_id: str, keywords: dict[str, Any]) -> None:
+        rest = dict(keywords)
+        self.num_envs = num_envs = _integer("num_envs", rest.pop("num_envs", 1), 1)
+        self.batch_size = _integer("batch_size", rest.pop("batch_size", 0), 0, num_envs) or num_envs
+        num_threads = _integer("num_threads", rest.pop("num_threads", 0), 0)
+        offset = _integer("thread_affinity_offset", rest.pop("thread_affinity_offset", -1), -1)
+        seed, env_seed = _seeds(rest.pop("seed", 42), rest.pop("env_seed", []), num_envs)
+        # Gymnasium's seeds have no sign.
+        self.seeds = [each % 2**32 for each in env_seed or range(seed, seed + num_envs)]
+        for name, only in _ONLY_VALUES.items():
+            if (value := rest.pop(name, only)) != only:
+                raise ValueError(f"vecenv does not support {name}={value!r}, only {only!r}.")
+
+        self.engine_options = {name: rest.pop(name) for name in _ENGINE_OPTIONS if name in rest}
+        if num_threads:
+            self._set_engine_option("num_workers", min(num_threads, num_envs), "num_threads")
+        if offset >= 0:
+            cpus = allowed_cpus()
+            workers = self.engine_options.get("num_workers") or read_topology().usable_cores
+            cpus = [cpus[(offset + k) % len(cpus)] for k in range(min(workers, num_envs))]
+            self._set_engine_option("affinity", sorted(set(cpus)), "thread_affinity_offset")
+
+        self.render_mode = rest.pop("render_mode", None)
+        self.render_env_id = _integer(
+            "render_env_id", rest.pop("render_env_id", 0), 0, num_envs - 1
+        )
+        view = {name: rest.pop(name, default) for name, default in _VIEW_DEFAULTS.items()}
+        self.task = find_task(task_id, rest)
+        self.restarts = self.engine_options.get("on_failure") == "restart"
+        self.info_spec = dict(self.task.info_spec or {})
+        if self.restarts:
+            self.info_spec["restarted"] = (bool, ())
+        self._render = self._render_arguments(view)
+        for name in ("max_episode_steps", "frame_skip", "frame_stack"):
+            if self.task.info_spec is not None and name in rest:
+                _integer(name, rest[name], 1)
+
+        self.config = {
+            "num_envs": num_envs,
+            "batch_size": self.batch_size,
+            "num_threads": num_threads,
+            "max_num_players": 1,
+            "thread_affinity_offset": offset,
+            "seed": seed,
+            "env_seed": env_seed,
+            "gym_reset_return_info": True,
+            **self.task.options,
+        }
+
+    def env_fn(self, index: int) -> Callable[[], gym.Env]:
+        return self.task.env_fn(index, **self._render)
+
+    def _set_engine_option(self, name: str, value: Any, envpool_name: str) -> None:
+        if name in self.engine_options:
+            raise ValueError(f"{envpool_name} and {name} set the same thing; pass only one.")
+        self.engine_options[name] = value
+
+    def _render_arguments(self, view: dict[str, Any]) -> dict[str, Any]:
+        if self.render_mode not in (None, "rgb_array"):
+            raise ValueError(
+                f"vecenv does not support render_mode={self.render_mode!r}, only 'rgb_array'."
+            )
+        arguments = {"render_mode": self.render_mode} if self.render_mode else {}
+        for name, value in view.items():
+            if value == _VIEW_DEFAULTS[name]:
+                continue
+            if name not in self.task.view_options:
+                raise ValueError(f"vecenv's {self.task.id} does not support the option {name!r}.")
+            if not self.render_mode:
+                raise ValueError(f"{name} needs render_mode='rgb_array'.")
+            arguments[self.task.view_options[name]] = _integer(name, value, 0)
+        return arguments
+
+
+def _seeds(seed: Any, env_seed: Any, num_envs: int) -> tuple[int, list[int]]:
+    name = "env_seed"
+    if np.ndim(seed):
+        if np.size(env_seed):
+            raise ValueError("Pass a list of seeds as seed or as env_seed, not as both.")
+        name, seed, env_seed = "seed", 0, seed
+    if (name == "seed" or np.size(env_seed)) and np.shape(env_seed) != (num_envs,):
+        raise ValueError(f"{name} must hold one seed for each of {num_envs} envs: {env_seed!r}.")
+    return _integer("seed", seed, *_INT32), [_integer(name, each, *_INT32) for each in env_seed]
+
+
+def _integer(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not whole or value < lowest or (highest is not None and value > highest):
+        span = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+        raise ValueError(f"{name} must be an integer {span}, not {value!r}.")
+    return int(value)
