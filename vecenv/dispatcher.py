@@ -23,6 +23,7 @@ from vecenv.pickling import Kept, Sealed, dumps, unseal
 from vecenv.shm import channel as ch
 from vecenv.shm.actions import Loose
 from vecenv.shm.buffers import HOME
+from vecenv.shm.channel import PLAIN, PLAIN_BANK, REPLIED, SEEN, SENT, SERVED
 from vecenv.shm.results import Results
 from vecenv.shm.widths import ENV_ID, check_fits
 from vecenv.supervisor import POLL_SECONDS, Supervisor
@@ -53,6 +54,7 @@ class Dispatcher(Supervisor):
         self.pending: str | None = None
         self._copy = copy
         self._bank = HOME
+        self._plain = False
         self._awaited: Sequence[Link] = self._links
         self._bounds = np.array([link.envs.start for link in self._links] + [self.num_envs])
         # At exit this runs before multiprocessing joins its children, which atexit cannot promise.
@@ -118,16 +120,29 @@ class Dispatcher(Supervisor):
         if envs is not None:
             self._stream_step(actions, envs)
             return
-        loose = self._buffers.actions.write(actions, _ALL, self.num_envs, False)
-        bank = self._reader.free_bank()
-        if loose:
-            everyone = range(self.num_envs)
-            messages = self._loose_actions(loose, everyone)
+        slots, reader = self._buffers.actions, self._reader
+        bank = reader.free_bank() if reader.lends else HOME
+        if not slots.rewrite(actions) and (
+            loose := slots.write(actions, _ALL, self.num_envs, False)
+        ):
+            messages = self._loose_actions(loose, range(self.num_envs))
             posts = [(link, Command(ch.STEP, bank, message=m)) for link, m in messages.items()]
-        else:
-            command = Command(ch.STEP, bank)
-            posts = [(link, command) for link in self._links]
-        self._submit(posts, "step", bank)
+            self._submit(posts, "step", bank)
+            return
+        try:
+            self.pending, self._bank, self._plain = "step", bank, True
+            for link in self._links:  # Link.post_plain, unrolled: every worker is waiting on this.
+                words = link.words
+                words[PLAIN_BANK] = bank
+                words[PLAIN] = number = words[SENT]
+                words[SENT] = number + 1
+                link.post_go()
+        except KeyboardInterrupt:
+            if not self._crew.local:
+                self.pending, self._bank, self._plain = "step", bank, True
+                for link in self._links:
+                    link.post_plain(bank)
+            raise
 
     def _stream_step(self, actions: Any, envs: np.ndarray) -> None:
         self.slots.require_owned(envs)
@@ -180,7 +195,8 @@ class Dispatcher(Supervisor):
     ) -> None:
         """Send all the commands, even if Ctrl-C comes half way. Each line here can be repeated."""
         try:
-            self.pending, self._bank, self._awaited = pending, bank, self._links
+            self.pending, self._bank, self._plain = pending, bank, False
+            self._awaited = self._links
             if envs is not None:
                 self.slots.claim(envs, ticket)
             for link, command in posts:
@@ -192,7 +208,23 @@ class Dispatcher(Supervisor):
     def wait(self, timeout: float | None) -> bool:
         if self._fatal:
             raise self._fatal()
-        return self._await(self._awaited, timeout)
+        if not self._plain:
+            return self._await(self._awaited, timeout)
+        if timeout is None:
+            self._plain, self._awaited = False, self._links  # A second wait would find no tokens.
+            # Usually each worker finishes a plain step with nothing to say.
+            for link in self._links:
+                take, words = link.take_done, link.words
+                if not (take(False) or self._waiter.wait(take, POLL_SECONDS)):
+                    break
+                served = words[SERVED]
+                if served != words[SENT] or words[REPLIED] != words[SEEN]:
+                    link.take(self._absorb)
+                    break
+                link.answered = served
+            else:
+                return True
+        return self._await(self._links, timeout)
 
     def advance(self, missing: int, timeout: float | None) -> None:
         if self._fatal:
@@ -292,8 +324,8 @@ class Dispatcher(Supervisor):
         self._fatal = lambda: ClosedEnvironmentError("These envs were closed.")
         _open.discard(self)
         if self._finalizer.still_active():
-            self._finalizer.cancel()
             self._crew.close(timeout)
+            self._finalizer.cancel()
         # The mappings go with the last view of them.
         for name in ("_reader", "_buffers", "_tickets"):
             vars(self).pop(name, None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from vecenv.shm.results import Results
 
 def vector_info(results: Results) -> dict[str, Any]:
     """The info of a Gymnasium vector env's step, with `final_obs` and `final_info` if any ended."""
-    infos, final = results.infos, results.final
+    _, _, _, _, infos, final = results
     info = batched(infos)
     if final is None:
         return info
@@ -76,11 +77,18 @@ def _values(field: Field, column: np.ndarray) -> list[Any]:
 
 def batched(infos: Infos) -> dict[str, Any]:
     """One array per key, each followed by its mask, `_key`."""
-    if not infos.loose:
-        info = _batch_columns(infos) if infos.groups else {}
-        if info is not None:
+    size, groups, loose = infos
+    if len(groups) == 1:
+        schema, rows, columns = groups[0]
+        if rows is None and schema.keys:  # The usual case: every env has the same flat info.
+            info, full = {}, _full_mask(size).copy
+            for (key, mask_key), objects, column in zip(schema.keys, schema.objects, columns):  # noqa: B905
+                info[key] = column if objects is None else objects.take(column)
+                info[mask_key] = full()
             return info
-    return _batch_values(infos.size, list(enumerate(per_env(infos))))
+    if not loose and (by_column := _batch_columns(infos)) is not None:
+        return by_column
+    return _batch_values(size, list(enumerate(per_env(infos))))
 
 
 def _batch_columns(infos: Infos) -> dict[str, Any] | None:
@@ -90,13 +98,13 @@ def _batch_columns(infos: Infos) -> dict[str, Any] | None:
     nodes: dict[tuple[str, ...], dict[str, Any]] = {(): info}
     for schema, rows, columns in infos.groups:
         mask = _mask(size, rows)
-        for field, column in zip(schema.fields, columns, strict=True):
+        for field, objects, column in zip(schema.fields, schema.objects, columns, strict=True):
             path, kind, _, _ = field
             node, key = nodes[path[:-1]] if len(path) > 1 else info, path[-1]
             if key.startswith("_"):
                 return None
-            if kind is np.bool_ or isinstance(kind, enum.EnumMeta):
-                column = _objects(len(column), range(len(column)), _values(field, column))
+            if objects is not None:
+                column = objects.take(column)
             if key in node:
                 array = node[key]
                 if (kind is dict) != (type(array) is dict):
@@ -176,6 +184,11 @@ def _objects(size: int, rows: Sequence[int], values: Sequence[Any]) -> np.ndarra
     for row, value in zip(rows, values, strict=True):
         array[row] = value
     return array
+
+
+@functools.lru_cache(16)
+def _full_mask(size: int) -> np.ndarray:
+    return np.ones(size, bool)
 
 
 def _mask(size: int, rows: Any) -> np.ndarray:

@@ -104,7 +104,7 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
         return self._live
 
     @property
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override, misc]
         return self.get_attr("np_random")
 
     @property
@@ -184,8 +184,8 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
     def _collect(self, kind: str, timeout: float | None) -> StepResult:
         self._wait(kind, timeout)
         results = self._engine.collect()
-        observations, rewards, terminated, truncated, _, _ = results
-        info = vector_info(results)
+        observations, rewards, terminated, truncated, infos, final = results
+        info = vector_info(results) if infos.groups or infos.loose or final else {}
         self._latest = observations
         if self._live is not None or not (self.copy or self._direct):
             self._update_live(observations)

@@ -7,7 +7,7 @@ a change of dtype never reaches into a neighbouring slot that is in flight.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,9 +51,24 @@ class ActionSlots:
         ]
         only = self._tree.leaves[0] if self._tree.is_leaf else None
         self._plain_shape = only.shape if only and only.dtype is not None else None
+        self._full_shape = None if self._plain_shape is None else self._views[0][0].shape
+        self._full_dtype: np.dtype | None = None
+        self._full_view: Any = None
+
+    def rewrite(self, actions: Any) -> bool:
+        """Fill all the slots, if this is an array just like the last: their tags still hold."""
+        if (
+            type(actions) is np.ndarray
+            and actions.dtype is self._full_dtype
+            and actions.shape == self._full_shape
+        ):
+            self._full_view[...] = actions
+            return True
+        return False
 
     def write(self, actions: Any, rows: Rows, count: int, check_shape: bool) -> Loose:
         """Check a whole batch, then fill the slots. Returns what must go by the side channel."""
+        self._full_dtype = None
         # The usual batch is one array of the right shape, and skips the general case.
         shape = self._plain_shape
         if type(actions) is np.ndarray and shape is not None and actions.shape == (count, *shape):
@@ -61,6 +76,8 @@ class ActionSlots:
             if tag is not None:
                 self._views[0][tag][rows] = actions
                 self._tags[0][rows] = tag
+                if count == self._num_envs:
+                    self._full_view, self._full_dtype = self._views[0][tag], actions.dtype
                 return {}
         batches = [_checked(leaf, actions, count, check_shape) for leaf in self._tree.leaves]
         loose: Loose = {}
@@ -72,6 +89,16 @@ class ActionSlots:
                 self._views[k][packed[0] & ~_AS_PYTHON][rows] = packed[1]
                 self._tags[k][rows] = packed[0]
         return loose
+
+    def reader(self, envs: range) -> Callable[[], Sequence[Any]]:
+        """A quicker `read`, for a whole slice with nothing loose."""
+        rows, first = slice(envs.start, envs.stop), envs.start
+        if self._plain_shape is None:
+            return lambda: self.read(rows, first, len(envs), {})
+        tags, ways = self._tags[0].data, {}
+        for tag, view in enumerate(self._views[0]):
+            ways[tag], ways[tag | _AS_PYTHON] = view[rows].copy, view[rows].tolist
+        return lambda: ways[tags[first]]()
 
     def read(self, rows: Rows, first: int, count: int, loose: Loose) -> Sequence[Any]:
         """One action per env, each the env's to keep. The envs were sent in one batch."""

@@ -2,6 +2,9 @@
 
 Sequence numbers are the truth. A semaphore is posted after each, as the wake-up and the memory
 fence; a token too many costs a look, and a lost one a short delay.
+
+The usual command, a step of the whole slice with its actions in their slots, is *plain*: it has no
+entry in the command ring, and none in the reply ring unless there is something to say.
 """
 
 from __future__ import annotations
@@ -24,6 +27,8 @@ _LINE = CACHE_LINE // WORD.itemsize
 SENT = 0  # Commands sent.
 SEEN = 1  # Replies read.
 WAKE_AT = 2  # Post the shared wake-up when FINISHED reaches this.
+PLAIN = 3  # The number of the latest plain step.
+PLAIN_BANK = 4  # Where its observations go.
 # Written by the worker.
 REPLIED = _LINE  # Replies sent.
 SERVED = _LINE + 1  # Commands completed.
@@ -35,8 +40,8 @@ _RINGS = 3 * CACHE_LINE
 
 COMMAND = struct.Struct(5 * WORD_FORMAT)
 """Operation, bank, ticket, and the parcel's offset and length."""
-REPLY = struct.Struct(5 * WORD_FORMAT + "d")
-"""Start and stop among the command's envs, whether it is the last, the parcel, and the time."""
+REPLY = struct.Struct(6 * WORD_FORMAT + "d")
+"""The command's number, start and stop among its envs, whether it is done, a parcel, the time."""
 
 _ENV_BITS = 8 * ENV_ID.itemsize
 

@@ -8,9 +8,11 @@ workers agree on it without talking, and the parent reads a key for all envs as 
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
+import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +36,9 @@ _CODES: dict[type, str] = {
     **{np.uint8: "B", np.uint16: "H", np.uint32: "I", np.uint64: "Q"},
 }
 
+_chain = itertools.chain.from_iterable
+_new = tuple.__new__  # Builds a NamedTuple without its constructor, which is Python.
+
 
 class Field(NamedTuple):
     path: tuple[str, ...]
@@ -52,7 +57,20 @@ class Schema:
             for field in fields
         ]
         digest = hashlib.blake2b(repr(described).encode(), digest_size=WORD.itemsize).digest()
+        self.objects = [_objects_of(field.kind) for field in fields]
+        """For a field that Gymnasium batches as objects, the object for each stored number."""
+        simple = all(
+            len(f.path) == 1 and f.kind is not dict and f.path[0][:1] != "_" for f in fields
+        )
+        self.keys = [(f.path[0], "_" + f.path[0]) for f in fields] if simple else None
+        """If it is flat: each field's key, and the key of its mask."""
         self.id = (int.from_bytes(digest, "little") >> 1) | 2
+
+
+def _objects_of(kind: type) -> np.ndarray | None:
+    if issubclass(kind, enum.Enum):
+        return np.fromiter(kind.__members__.values(), object)
+    return np.fromiter([np.False_, np.True_], object) if kind is np.bool_ else None
 
 
 class Group(NamedTuple):
@@ -113,19 +131,27 @@ class InfoWriter:
         self.ids = table.ids.view(memory).view(np.uint8).data.cast(WORD_FORMAT)
         self.loose: dict[int, Sealed] = {}
         self.schemas: list[Schema] = []
+        self.used = any(self.ids[envs.start : envs.stop])
+        """False while all these envs' rows say EMPTY, so that an empty info needs no write."""
+        self.flat = False
+        """Whether the last info was a flat dict of scalars, as those of `write_all` must be."""
+        self._whole: tuple[list, list, Callable[..., None], int, bytes] | None = None
+        self._id_bytes = table.ids.view(memory)[envs.start : envs.stop].view(np.uint8).data
         self._table, self._sparse, self._envs, self._seal = table, sparse, envs, seal
         self._buffer = sparse.memory.data
         self._packers: dict[tuple, _Packer | None] = {}
 
     def write(self, env: int, info: Any) -> None:
-        if not isinstance(info, dict):
+        if type(info) is not dict and not isinstance(info, dict):
             raise InvalidResult(f"info must be a dict; found {info!r:.80}.")
         if not info:
             self.ids[env] = EMPTY
             return
+        self.used = True
         values: Any = info.values()
         # For a flat dict of scalars, this equals the signature that _flatten gives.
         packer = self._packers.get((*info, *map(type, values)))
+        self.flat = packer is not None
         if packer is None:
             values = []
             packer = self._packer(_flatten(info, values), info)
@@ -143,6 +169,45 @@ class InfoWriter:
         except Exception as error:
             raise InvalidResult(f"info with keys {list(info)} cannot be pickled: {error}") from None
         self.ids[env] = LOOSE
+
+    def write_all(self, infos: Collection[dict]) -> bool:
+        """Write an info for every env in one go, if all have the same keys and scalar types.
+
+        Between two steps of a simulator the caches are cold, and `write` takes several times as
+        long as it does in a loop.
+        """
+        if len(infos) != len(self._envs):
+            return False
+        values = [*_chain(map(dict.values, infos))]
+        found = [*_chain(infos)], [*map(type, values)]
+        if self._whole is None or found != self._whole[:2]:
+            self._whole = self._plan_whole(next(iter(infos)))
+            if self._whole is None or found != self._whole[:2]:
+                return False
+        _, _, pack_into, offset, ids = self._whole
+        try:
+            pack_into(self._buffer, offset, *values)
+        except struct.error:
+            return False
+        self._id_bytes[:] = ids
+        return True
+
+    def _plan_whole(self, info: dict) -> tuple[list, list, Callable[..., None], int, bytes] | None:
+        kinds, count = [*map(type, info.values())], len(self._envs)
+        packer = self._packers.get((*info, *kinds))
+        if packer is None:
+            return None
+        codes = "".join(_CODES[kind] for kind in kinds)
+        row = f"{codes}{packer.stride - struct.calcsize('=' + codes)}x"
+        offset = packer.offset + self._envs.start * packer.stride
+        ids = np.full(count, packer.id, WORD).tobytes()
+        return (
+            [*info] * count,
+            kinds * count,
+            struct.Struct("=" + row * count).pack_into,
+            offset,
+            ids,
+        )
 
     def _packer(self, signature: tuple | None, info: dict) -> _Packer | None:
         if signature is None:
@@ -190,10 +255,15 @@ def _flatten(info: dict, values: list[Any]) -> tuple | None:
                 return None
         elif isinstance(value, enum.Enum) and not isinstance(value, enum.Flag):
             kinds.append((kind,))
-            values.append(list(kind.__members__).index(value.name))
+            values.append(_places(kind)[value._name_])
         else:
             return None
     return (*info, *kinds)
+
+
+@functools.lru_cache(_MAX_SCHEMAS)
+def _places(kind: type[enum.Enum]) -> dict[str, int]:
+    return {name: place for place, name in enumerate(kind.__members__)}
 
 
 def _fields(info: dict, path: tuple[str, ...]) -> list[Field]:
@@ -216,6 +286,8 @@ class InfoReader:
         self.loose: dict[int, Sealed] = {}
         self._table, self._sparse = table, sparse
         self._ids = table.ids.view(memory)
+        self._none = Infos(len(self._ids), [], {})
+        self._zeros = bytes(self._ids.nbytes)
         self._known: dict[int, tuple[Schema, list[np.ndarray]]] = {}
 
     def learn(self, schema: Schema) -> None:
@@ -226,14 +298,16 @@ class InfoReader:
     def read(self, envs: np.ndarray | None) -> Infos:
         """Copy out the infos of these envs, or of all."""
         ids = self._ids if envs is None else self._ids[envs]
-        size = len(ids)
         packed = ids.tobytes()
+        if packed == self._zeros:
+            return self._none
+        size = len(ids)
         if packed == packed[: WORD.itemsize] * size and (only := ids.item(0)) != LOOSE:
             if only == EMPTY:
                 return Infos(size, [], {})
             schema, views = self._known[only]
-            columns = [v.copy() for v in views] if envs is None else [v[envs] for v in views]
-            return Infos(size, [Group(schema, None, columns)], {})
+            columns = [*map(np.ndarray.copy, views)] if envs is None else [v[envs] for v in views]
+            return _new(Infos, (size, [_new(Group, (schema, None, columns))], {}))
         infos = Infos(size, [], {})
         for schema_id in dict.fromkeys(ids.tolist()):
             if schema_id == EMPTY:

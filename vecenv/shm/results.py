@@ -54,6 +54,10 @@ class ResultReader:
         self._backup = buffers.views(buffers.backup_bank)
         self._backup_ended = buffers.backup_ended.view(memory)
         self._loans: dict[int, weakref.ref | None] = dict.fromkeys(range(1, len(buffers.banks)))
+        self.lends = bool(self._loans)
+        self._simple = self._tree.is_leaf and not (
+            self._tree.opaque or buffers.same_step or buffers.plan.keep_backup
+        )
         self._final_observations: dict[int, Sealed] = {}
         self.opaque: dict[int, Sealed] = {}
 
@@ -75,10 +79,24 @@ class ResultReader:
 
     def retire_lent_banks(self) -> None:
         """Never reuse the banks now on loan: a forked process has views that we cannot count."""
-        self._loans = {bank: loan for bank, loan in self._loans.items() if not (loan and loan())}
+        self._loans = {
+            bank: loan for bank, loan in self._loans.items() if loan is None or loan() is None
+        }
 
     def read(self, envs: np.ndarray | None, bank: int, copy: bool) -> Results:
         """The results of these envs, or of all. Reading twice gives the same twice."""
+        if self._simple and envs is None and bank == HOME:
+            # What the rest of this method comes to for most envs, in a third of the time.
+            observations = self._home[0]
+            fields = (
+                observations.copy() if copy else observations,
+                self._rewards.copy(),
+                self._terminated.copy(),
+                self._truncated.copy(),
+                self._infos.read(None),
+                None,
+            )
+            return tuple.__new__(Results, fields)
         if envs is not None:
             arrays = [array.take(envs, 0) for array in self._home]
             rewards = self._rewards[envs]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from vecenv.errors import InvalidResult
 from vecenv.pickling import Sealed, unseal
@@ -32,6 +33,12 @@ class ResultWriter:
         memory = buffers.dense.memory
         self.tree = buffers.tree
         self._seal = seal
+        only = self.tree.arrays[0] if self.tree.is_leaf and self.tree.arrays else None
+        self.plain_shape, self.plain_dtype = (only.shape, only.dtype) if only else (None, None)
+        """An array of this shape and dtype is a whole observation, and needs no more checks."""
+        # For a flat Dict of arrays, likewise.
+        flat = not self.tree.opaque and all(len(leaf.path) == 1 for leaf in self.tree.leaves)
+        self._forms = [(f.path[0], f.shape, f.dtype) for f in self.tree.leaves] if flat else None
         # A memoryview stores one item in half the time that an array takes.
         self.rewards: Any = buffers.rewards.view(memory).data
         self.terminated = buffers.terminated.view(memory).data
@@ -47,7 +54,7 @@ class ResultWriter:
         self._backup = buffers.views(buffers.backup_bank)
         self._final = buffers.views(buffers.final_bank)
         self._final_is_loose = buffers.final_is_loose.view(memory)
-        self._loose = LooseResults(
+        self.loose = LooseResults(
             {}, self.infos.loose, self.infos.schemas,
             {}, self.final_infos.loose, self.final_infos.schemas,
         )  # fmt: skip
@@ -58,10 +65,22 @@ class ResultWriter:
         self.truncated[env] = truncated
 
     def observation(self, env: int, observation: Any) -> None:
+        if type(observation) is ndarray:
+            if observation.shape == self.plain_shape and observation.dtype == self.plain_dtype:
+                self.bank[0][env] = observation
+                return
+        elif self._forms and type(observation) is dict:
+            for (key, shape, dtype), array in zip(self._forms, self.bank):  # noqa: B905
+                value = observation.get(key)
+                if type(value) is not ndarray or value.shape != shape or value.dtype != dtype:
+                    break
+                array[env] = value
+            else:
+                return
         self._store(self.bank, env, observation)
         if self.tree.opaque:
             leaves = [picked(leaf, observation) for leaf in self.tree.opaque]
-            self._loose.observations[env] = self.opaque[env] = self._sealed(leaves)
+            self.loose.observations[env] = self.opaque[env] = self._sealed(leaves)
 
     def final(self, env: int, observation: Any, info: Any) -> None:
         """Keep an ending step. Its observation is returned uncast, as Gymnasium does."""
@@ -71,7 +90,7 @@ class ResultWriter:
         if loose:
             for leaf in self.tree.opaque:
                 picked(leaf, observation)
-            self._loose.final_observations[env] = self._sealed(observation)
+            self.loose.final_observations[env] = self._sealed(observation)
         self.final_infos.write(env, info)
 
     def last_good_observation(self, env: int) -> Any:
@@ -85,10 +104,10 @@ class ResultWriter:
 
     def take_loose(self) -> LooseResults | None:
         """What has gathered for the side channel since the last call."""
-        if not any(self._loose):
+        if not any(self.loose):
             return None
-        taken = LooseResults._make([part.copy() for part in self._loose])
-        for part in self._loose:
+        taken = LooseResults._make([part.copy() for part in self.loose])
+        for part in self.loose:
             part.clear()
         return taken
 

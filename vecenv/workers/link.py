@@ -7,7 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.shm.channel import COMMAND, REPLIED, REPLY, SEEN, SENT, Channel
+from vecenv.shm.channel import (
+    COMMAND,
+    PLAIN,
+    PLAIN_BANK,
+    REPLIED,
+    REPLY,
+    SEEN,
+    SENT,
+    SERVED,
+    STEP,
+    Channel,
+)
 from vecenv.shm.mailbox import NOTHING
 from vecenv.workers.messages import Reply
 
@@ -32,7 +43,8 @@ class Link:
     def connect(self, channel: Channel) -> None:
         self.channel = channel
         self.words = channel.words
-        self.take_done = channel.take_done
+        self.words[PLAIN] = -1
+        self.post_go, self.take_done = channel.post_go, channel.take_done
         self.answered = 0
         """Commands whose last reply was read."""
         self.finished = 0
@@ -56,30 +68,49 @@ class Link:
             at = channel.commands_at + number % channel.capacity * COMMAND.size
             COMMAND.pack_into(channel.buffer, at, operation, bank, ticket, *parcel)
             self._log[number] = command
+            if self.words[PLAIN] == number:  # Ctrl-C stopped that one short of being sent.
+                self.words[PLAIN] = -1
             self.words[SENT] = number + 1
-        channel.post_go()
+        self.post_go()
+
+    def post_plain(self, bank: int) -> None:
+        """Send a plain step, unless one is in flight."""
+        words = self.words
+        number = words[SENT]
+        if not self.answered <= words[PLAIN] < number:
+            words[PLAIN_BANK] = bank
+            words[PLAIN] = number
+            words[SENT] = number + 1
+        self.post_go()
+
+    def _command(self, number: int) -> Command:
+        plain = number == self.words[PLAIN]
+        return Command(STEP, self.words[PLAIN_BANK]) if plain else self._log[number]
 
     def take(self, absorb: Callable[[Link, Command, int, int, Reply | None, float], None]) -> bool:
         """Pass the next reply to `absorb`, if there is one."""
-        channel, seen, number = self.channel, self._seen, self.answered
+        channel, seen, served = self.channel, self._seen, self.words[SERVED]
         if seen == self.words[REPLIED]:
-            return False
+            if self.answered >= served:
+                return False
+            self.answered = served  # A plain step, with nothing to say.
+            return True
         at = channel.replies_at + seen % channel.capacity * REPLY.size
-        start, stop, last, offset, length, when = REPLY.unpack_from(channel.buffer, at)
+        number, start, stop, last, offset, length, when = REPLY.unpack_from(channel.buffer, at)
         reply = channel.to_parent.get(offset, length) if length else None
-        absorb(self, self._log[number], start, stop, reply, when)
+        absorb(self, self._command(number), start, stop, reply, when)
         # One statement with no call in it, which a signal handler cannot come between.
         self._seen, self.answered, self._position, self.finished = (
             seen + 1, number + last, 0 if last else stop, self.finished + stop - start,
         )  # fmt: skip
         self.words[SEEN] = seen + 1
         if last:
-            del self._log[number]
+            self._log.pop(number, None)
         return True
 
     def unanswered(self) -> list[Command]:
         """The commands in flight, less the envs whose results have come."""
-        commands = [self._log[number] for number in range(self.answered, self.words[SENT])]
+        commands = [self._command(number) for number in range(self.answered, self.words[SENT])]
         if commands and commands[0].envs is not None:
             commands[0] = commands[0]._replace(envs=commands[0].envs[self._position :])
         return commands

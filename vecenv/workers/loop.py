@@ -17,7 +17,19 @@ from gymnasium.error import ResetNeeded
 from vecenv.pickling import Kept, seal, seal_or_keep, unseal
 from vecenv.shm import channel as ch
 from vecenv.shm.buffers import Buffers
-from vecenv.shm.channel import ACTIVITY, COMMAND, FINISHED, REPLIED, REPLY, SEEN, SENT, SERVED
+from vecenv.shm.channel import (
+    ACTIVITY,
+    COMMAND,
+    FINISHED,
+    IDLE,
+    PLAIN,
+    PLAIN_BANK,
+    REPLIED,
+    REPLY,
+    SEEN,
+    SENT,
+    SERVED,
+)
 from vecenv.shm.mailbox import NOTHING, Mailbox
 from vecenv.shm.segment import Segment
 from vecenv.shm.waiting import Waiter
@@ -69,8 +81,23 @@ class Worker:
         number = words[SERVED]
         if number == words[SENT]:
             return True
-        at = channel.commands_at + number % channel.capacity * COMMAND.size
-        operation, bank, ticket, offset, length = COMMAND.unpack_from(channel.buffer, at)
+        if number != words[PLAIN]:
+            at = channel.commands_at + number % channel.capacity * COMMAND.size
+            operation, bank, ticket, offset, length = COMMAND.unpack_from(channel.buffer, at)
+        elif self._gate is not None:
+            operation, bank, ticket, offset, length = ch.STEP, words[PLAIN_BANK], 0, 0, 0
+        else:
+            # Unrolled from _step and publish: on cheap envs, those cost as much as a step.
+            host, out = self.slice, self._out
+            out.bank = out.banks[words[PLAIN_BANK]]
+            host.step(self._ids, self._read_actions())
+            if host._reply or host.changed or any(out.loose):
+                self.publish(0, len(self._ids), True)
+            else:
+                words[ACTIVITY] = IDLE
+                words[SERVED] = number + 1
+                channel.post_done()
+            return True
         if operation == ch.CLOSE:
             return False
         message = channel.to_worker.get(offset, length) if length else None
@@ -113,6 +140,7 @@ class Worker:
         except OSError as error:
             self.slice.fail(self._ids.start, ch.ATTACH, error)
         self._actions = buffers.actions
+        self._read_actions = buffers.actions.reader(self._ids)
         self._tickets = buffers.tickets.view(buffers.dense.memory)[self._rows]
         self._out = ResultWriter(buffers, self._ids, seal_or_keep if self._local else seal)
         self._out.opaque.update(message.opaque)
@@ -180,7 +208,7 @@ class Worker:
     def publish(self, start: int, stop: int, last: bool) -> None:
         """Hand the command's envs from `start` to `stop` back to the parent."""
         channel, words, host = self._channel, self._words, self.slice
-        words[ACTIVITY] = ch.IDLE
+        words[ACTIVITY] = IDLE
         if self._attached and (loose := self._out.take_loose()):
             host.reply.loose = loose
         if host.changed:
@@ -194,10 +222,11 @@ class Worker:
         reply = host.take_reply()
         parcel = NOTHING if reply is None else channel.to_parent.put(reply, number, words[SEEN])
         at = channel.replies_at + number % channel.capacity * REPLY.size
-        REPLY.pack_into(channel.buffer, at, start, stop, last, *parcel, monotonic())
-        words[SERVED] += last
+        served = words[SERVED]
+        REPLY.pack_into(channel.buffer, at, served, start, stop, last, *parcel, monotonic())
+        words[REPLIED] = number + 1  # Before SERVED, or the parent could miss this reply.
+        words[SERVED] = served + last
         words[FINISHED] = finished = words[FINISHED] + stop - start
-        words[REPLIED] = number + 1
         channel.post_done()
         wake_at = words[ch.WAKE_AT]
         if finished >= wake_at != self._woke_at:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
-from numpy import ndarray
+from numpy import False_, float32, float64, ndarray
 
 from vecenv.pickling import Sealed, unseal
 from vecenv.shm.channel import ACTIVITY, RESET, STEP, activity
@@ -18,6 +18,10 @@ from vecenv.workers.hosting import Host
 # Why an env's next step is not an ordinary one.
 ENDED = 1  # It is due for a next-step autoreset.
 LOST = 2  # It was rebuilt, and the caller has yet to see the old episode end.
+FLAGGED = 3  # Its flags are still set from the last step.
+
+_FLOATS = frozenset({float, float64, float32})
+_RESETTING = activity(RESET, 0)
 
 
 class EnvSlice(Host):
@@ -30,37 +34,37 @@ class EnvSlice(Host):
         self._due: dict[int, int] = dict.fromkeys(self.ids, LOST) if self._job.restarts else {}
         self._last: dict[int, Any] = {}
         """What each env last returned, from which `repeat` writes it again."""
-        only = out.tree.leaves[0] if out.tree.is_leaf and out.tree.arrays else None
-        self._plain_form = (only.shape, only.dtype) if only else (None, None)
+        self._locals = (
+            self.runners, self._due, self._last, self._words, activity(STEP, 0),
+            out.rewards, out.infos, out.plain_shape, out.plain_dtype,
+        )  # fmt: skip
 
     def step(self, ids: Iterable[int], actions: Sequence[Any]) -> None:
-        # Flat, with everything in locals: each call made here costs 1% of a CartPole step.
-        out, runners, due, last, words = self.out, self.runners, self._due, self._last, self._words
-        rewards, terminations, truncations = out.rewards, out.terminated, out.truncated
-        write_info, info_ids = out.infos.write, out.infos.ids
-        shape, dtype = self._plain_form
-        rows: Any = None if shape is None else out.bank[0]
-        stepping = activity(STEP, 0)
-        for env, action in zip(ids, actions, strict=False):
+        # Flat, with everything in locals and no store that can be left out: the checks and stores
+        # here are a tenth of a CartPole step. An env that is not in `due` has both flags clear.
+        runners, due, last, words, stepping, rewards, infos, shape, dtype = self._locals
+        rows: Any = shape is not None and self.out.bank[0]
+        held: dict[int, dict] = {}
+        hold = infos.flat
+        for env, action in zip(ids, actions):  # noqa: B905
             try:
-                if env in due:
-                    self._step_specially(env)
+                if env in due and self._step_specially(env):
                     continue
                 words[ACTIVITY] = stepping + env
                 observation, reward, terminated, truncated, info = runners[env].step(action)
-                rewards[env] = reward if type(reward) is float else scalar("reward", reward)
-                if terminated is False and truncated is False:
-                    terminations[env] = truncations[env] = False
-                else:
-                    terminations[env] = terminated = scalar("terminated", terminated)
-                    truncations[env] = truncated = scalar("truncated", truncated)
+                rewards[env] = reward if type(reward) in _FLOATS else scalar("reward", reward)
+                if (terminated is not False and terminated is not False_) or (
+                    truncated is not False and truncated is not False_
+                ):
+                    terminated = scalar("terminated", terminated)
+                    truncated = scalar("truncated", truncated)
                     if terminated or truncated:
-                        self._end(env, observation, info)
+                        self._end(env, observation, terminated, truncated, info)
                         continue
-                if type(info) is dict and not info:
-                    info_ids[env] = EMPTY
-                else:
-                    write_info(env, info)
+                if hold and type(info) is dict:
+                    held[env] = info.copy()
+                elif infos.used or info or type(info) is not dict:
+                    infos.write(env, info)
                 if (
                     type(observation) is ndarray
                     and observation.shape == shape
@@ -68,13 +72,20 @@ class EnvSlice(Host):
                 ):
                     rows[env] = observation
                 else:
-                    out.observation(env, observation)
+                    self.out.observation(env, observation)
                 last[env] = observation
             except Exception as error:
+                held.pop(env, None)
                 self._step_failed(env, error)
+        if held and not infos.write_all(held.values()):
+            for env, info in held.items():
+                try:
+                    infos.write(env, info)
+                except Exception as error:
+                    self._step_failed(env, error)
 
     def _step_failed(self, env: int, error: Exception) -> None:
-        operation = RESET if self._words[ACTIVITY] == activity(RESET, env) else STEP
+        operation = RESET if self._words[ACTIVITY] == _RESETTING + env else STEP
         while self._recover(env, operation, error):
             self._due[env] = LOST
             try:
@@ -83,28 +94,41 @@ class EnvSlice(Host):
             except Exception as again:
                 operation, error = RESET, again
 
-    def _step_specially(self, env: int) -> None:
-        out = self.out
-        lost = self._due[env] == LOST
-        if lost and not (self._next_step and out.backup_ended[env]):
+    def _step_specially(self, env: int) -> bool:
+        """Deal with what is due, and say whether that took the place of the step."""
+        out, why = self.out, self._due[env]
+        if why == FLAGGED:
+            out.outcome(env, 0.0, False, False)
             del self._due[env]
-            out.outcome(env, 0.0, False, True)
-            self._end(env, out.last_good_observation(env), {"restarted": True}, lost)
+            return False
+        if why == LOST and not (self._next_step and out.backup_ended[env]):
+            out.rewards[env] = 0.0
+            self._end(env, out.last_good_observation(env), False, True, {"restarted": True}, True)
         else:
             out.outcome(env, 0.0, False, False)
-            self._begin(env, {}, lost)
+            self._begin(env, {}, why == LOST)
+        return True
 
-    def _end(self, env: int, observation: Any, info: Any, lost: bool = False) -> None:
+    def _end(
+        self,
+        env: int,
+        observation: Any,
+        terminated: bool,
+        truncated: bool,
+        info: Any,
+        lost: bool = False,
+    ) -> None:
+        out = self.out
+        out.terminated[env], out.truncated[env] = terminated, truncated
         if self._same_step:
-            self.out.final(env, observation, info)
+            out.final(env, observation, info)
             self._begin(env, {}, lost)
-            return
-        self._publish(env, observation, info)
-        if self._next_step:
-            self._due[env] = ENDED
+        else:
+            self._publish(env, observation, info)
+        self._due[env] = ENDED if self._next_step else FLAGGED
 
     def _begin(self, env: int, arguments: dict[str, Any], lost: bool) -> None:
-        self._words[ACTIVITY] = activity(RESET, env)
+        self._words[ACTIVITY] = _RESETTING + env
         if env in self._fresh_seeds:
             fresh = self._fresh_seeds.pop(env)
             if arguments.get("seed") is None:
@@ -135,7 +159,7 @@ class EnvSlice(Host):
                 except Exception as error:
                     if not self._recover(env, RESET, error):
                         break
-                    lost = True
+                    lost, seed = True, None  # The same seed might fail again: derive a new one.
 
     def repeat(self, ids: Iterable[int]) -> None:
         """Write the last observations again, for the envs that a partial reset leaves alone.

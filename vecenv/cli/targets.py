@@ -1,0 +1,83 @@
+"""The ENV argument: a Gymnasium id, `module:Id` or `module:factory`, with keyword arguments."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from vecenv.cli import UsageError
+from vecenv.extras import require
+from vecenv.registration import SpecFactory, find_spec
+
+# The start of an id, the module that registers it, and the extra that brings that.
+_REGISTRARS = (
+    ("ALE/", "ale_py", "atari"),
+    ("NetHack", "nle", "nle"),
+    ("Vizdoom", "vizdoom.gymnasium_wrapper", "vizdoom"),
+)
+
+
+class Target(NamedTuple):
+    name: str
+    keywords: dict[str, Any]
+    env_fn: Callable[[], gymnasium.Env]
+
+
+def add_arguments(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    parser.add_argument(
+        "env",
+        metavar="ENV",
+        nargs="?" if default else None,
+        default=default,
+        help="a Gymnasium id, module:Id or module:factory",
+    )
+    parser.add_argument(
+        "keywords", metavar="KEY=VALUE", nargs="*", default=[], help="arguments for the env"
+    )
+
+
+def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    """An argparse type."""
+
+    def parse(text: str) -> Any:
+        if not (value := kind(text)) > 0:
+            raise ValueError(text)
+        return value
+
+    parse.__name__ = f"positive {kind.__name__}"
+    return parse
+
+
+def resolve(args: argparse.Namespace) -> Target:
+    name, keywords = args.env, dict(map(_keyword, args.keywords))
+    module, _, attribute = name.rpartition(":")
+    try:
+        if module:
+            sys.path.append(os.getcwd())  # As `python -m` has it.
+            factory = getattr(importlib.import_module(module), attribute, None)
+            if callable(factory):
+                return Target(name, keywords, functools.partial(factory, **keywords))
+        for start, registrar, extra in _REGISTRARS:
+            if name.startswith(start) or (extra == "atari" and "NoFrameskip" in name):
+                require(registrar, extra)
+        return Target(name, keywords, SpecFactory(find_spec(name), keywords))
+    except (ImportError, ValueError, gymnasium.error.Error) as error:
+        raise UsageError(f"cannot find {name}: {' '.join(str(error).split())}") from error
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.isidentifier()):
+        raise UsageError(f"an argument for the env is written KEY=VALUE; found {text!r}.")
+    try:
+        return key, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return key, value
