@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import random
 import struct
 import sys
 import tempfile
@@ -27,7 +28,7 @@ MAGIC = b"vecenv recording\n"
 VERSION = 1
 _VERSION = struct.Struct("<I")
 _ENTRY = struct.Struct("<cQ")  # Kind and length.
-SETUP, RESET, CALL, FORM, RAW_ACTION, ACTION = b"S", b"R", b"C", b"F", b"a", b"A"
+KINDS = SETUP, RESET, CALL, FORM, RAW_ACTION, ACTION = b"S", b"R", b"C", b"F", b"a", b"A"
 
 # A log starts with a buffer of its latest entries. Older ones are spilled after it.
 _BUFFER = 1 << 16
@@ -64,7 +65,9 @@ class Recorder:
             self.note_call(call)
 
     def reset(self, **arguments: Any) -> Any:
-        state = {} if arguments.get("seed") is not None else _random_state(self._env.unwrapped)
+        state = {"python": random.getstate(), "numpy": np.random.get_state()}
+        if arguments.get("seed") is None:
+            state.update(_random_state(self._env))
         self._rewind()
         self._append(_entry(RESET, dumps({"arguments": arguments, **state})))
         return self._env.reset(**arguments)
@@ -102,10 +105,29 @@ class Recorder:
 
 
 def _random_state(env: Any) -> dict[str, Any]:
-    state = {"generator": env.np_random}
+    env = getattr(env, "unwrapped", env)
+    state = {"generator": env.np_random} if hasattr(env, "np_random") else {}
     if hasattr(getattr(env, "ale", None), "cloneState"):  # ALE's sticky actions have their own.
         state["emulator"] = env.ale.cloneState(include_rng=True)
     return state
+
+
+def restore_random_state(env: Any, state: dict[str, Any]) -> None:
+    """Put back the generators that a reset entry holds."""
+    env = getattr(env, "unwrapped", env)
+    if "python" in state:
+        random.setstate(state["python"])
+    if "numpy" in state:
+        np.random.set_state(state["numpy"])
+    if "generator" in state:
+        # In place, since a wrapper or the env itself may hold the generator under another name.
+        ours, saved = env.np_random, state["generator"]
+        if type(getattr(ours, "bit_generator", None)) is type(getattr(saved, "bit_generator", 0)):
+            ours.bit_generator.state = saved.bit_generator.state
+        else:
+            env.np_random = saved
+    if "emulator" in state:
+        env.ale.restoreState(state["emulator"])
 
 
 def discard_log(log_dir: str, env: int) -> None:

@@ -41,6 +41,8 @@ _SPARE_BANKS = 3  # The caller's current and previous batch, and the one being w
 class Supervisor:
     """The part of the dispatcher that faces the workers."""
 
+    pending: str | None
+
     def __init__(self, env_fns: Sequence[Callable], options: Options) -> None:
         self.num_envs = len(env_fns)
         self.slots = Slots(self.num_envs)
@@ -167,9 +169,7 @@ class Supervisor:
             if (name := command.message.setting) and self._options.restarts:
                 for env in reply.returns:
                     settings = self._settings.setdefault(env, {})
-                    settings.pop(
-                        name, None
-                    )  # They are applied again in the order of their setting.
+                    settings.pop(name, None)  # They are applied again in this order.
                     settings[name] = command.message.calls[env]
         elif command.operation in (ch.RESET, ch.STEP):
             self._broken.update(failure.env for failure in reply.failures)
@@ -182,15 +182,17 @@ class Supervisor:
 
     def _give_up(self, make_error: Callable[[], BaseException]) -> None:
         # A new error each time: a stored one would keep its traceback's frames, and so the front.
-        self._fatal = make_error
+        self._fatal, self.pending = make_error, None
         raise make_error()
 
     def _supervise(self) -> None:
         self._next_look = monotonic() + POLL_SECONDS
         for link in self._links:
             self._drain(link)
-            if error := self._crew.inspect(link):
-                with system.deferred_interrupts():
+        # Ctrl-C could otherwise lose an exit code, or leave a worker half replaced.
+        with system.deferred_interrupts():
+            for link in self._links:
+                if error := self._crew.inspect(link):
                     self._bury(link, error)
 
     def _drain(self, link: Link) -> None:
@@ -218,6 +220,8 @@ class Supervisor:
         if error.operation == "call" and commands and commands[0].operation == ch.CALL:
             # Sent again, the call would probably do the same again.
             self._returns.update(dict.fromkeys(commands.pop(0).message.calls, error))
+        if error.operation == "reset" and commands and commands[0].operation == ch.RESET:
+            commands[0] = _without_seed(commands[0], error.env_id)
         try:
             crew.release(link)
             crew.start_worker(link)
@@ -242,6 +246,15 @@ class Supervisor:
     def _log_restart(self, link: Link, what: str, cause: str) -> None:
         count = f"restart {link.restarts} of {self._options.restarts} on worker {link.index}"
         logger.warning("Rebuilding %s (%s): %s", what, count, cause)
+
+
+def _without_seed(command: Command, culprit: int | None) -> Command:
+    """The same seed might crash the env again. Without one, it gets a seed derived from it."""
+    arguments = {
+        env: (None if env == culprit else seed, options)
+        for env, (seed, options) in command.message.arguments.items()
+    }
+    return command._replace(message=Reset(arguments))
 
 
 def _for_its_envs(command: Command) -> Command:

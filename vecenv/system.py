@@ -59,10 +59,23 @@ def lead_process_group() -> None:
     """
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
+        # A terminal stops a whole background group when one member, such as ffmpeg, touches it.
+        for number in (signal.SIGTTIN, signal.SIGTTOU):
+            signal.signal(number, signal.SIG_IGN)
+        with open(os.devnull, "rb") as nothing:
+            if nothing.fileno() != 0 and os.isatty(0):
+                os.dup2(nothing.fileno(), 0)
 
 
 def process_group(pid: int) -> int | None:
     return os.getpgid(pid) if hasattr(os, "getpgid") else None
+
+
+def spare_descriptors() -> float:
+    """How many more files this process may open."""
+    if not LINUX:
+        return float("inf")
+    return os.sysconf("SC_OPEN_MAX") - len(os.listdir("/proc/self/fd"))
 
 
 def hold_marker(marker: str) -> None:

@@ -40,10 +40,10 @@ def _is_helper(process):
     return is_own_child and any(helper in " ".join(process.cmdline()) for helper in HELPERS)
 
 
-def _mapped_by_strangers(known):
-    """The shared files of other programs on this machine, by inode: semaphores are renamed."""
+def _mapped_inodes(pids):
+    """The shared files that these processes have mapped, by inode: semaphores are renamed."""
     inodes = set()
-    for pid in set(psutil.pids()) - known:
+    for pid in pids:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/maps") as maps:
             inodes |= {int(line.split()[4]) for line in maps if " /dev/shm/" in line}
     return inodes
@@ -67,7 +67,7 @@ class Snapshot:
                 elif pid in children or process.environ().get(VARIABLE) == token:
                     found.append(f"process {pid}, {process.status()}: {process.cmdline()}")
         if files := set(os.listdir("/dev/shm")) - self.files:
-            theirs = _mapped_by_strangers({os.getpid()})
+            theirs = _mapped_inodes(set(psutil.pids()) - {os.getpid()})
             for name in files:
                 with contextlib.suppress(FileNotFoundError):
                     if os.stat(f"/dev/shm/{name}").st_ino not in theirs:
@@ -76,3 +76,9 @@ class Snapshot:
         kinds = ("pipe:", "/memfd:vecenv", "/dev/shm/")
         opened = [name for name in descriptors() - self.descriptors if name.startswith(kinds)]
         return found + (opened if len(opened) > new_helpers else [])
+
+
+def shared_files(pids):
+    """The files in /dev/shm that these processes have mapped."""
+    inodes = _mapped_inodes(pids)
+    return [entry.path for entry in os.scandir("/dev/shm") if entry.inode() in inodes]

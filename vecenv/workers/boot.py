@@ -65,8 +65,7 @@ def main(settings: Settings, handles: Handles, inherited: Sequence[Callable] | N
         _flush_output()
         os._exit(code if isinstance(code, int) else int(code is not None))
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        faulthandler.disable()
+        _stop_watching_signals()
         stack.close()
 
 
@@ -74,9 +73,15 @@ def _watch_signals(stack: io.FileIO) -> None:
     worker = os.getpid()
 
     def terminate(*_: object) -> None:
-        if os.getpid() != worker:  # A process that an env forked.
+        if os.getpid() != worker:  # A process that an env has only just forked.
             _die_of_sigterm()
         raise Terminated
+
+    def restore_defaults() -> None:
+        """Or the stack of an env's child would be reported as the worker's."""
+        if os.getppid() == worker:
+            _stop_watching_signals()
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
     signal.signal(signal.SIGTERM, terminate)
     faulthandler.enable(stack)
@@ -84,6 +89,15 @@ def _watch_signals(stack: io.FileIO) -> None:
         faulthandler.unregister(system.STACK_SIGNAL)
         faulthandler.register(system.STACK_SIGNAL, stack)
         faulthandler.register(signal.SIGTERM, stack, chain=True)
+        os.register_at_fork(after_in_child=restore_defaults)
+
+
+def _stop_watching_signals() -> None:
+    faulthandler.disable()
+    if system.STACK_SIGNAL is not None:
+        faulthandler.unregister(system.STACK_SIGNAL)
+        faulthandler.unregister(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _adopt(settings: Settings, marker: str) -> None:

@@ -21,11 +21,14 @@ from vecenv.workers import launch, reports
 from vecenv.workers.guardian import Guardian
 from vecenv.workers.link import Command, Link
 from vecenv.workers.placement import place
-from vecenv.workers.sweep import Sweep
+from vecenv.workers.sweep import Sweep, remove
 from vecenv.workers.topology import read_topology
 
 _ASK_SECONDS = 3.0
 _TERMINATE_SECONDS = 1.0
+_BREAK_IN_SECONDS = 0.25  # A hung worker that has not begun to close by then is in native code.
+
+_Linked = list[tuple[Link, launch.WorkerProcess]]
 
 
 class Crew:
@@ -47,9 +50,11 @@ class Crew:
         self._workers: dict[int, launch.WorkerProcess] = {}
         self._watched: dict[int, tuple[tuple[int, ...], float]] = {}
         self._held = contextlib.ExitStack()
+        self._closed = False
 
     def start(self) -> None:
         options = self._options
+        launch.require_descriptors(len(self.links))
         self._guardian = Guardian()
         self._held.callback(self._guardian.dismiss)
         wake, gate = self._context.Semaphore(0), None
@@ -94,83 +99,96 @@ class Crew:
     def inspect(self, link: Link) -> WorkerLost | None:
         """The error, if this worker is dead or has spent too long on one piece of work."""
         worker, words = self._workers[link.index], link.words
-        assert worker.process is not None
-        if worker.process.exitcode is not None:
+        if worker.has_ended():
             return reports.crash(link, worker, self.names)
         progress = (words[ch.SERVED], words[ch.REPLIED], words[ch.ACTIVITY])
         operation, _ = ch.read_activity(progress[2])
         now = monotonic()
         # Timed from when the parent first saw it, so the worker's step needs no clock.
         seen, since = self._watched.get(link.index, ((), now))
-        if progress[0] == words[ch.SENT] or operation == ch.QUEUED:
+        if progress[0] == words[ch.SENT]:
             self._watched.pop(link.index, None)
             return None
-        if seen != progress:
+        # A call or a turn at the gate may take any time, as long as the worker is running.
+        untimed = operation in (ch.CALL, ch.QUEUED)
+        if seen != progress or (untimed and not (worker.leader and worker.leader.is_stopped())):
             self._watched[link.index] = progress, now
             return None
         if operation == ch.IDLE:  # Ctrl-C may have come between a command and its wake-up.
             link.channel.post_go()
         starting = operation in (ch.START, ch.BUILD, ch.ATTACH)
         option = "start_timeout" if starting else "step_timeout"
-        limit = None if operation == ch.CALL else getattr(self._options, option)
+        limit = getattr(self._options, option)
         if limit is None or now - since < limit:
             return None
-        return reports.timeout(link, worker, self.names, option, limit)
+        return reports.timeout(link, worker, self.names, option, limit, progress[2])
 
     def kill(self, link: Link) -> None:
         """End a worker and its descendants. Its replies can still be read until `release`."""
         worker = self._workers[link.index]
-        self._sweep([worker]).finish(worker.leftovers)
+        sweep = self._sweep([worker])
+        if not worker.has_ended():  # It hangs. Its other envs may yet be closed.
+            sweep.resume()
+            _terminate([(link, worker)], _BREAK_IN_SECONDS, _TERMINATE_SECONDS)
+        sweep.finish(worker.leftovers)
         if link.words[ch.HOLDS_GATE]:
             link.words[ch.HOLDS_GATE] = 0
             self._shared[1].release()
 
     def release(self, link: Link) -> None:
         worker = self._workers[link.index]
-        self._sweep([]).finish(worker.leftovers)  # Its last replies may have named more.
+        remove(worker.leftovers)  # Its last replies may have named more.
         worker.release()
 
     def _sweep(self, workers: list[launch.WorkerProcess]) -> Sweep:
-        pids = {w.marker: w.process.pid if w.process else None for w in workers}
-        return Sweep(pids, self._guardian.born)
+        return Sweep({worker.marker: worker.leader for worker in workers}, self._guardian.born)
 
     def close(self, timeout: float | None = None) -> None:
         """Ask the workers to close their envs, then terminate them, then kill what is left."""
         workers = list(self._workers.values())
-        if not workers:
+        if self._closed or not workers:
             self._held.close()
             return
         sweep = self._sweep(workers)
         try:
-            sweep.look()
-            live = [(link, p) for link in self.links if link.index in self._workers
-                    and (p := self.process(link)) and p.exitcode is None]  # fmt: skip
+            sweep.resume()
+            pairs = zip(self.links, workers, strict=False)
+            live = [(link, worker) for link, worker in pairs if not worker.has_ended()]
             if timeout != 0:
                 for link, _ in live:
                     link.post(Command(ch.CLOSE))
-                _await_exit(live, _ASK_SECONDS if timeout is None else timeout, timeout is None)
-            for _, process in live:
-                if process.exitcode is None:
-                    process.terminate()
-            _await_exit(live, _TERMINATE_SECONDS, timeout is None)
+                if timeout is None:
+                    _await_exit(live, _ASK_SECONDS, _ASK_SECONDS)
+                else:
+                    _await_exit(live, timeout, 0.0)
+            _terminate(live, _TERMINATE_SECONDS, _TERMINATE_SECONDS if timeout is None else 0.0)
         finally:
             with system.deferred_interrupts(), self._held:
+                self._closed = True
                 sweep.finish(path for worker in workers for path in worker.leftovers)
                 for worker in workers:
                     worker.release()
                 self._shared = ()
 
 
-def _await_exit(workers: list[tuple[Link, BaseProcess]], seconds: float, per_env: bool) -> None:
-    """Wait for `seconds`; with `per_env`, afresh whenever a worker goes on to close another env."""
+def _terminate(workers: _Linked, seconds: float, per_env: float) -> None:
+    for _, worker in workers:
+        if worker.process is not None and not worker.has_ended():
+            worker.process.terminate()
+    _await_exit(workers, seconds, per_env)
+
+
+def _await_exit(workers: _Linked, seconds: float, per_env: float) -> None:
+    """Wait for `seconds`, and for `per_env` from whenever a worker goes on to close another env."""
     deadline = monotonic() + seconds
     closing: set[int] = set()
-    while running := [(link, process) for link, process in workers if process.exitcode is None]:
+    while running := [(link, worker) for link, worker in workers if not worker.has_ended()]:
         notes = {link.words[ch.ACTIVITY] for link, _ in running}
         notes = {note for note in notes if ch.read_activity(note)[0] == ch.CLOSE}
-        if per_env and not notes <= closing:
+        if not notes <= closing:
             closing |= notes
-            deadline = monotonic() + seconds
+            deadline = max(deadline, monotonic() + per_env)
         if monotonic() >= deadline:
             return
-        multiprocessing.connection.wait([process.sentinel for _, process in running], 0.02)
+        sentinels = [worker.process.sentinel for _, worker in running if worker.process]
+        multiprocessing.connection.wait(sentinels, 0.02)

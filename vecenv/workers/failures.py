@@ -67,6 +67,8 @@ def as_exception(failures: Sequence[Failure], remedy: str = "") -> BaseException
     _annotate(error, " ".join([*notes, remedy]).strip())
     with contextlib.suppress(AttributeError):  # A frozen dataclass.
         error.env_id = first.env  # type: ignore[attr-defined]
+        if first.recording:
+            error.recording = first.recording  # type: ignore[attr-defined]
     if not (first.forms and isinstance(first.forms[0], Kept)):  # That one has its real traceback.
         texts = [f"\nenv {f.env}, in {f.operation}:\n{f.traceback}" for f in failures]
         BaseException.__setattr__(error, "__cause__", RemoteTraceback("".join(texts).rstrip()))

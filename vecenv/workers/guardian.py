@@ -18,7 +18,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from vecenv.workers.sweep import GUARDIAN_MODULE, MARKER_PREFIX, Sweep, is_alive
+from vecenv.workers.sweep import GUARDIAN_MODULE, MARKER_PREFIX, Leader, Sweep, is_alive
 
 _GRACE_SECONDS = 1.0
 
@@ -68,7 +68,7 @@ def main(parent: int) -> None:
     # A scheduler that ends a job signals all its processes. This one has work to do then.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    workers: dict[str, int | None] = {}
+    workers: dict[str, Leader | None] = {}
     files: dict[str, list[str]] = {}
     reader = threading.Thread(target=_listen, args=(workers, files), daemon=True)
     reader.start()
@@ -77,8 +77,10 @@ def main(parent: int) -> None:
         reader.join(0.25)
     reader.join(0.1)
 
-    sweep = Sweep(workers.copy(), psutil.Process().create_time())
-    leaders = [process for process in sweep.look() if process.pid in workers.values()]
+    known = workers.copy()
+    sweep = Sweep(known, psutil.Process().create_time())
+    pids = {leader.pid for leader in known.values() if leader}
+    leaders = [process for process in sweep.resume() if process.pid in pids]
     for process in leaders:
         with contextlib.suppress(psutil.Error):
             process.terminate()
@@ -89,7 +91,7 @@ def main(parent: int) -> None:
     os._exit(0)  # The reader may still be blocked on its pipe.
 
 
-def _listen(workers: dict[str, int | None], files: dict[str, list[str]]) -> None:
+def _listen(workers: dict[str, Leader | None], files: dict[str, list[str]]) -> None:
     for line in sys.stdin.buffer:
         if not line.endswith(b"\n"):
             return
@@ -98,5 +100,5 @@ def _listen(workers: dict[str, int | None], files: dict[str, list[str]]) -> None
             workers.pop(marker, None)
             files.pop(marker, None)
         else:
-            workers[marker] = pid or workers.get(marker)
+            workers[marker] = Leader(pid) if pid else workers.get(marker)
             files.setdefault(marker, []).extend(paths)

@@ -15,9 +15,10 @@ import numpy as np
 from vecenv import recording
 from vecenv.errors import VecEnvError
 from vecenv.pickling import Kept, Sealed, seal, unseal
-from vecenv.shm.channel import ACTIVITY, BUILD, CALL, CLOSE, OPERATION_NAMES, activity
+from vecenv.shm.channel import ACTIVITY, BUILD, CALL, CLOSE, OPERATION_NAMES, RESET, activity
 from vecenv.workers.boot import Terminated
 from vecenv.workers.failures import capture
+from vecenv.workers.graphics import mend_mujoco_viewer
 from vecenv.workers.messages import Build, Call, Reply, Report
 
 
@@ -44,6 +45,7 @@ class Host:
         self._fresh_seeds: dict[int, int | None] = {}
         """For each rebuilt env, the seed of its first episode."""
         self._started: set[int] = set()
+        self._owners: dict[int, int] = {}
 
     @property
     def reply(self) -> Reply:
@@ -59,7 +61,8 @@ class Host:
         for env in self.ids:
             try:
                 self._build(env)
-                self._refuse_a_shared_object(env)
+                if not self._job.restarts:
+                    self._refuse_a_shared_object(env)
             except Exception as error:
                 if not self._job.restarts:
                     self.fail(env, BUILD, error)
@@ -82,6 +85,7 @@ class Host:
             instance = self._inherited[env - self.ids.start]()
         else:  # Unpickled for each env, so that what a factory closes over is never shared.
             instance = pickle.loads(job.recipe.factories[env])()
+        mend_mujoco_viewer()
         self._adopt(env, instance)
         settings = job.settings.setdefault(env, {})
         if job.log_dir:
@@ -101,8 +105,6 @@ class Host:
         self.envs[env] = self.runners[env] = instance
 
     def _refuse_a_shared_object(self, env: int) -> None:
-        if env == self.ids.start:
-            self._owners: dict[int, int] = {}
         instance = self.envs[env]
         owner = self._owners.setdefault(id(getattr(instance, "unwrapped", instance)), env)
         if owner != env:
@@ -130,6 +132,8 @@ class Host:
         for env, call in message.calls.items():
             self._words[ACTIVITY] = activity(CALL, env)
             try:
+                if env not in self.envs:
+                    raise _unbuilt(env)
                 if env in self._fresh_seeds and env not in self._started and not message.setting:
                     # Gymnasium refuses to render an env that was never reset.
                     self._started.add(env)
@@ -163,17 +167,33 @@ class Host:
         while self._restarts < self._job.max_restarts and not misuse:
             self._restarts += 1
             self.fail(env, operation, error, recovered=True)
-            self._words[ACTIVITY] = activity(CLOSE, env)
-            with contextlib.suppress(Exception):
-                self.envs.pop(env).close()
+            self._discard(env)
             try:
                 self._build(env)
             except Exception as again:
+                self._discard(env)
                 operation, error = BUILD, again
             else:
                 return True
         self.fail(env, operation, error)
         return False
+
+    def _discard(self, env: int) -> None:
+        self._words[ACTIVITY] = activity(CLOSE, env)
+        self.runners[env] = _Vacancy(self, env)
+        with contextlib.suppress(Exception):
+            self.envs.pop(env).close()
+
+    def _build_and_reset(self, env: int, seed: int | None = None, **arguments: Any) -> Any:
+        try:
+            self._build(env)
+        except Exception:
+            self._discard(env)
+            raise
+        self._words[ACTIVITY] = activity(RESET, env)
+        self._started.add(env)
+        fresh = self._fresh_seeds.pop(env)
+        return self.runners[env].reset(seed=fresh if seed is None else seed, **arguments)
 
     def close(self) -> None:
         """Close every env, even if SIGTERM has to break into one that hangs."""
@@ -196,6 +216,23 @@ class Host:
         """Move an env that was stuck behind the healthy ones."""
         if env is not None and env in self.envs:
             self.envs[env] = self.envs.pop(env)
+
+
+class _Vacancy:
+    """The runner of an env whose rebuilding failed. A reset tries that again."""
+
+    def __init__(self, host: Host, env: int) -> None:
+        self._host, self._env = host, env
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._host._build_and_reset(self._env, **arguments)
+
+    def step(self, action: Any) -> Any:
+        raise _unbuilt(self._env)
+
+
+def _unbuilt(env: int) -> Exception:
+    return gymnasium.error.ResetNeeded(f"env {env} could not be rebuilt. A reset tries again.")
 
 
 def _derived_seed(seed: int | None, restart: int) -> int | None:

@@ -15,6 +15,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from vecenv import system
+from vecenv.errors import VecEnvError
 from vecenv.options import Options
 from vecenv.pickling import dumps
 from vecenv.shm.channel import ACTIVITY, START, Channel, activity, channel_bytes
@@ -24,13 +25,25 @@ from vecenv.workers import boot, registry
 from vecenv.workers.guardian import Guardian
 from vecenv.workers.messages import Recipe
 from vecenv.workers.placement import Placement, device_variables
-from vecenv.workers.sweep import MARKER_PREFIX
+from vecenv.workers.sweep import MARKER_PREFIX, Leader
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS", "OPENCV_FOR_THREADS_NUM",
 )  # fmt: skip
+_DESCRIPTORS_EACH = 5  # Three scratch files, and multiprocessing's two pipes.
+_DESCRIPTORS_BESIDES = 16
 _starting = threading.Lock()
+
+
+def require_descriptors(workers: int) -> None:
+    """Refuse beforehand: a process that has run out of descriptors cannot even clear up."""
+    needed, spare = _DESCRIPTORS_EACH * workers + _DESCRIPTORS_BESIDES, system.spare_descriptors()
+    if needed > spare:
+        raise VecEnvError(
+            f"{workers} workers need {needed} file descriptors, and this process may open only "
+            f"{spare} more. Raise `ulimit -n`, or lower num_workers."
+        )
 
 
 def new_name() -> str:
@@ -103,6 +116,7 @@ class WorkerProcess:
         self.marker = new_name()
         self.leftovers: list[str] = []
         self.process: BaseProcess | None = None
+        self.leader: Leader | None = None
         self.channel: Channel
         self._guardian = guardian
         self._held = contextlib.ExitStack()
@@ -140,8 +154,21 @@ class WorkerProcess:
         )
         with _clean_start(hide_main=inherited is None):
             process.start()
-        self.process = process
+        self.process, self.leader = process, Leader(process.pid)
         self._guardian.watch(self.marker, process.pid)
+
+    def has_ended(self) -> bool:
+        if self.process is None or self.leader is None or self.process.exitcode is not None:
+            return True
+        # There is never an exit code if the caller ignores SIGCHLD, or reaps children itself.
+        return not self.leader.exists()
+
+    def exit_code(self) -> int | None:
+        """That of a process that has ended. A fork server takes a moment to pass it on."""
+        assert self.process is not None
+        if self.process.exitcode is None:
+            self.process.join(0.2)
+        return self.process.exitcode
 
     def note_leftovers(self, paths: list[str]) -> None:
         self.leftovers += paths
@@ -162,7 +189,7 @@ class WorkerProcess:
             # Process.close() would make the objects in `envs.processes` unusable. This is the part
             # of it that closes their pipes.
             finalizer = getattr(getattr(self.process, "_popen", None), "finalizer", None)
-            if finalizer and self.process.exitcode is not None:
+            if finalizer and self.has_ended():
                 finalizer()
 
 

@@ -8,8 +8,6 @@ import re
 import signal
 import time
 
-import psutil
-
 from vecenv import system
 from vecenv.errors import StepTimeout, WorkerCrashed, WorkerLost
 from vecenv.shm.channel import ACTIVITY, OPERATION_NAMES, read_activity
@@ -24,11 +22,13 @@ _OWN_FRAME = re.compile(r'File ".*[/\\]vecenv[/\\]workers[/\\]')
 
 
 def crash(link: Link, worker: WorkerProcess, names: dict[int, str]) -> WorkerCrashed:
-    assert worker.process is not None
-    code = worker.process.exitcode or 0
+    code = worker.exit_code()
     error = WorkerCrashed()
     hint = ""
-    if code < 0:
+    if code is None:
+        what = "ended"
+        hint = "Its exit code is lost: this process ignores SIGCHLD, or reaps its children itself."
+    elif code < 0:
         error.signal = f"signal {-code}"
         with contextlib.suppress(ValueError):
             error.signal = signal.Signals(-code).name
@@ -43,17 +43,17 @@ def crash(link: Link, worker: WorkerProcess, names: dict[int, str]) -> WorkerCra
 
 
 def timeout(
-    link: Link, worker: WorkerProcess, names: dict[int, str], option: str, seconds: float
+    link: Link, worker: WorkerProcess, names: dict[int, str], option: str, seconds: float, note: int
 ) -> StepTimeout:
     """Describe a worker that is still alive."""
-    assert worker.process is not None and worker.process.pid is not None
-    pid, note = worker.process.pid, link.words[ACTIVITY]
+    assert worker.leader is not None
+    pid = worker.leader.pid
     error = StepTimeout()
     error.timeout = seconds
     hint = f"If it is only slow, raise {option}."
-    with contextlib.suppress(psutil.Error, ProcessLookupError):
-        if psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-            hint = "The worker had been stopped, by SIGSTOP or a debugger."
+    if worker.leader.is_stopped():
+        hint = "The worker had been stopped, by SIGSTOP or a debugger."
+    with contextlib.suppress(ProcessLookupError):
         if system.STACK_SIGNAL is not None:
             os.kill(pid, system.STACK_SIGNAL)
             os.kill(pid, signal.SIGCONT)
@@ -64,7 +64,7 @@ def timeout(
 
 def _await_stack(worker: WorkerProcess) -> None:
     written = ""
-    for _ in range(25):
+    for _ in range(50):
         time.sleep(0.01)
         before, written = written, worker.stack()
         if written and written == before:

@@ -17,17 +17,40 @@ MARKER_PREFIX = "vecenv_"
 GUARDIAN_MODULE = "vecenv.workers.guardian"
 
 
+class Leader:
+    """A worker's pid, which is also its process group. A stranger may get it after the worker."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._process: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error):
+            self._process = psutil.Process(pid)
+
+    def exists(self) -> bool:
+        """True for a zombie too."""
+        return self._process is not None and self._process.is_running()
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            return self._process is not None and self._process.status() in stopped
+        return False
+
+    def pid_was_reused(self) -> bool:
+        return not self.exists() and psutil.pid_exists(self.pid)
+
+
 class Sweep:
-    """`workers` maps each worker's marker to its pid. No descendant is older than `since`.
+    """`workers` maps each worker's marker to its process. No descendant is older than `since`.
 
     Once a worker is dead its children have no parent to be traced by. They are known by its process
     group or, if they left that, by its marker: a variable that survives exec, and a descriptor that
     survives fork.
     """
 
-    def __init__(self, workers: Mapping[str, int | None], since: float) -> None:
+    def __init__(self, workers: Mapping[str, Leader | None], since: float) -> None:
         self._markers = set(workers)
-        self._groups = {pid for pid in workers.values() if pid}
+        self._groups = {w.pid for w in workers.values() if w and not w.pid_was_reused()}
         self._since = since
         self._found: set[psutil.Process] = set()
         self._files: set[str] = set()
@@ -62,6 +85,15 @@ class Sweep:
             marks.update(process.environ())
         return not self._markers.isdisjoint(marks)
 
+    def resume(self) -> list[psutil.Process]:
+        """`look`, and wake those that were stopped, so that they can end in good order."""
+        alive = self.look()
+        for process in alive:
+            with contextlib.suppress(psutil.Error):
+                if process.status() == psutil.STATUS_STOPPED:
+                    process.resume()
+        return alive
+
     def finish(self, paths: Iterable[str]) -> None:
         """Kill what is left, until a look finds nothing: a process may fork as it is killed."""
         deadline = time.monotonic() + 0.5
@@ -72,11 +104,15 @@ class Sweep:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.002)
-        for path in (*self._files, *paths):
-            if os.path.isdir(path):
-                shutil.rmtree(path, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+        remove([*self._files, *paths])
+
+
+def remove(paths: Iterable[str]) -> None:
+    for path in paths:
+        if os.path.isdir(path):
+            shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(path)
 
 
 def is_alive(process: psutil.Process) -> bool:
