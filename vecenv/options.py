@@ -64,7 +64,8 @@ class Options:
             raise ValueError(f"nice runs from -20 to 19; found {self.nice}.")
         for name in ("step_timeout", "start_timeout"):
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
+            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+            if value is not None and not (is_number and float(value) > 0):
                 raise ValueError(f"{name} must be a positive number of seconds; found {value!r}.")
         if not (
             self.affinity is None or (isinstance(self.affinity, str) and self.affinity == "auto")
@@ -73,6 +74,8 @@ class Options:
         if self.devices is not None:
             self.devices = _indices("devices", self.devices, "a list of GPU numbers")
         if self.record_dir is not None:
+            if not isinstance(self.record_dir, str | os.PathLike):
+                raise TypeError(f"record_dir must be a path; found {self.record_dir!r}.")
             self.record_dir = os.path.abspath(self.record_dir)
         methods = multiprocessing.get_all_start_methods()
         if self.context is not None and self.context not in methods:

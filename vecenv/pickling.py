@@ -8,7 +8,9 @@ class also carries its address in the process that defined it, and is looked up 
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -57,6 +59,8 @@ def unseal(sealed: Sealed) -> Any:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:  # cloudpickle drops the file name, which stacks need.
+            return marshal.loads, (marshal.dumps(value),)
         reduced = super().reducer_override(value)
         if not (isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6):
             return reduced

@@ -21,6 +21,10 @@ class SeedNetHack(gym.Wrapper, gym.utils.RecordConstructorArgs):
         gym.Wrapper.__init__(self, env)
         if not hasattr(env.unwrapped, "nethack"):
             raise TypeError(f"SeedNetHack wraps an NLE env, not {env.unwrapped}.")
+        from nle.env.tasks import NetHackChallenge
+
+        if isinstance(env.unwrapped, NetHackChallenge):
+            raise ValueError("NetHackChallenge forbids seeding. Use NetHackScore, or no wrapper.")
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -52,6 +52,8 @@ def conformed(leaf: Leaf, value: Any) -> np.ndarray:
                 f"{leaf.name('observation')} holds {array[changed][0]}, which its space's dtype, "
                 f"{leaf.dtype}, cannot. Mend the env or its observation_space."
             )
+        if array.dtype.kind == "f" and isinstance(value, list | tuple):
+            array = np.array(value, leaf.dtype)  # As floats, its large integers were rounded.
     return array.reshape(leaf.shape)
 
 
@@ -82,7 +84,8 @@ def _describe(value: Any) -> str:
         return "None"
     if isinstance(value, dict):
         return f"a dict with keys {list(value)}"
-    array = _numbers(value)
+    is_typed_array = isinstance(value, np.ndarray) and value.dtype != object
+    array = value if is_typed_array else _numbers(value)
     if array is None:
         return f"the {type(value).__name__} {value!r:.80}"
     return f"{array.dtype} of shape {array.shape}"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 from vecenv.pickling import dumps
 
@@ -17,27 +17,47 @@ Parcel = tuple[int, int]
 NOTHING: Parcel = (0, 0)
 
 
+class _Run(NamedTuple):
+    """Adjacent messages: their bytes, and the lowest and highest of their numbers."""
+
+    start: int
+    stop: int
+    first: int
+    last: int
+
+
 class Mailbox:
     """Carries messages one way. Each has a number, and its space is reused once it was read."""
 
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
-        self._unread: list[tuple[int, int, int]] = []  # Offset, length and number, by offset.
+        self._unread: list[_Run] = []  # By offset.
 
     def put(self, message: Any, number: int, first_unread: int) -> Parcel:
         data = memoryview(dumps(message))
-        unread = [entry for entry in self._unread if entry[2] >= first_unread]
-        offset = 0
-        for start, length, _ in unread:
-            if offset + len(data) <= start:
-                break
-            offset = start + length
-        self._unread = sorted([*unread, (offset, len(data), number)])
+        offset = self._allocate(len(data), number, first_unread)
         self._file.seek(offset)
         written = 0
         while written < len(data):
             written += self._file.write(data[written:])
         return offset, written
+
+    def _allocate(self, length: int, number: int, first_unread: int) -> int:
+        """The first gap that is long enough."""
+        runs = [run for run in self._unread if run.last >= first_unread]
+        offset = place = 0
+        for run in runs:
+            if offset + length <= run.start:
+                break
+            offset, place = run.stop, place + 1
+        # Joining keeps the list short while thousands of messages wait. A run that the reader has
+        # begun takes no more, or it might never be freed.
+        if place and (before := runs[place - 1]).first >= first_unread:
+            runs[place - 1] = before._replace(stop=offset + length, last=number)
+        else:
+            runs.insert(place, _Run(offset, offset + length, number, number))
+        self._unread = runs
+        return offset
 
     def get(self, offset: int, length: int) -> Any:
         self._file.seek(offset)
@@ -55,9 +75,12 @@ class LocalMailbox(Mailbox):
 
     def __init__(self) -> None:
         self._messages: dict[int, Any] = {}
+        self._oldest = 0
 
     def put(self, message: Any, number: int, first_unread: int) -> Parcel:
-        self._messages = {n: kept for n, kept in self._messages.items() if n >= first_unread}
+        for read in range(self._oldest, first_unread):
+            self._messages.pop(read, None)
+        self._oldest = first_unread
         self._messages[number] = message
         return number, 1
 

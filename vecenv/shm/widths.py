@@ -25,7 +25,12 @@ def check_fits(what: str, size: int, width: np.dtype) -> None:
 
 def checked_ids(ids: Any, num_envs: int) -> np.ndarray:
     """Turn a caller's env ids into an index array, checking them before they are narrowed."""
-    array = np.asarray(ids)
+    try:
+        array = np.asarray(ids)
+    except ValueError:  # Ragged.
+        array = np.asarray(ids, object)
+    if array.dtype.kind == "f" and isinstance(ids, list | tuple):
+        array = np.asarray(ids, object)  # Integers that no one dtype holds become floats.
     if array.ndim == 0:
         array = array.reshape(1)
     too_wide = array.dtype == object and all(type(item) is int for item in array.flat)
