@@ -114,7 +114,11 @@ def test_any_gymnasium_id_runs_with_its_own_options_and_infos():
 
 
 @pytest.mark.parametrize(
-    ("task_id", "package"), [("Reacher-v5", "mujoco"), ("ReacherEasy-v1", "dm_control")]
+    ("task_id", "package"),
+    [
+        ("Reacher-v5", "mujoco"),
+        pytest.param("ReacherEasy-v1", "dm_control", marks=pytest.mark.slow),
+    ],
 )
 def test_mujoco_envs_that_share_a_worker_render_their_own_scenes(task_id, package):
     pytest.importorskip(package)

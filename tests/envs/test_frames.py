@@ -19,7 +19,7 @@ from vecenv.envs._frames import FrameStack
 )
 def test_frames_equal_a_whole_resize_however_much_changes(screen, size, channels, area):
     rng = np.random.default_rng(0)
-    stack = FrameStack((*screen, channels), size, 3, area=area, extra="atari")
+    stack = FrameStack(np.full((*screen, channels), 9, np.uint8), size, 3, area=area, extra="atari")
     method = cv2.INTER_AREA if area else cv2.INTER_LINEAR
     expected = []
     for step, changes in enumerate([0, 1, 50_000, 0, 1, 1, 3, 10, 30, 100, 2]):

@@ -12,8 +12,8 @@ from vecenv.extras import require
 class FrameStack:
     """The last `depth` screens, resized, as one (depth * channels, height, width) array.
 
-    The owner draws into `screen`, which is (rows, columns, channels), then calls `push` or `fill`.
-    `frames` is updated in place, oldest first, and equals what `cv2.resize` gives to the bit.
+    The owner draws into `screen`, contiguous bytes of shape (rows, columns, channels), then calls
+    `push` or `fill`. `frames` is updated in place, oldest first, with `cv2.resize`'s pixels.
 
     Area resizing is slow, and most rows of a game's screen stay the same from step to step. From
     210 rows to 84, each band of 5 rows gives 2 rows and affects no others, so only the bands that
@@ -22,7 +22,7 @@ class FrameStack:
 
     def __init__(
         self,
-        screen_shape: tuple[int, int, int],
+        screen: np.ndarray,
         size: tuple[int, int],
         depth: int,
         *,
@@ -33,9 +33,9 @@ class FrameStack:
         self._resize = cv2.resize
         self._method = cv2.INTER_AREA if area else cv2.INTER_LINEAR
         height, width = size
-        channels = screen_shape[2]
+        channels = screen.shape[2]
         self._size = (width, height)
-        self.screen = np.zeros(screen_shape, np.uint8)
+        self.screen = screen
         self.frames = np.zeros((depth * channels, height, width), np.uint8)
 
         # NumPy moves overlapping one-dimensional arrays without a temporary.
@@ -49,12 +49,12 @@ class FrameStack:
             else self._newest.reshape(height, width, 1)
         )
 
-        self._bands = _count_bands(screen_shape, size) if area else 1
+        self._bands = _count_bands(screen.shape, size) if area else 1
         if self._bands > 1:
             self._screen_bands = self.screen.reshape(self._bands, -1)
             self._small_bands = self._small.reshape(self._bands, -1)
             self._words = self._screen_bands.view(np.uint64)
-            self._last_words = self._words.copy()
+            self._last_words = np.zeros_like(self._words)  # black, as `frames` is
             self._differs = np.zeros(self._words.shape, bool)
             # Each band's flags as one byte string: comparing those beats `any(axis=1)`.
             self._band_differs = self._differs.view(f"S{self._words.shape[1]}").reshape(-1)
@@ -97,7 +97,7 @@ class FrameStack:
         return batches
 
 
-def _count_bands(screen_shape: tuple[int, int, int], size: tuple[int, int]) -> int:
+def _count_bands(screen_shape: tuple[int, ...], size: tuple[int, int]) -> int:
     """Into how many bands a screen can be cut without changing its area resize; 1 if it can't."""
     rows, columns, channels = screen_shape
     height, width = size

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -11,11 +10,10 @@ import numpy as np
 
 from vecenv.envs._checks import check_positive, check_render_mode
 from vecenv.envs._frames import FrameStack
-from vecenv.envs._screen import GreyScreen
 from vecenv.extras import require
 
 _NOOP, _FIRE = 0, 1
-_ROWS, _COLUMNS = 210, 160  # EnvPool drops the rows that a few games have below these
+_ROWS = 210  # EnvPool drops the rows that a few games have below these
 _TWO_PLAYER_GAMES = ("combat", "joust", "maze_craze", "warlords")  # loading one exits the process
 
 
@@ -98,13 +96,14 @@ class AtariEnv(gym.Env, gym.utils.EzPickle):
         self._keys = {action: key.value for action, key in enumerate(keys)}
         self._fire_reset = bool(use_fire_reset) and _FIRE in self._keys.values()
 
-        shape = (_ROWS, _COLUMNS, 1 if gray_scale else 3)
+        self._grab = self.ale.getScreenGrayscale if gray_scale else self.ale.getScreenRGB
+        self._pooled, self._last_screen = self._grab(), self._grab()
         self._stack = FrameStack(
-            shape, (img_height, img_width), stack_num, area=use_inter_area_resize, extra="atari"
-        )
-        self._pooled = self._stack.screen[..., 0] if gray_scale else self._stack.screen
-        self._read_screen: Callable[[], np.ndarray] = (
-            GreyScreen(self.ale).read if gray_scale else self.ale.getScreenRGB
+            np.atleast_3d(self._pooled[:_ROWS]),
+            (img_height, img_width),
+            stack_num,
+            area=use_inter_area_resize,
+            extra="atari",
         )
         self._ram = self.ale.getRAM()
         self._elapsed = self._lives = 0
@@ -138,7 +137,7 @@ class AtariEnv(gym.Env, gym.utils.EzPickle):
         if self._fire_reset:
             ale.act(_FIRE)
 
-        self._pooled[:] = self._read_screen()[:_ROWS]
+        self._grab(self._pooled)
         if new_game:
             self._stack.fill()
         else:
@@ -162,9 +161,10 @@ class AtariEnv(gym.Env, gym.utils.EzPickle):
         for remaining in range(self._frame_skip, 0, -1):
             score += ale.act(key)
             if remaining == 2 or self._frame_skip == 1:
-                pooled[:] = self._read_screen()[:_ROWS]
+                self._grab(pooled)
             elif remaining == 1:
-                np.maximum(pooled, self._read_screen()[:_ROWS], out=pooled)
+                self._grab(self._last_screen)
+                np.maximum(pooled, self._last_screen, out=pooled)
             if over := ale.game_over():
                 break
         self._stack.push()

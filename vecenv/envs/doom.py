@@ -116,8 +116,9 @@ class DoomEnv(gym.Env, gym.utils.EzPickle):
             self.action_space = gym.spaces.Box(low, high, dtype=np.float64)
 
         shape = (game.get_screen_height(), game.get_screen_width(), game.get_screen_channels())
+        screen = np.zeros(shape, np.uint8)
         self._stack = FrameStack(
-            shape, (img_height, img_width), stack_num, area=use_inter_area_resize, extra="vizdoom"
+            screen, (img_height, img_width), stack_num, area=use_inter_area_resize, extra="vizdoom"
         )
         self.observation_space = gym.spaces.Box(0, 255, self._stack.frames.shape, np.uint8)
         self._elapsed = self._episodes = 0
