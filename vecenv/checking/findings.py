@@ -1,0 +1,46 @@
+"""What `check` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "fault", "unknown"]
+    """ "unknown" means that another fault kept the question from being answered."""
+    detail: str
+    remedy: str = ""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Findings:
+    """One finding for each question. It prints as a report."""
+
+    runs: Finding
+    """Can it be built, reset, stepped and closed?"""
+    seed: Finding
+    """Do the same seed and actions give the same results?"""
+    sibling: Finding
+    """Does it behave the same beside another instance in one process as alone?"""
+    observations: Finding
+    """Do they fit its space?"""
+    processes: Finding
+    """Does `close()` end every process that it started?"""
+
+    @property
+    def faults(self) -> dict[str, Finding]:
+        return {name: finding for name, finding in vars(self).items() if finding.status == "fault"}
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+    def __repr__(self) -> str:
+        lines = []
+        for name, (status, detail, remedy) in vars(self).items():
+            head = f"{status.upper() if status == 'fault' else status:8}{name:14}"
+            text = f"{detail}\nRemedy: {remedy}" if remedy else detail
+            lines.append(head + textwrap.indent(text, " " * len(head)).lstrip())
+        return "\n".join(lines)

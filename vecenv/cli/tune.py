@@ -1,0 +1,59 @@
+"""Find the fastest worker count, affinity and batch size for an env."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib
+import os
+import sys
+
+from vecenv.cli import UsageError, targets
+from vecenv.registration import SpecFactory
+from vecenv.tuning import tune
+from vecenv.tuning.rounds import Policy
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    targets.add_arguments(parser)
+    seconds, option = targets.positive(float), parser.add_argument
+    option("--num-envs", type=targets.positive(int), help="default: try several counts")
+    option("--seconds", type=seconds, default=30.0, help="the time budget; default: 30")
+    option = parser.add_mutually_exclusive_group().add_argument
+    option("--policy", metavar="MODULE:FUNCTION", help="maps observations to actions, in batches")
+    option("--policy-seconds", type=seconds, help="the time that your policy takes for a batch")
+
+
+def run(args: argparse.Namespace) -> int:
+    target = targets.resolve(args)
+    policy = None if args.policy is None else _find_policy(args.policy)
+    try:
+        tuning = tune(
+            target.env_fn,
+            args.num_envs,
+            seconds=args.seconds,
+            policy=policy,
+            policy_seconds=args.policy_seconds,
+        )
+    except Exception as error:
+        raise UsageError(f"{type(error).__name__}: {error}".splitlines()[0]) from error
+    print(dataclasses.replace(tuning, env_fn_code=_code(target)))
+    return 0
+
+
+def _find_policy(name: str) -> Policy:
+    module, _, function = name.rpartition(":")
+    if not module:
+        raise UsageError(f"--policy is written MODULE:FUNCTION; found {name!r}.")
+    sys.path.append(os.getcwd())  # As `python -m` has it.
+    try:
+        return getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError) as error:
+        raise UsageError(f"cannot find {name}: {error}") from error
+
+
+def _code(target: targets.Target) -> str:
+    arguments = [f"{key}={value!r}" for key, value in target.keywords.items()]
+    if isinstance(target.env_fn, SpecFactory):
+        return f"lambda: gym.make({', '.join([repr(target.name), *arguments])})"
+    return f"lambda: {target.name.replace(':', '.')}({', '.join(arguments)})"
