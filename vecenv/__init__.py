@@ -15,9 +15,12 @@ if _typing.TYPE_CHECKING:
         utils,
     )
 
+    from vecenv.checking import check
     from vecenv.errors import SlotOwnershipError, StepTimeout, VecEnvError, WorkerCrashed
     from vecenv.pool import Pool
     from vecenv.registration import make_vec
+    from vecenv.stalls import StallWarning
+    from vecenv.tuning import tune
     from vecenv.vector import AsyncVectorEnv
 
 __all__ = [
@@ -25,6 +28,7 @@ __all__ = [
     "AutoresetMode",
     "Pool",
     "SlotOwnershipError",
+    "StallWarning",
     "StepTimeout",
     "SyncVectorEnv",
     "VecEnvError",
@@ -34,7 +38,9 @@ __all__ = [
     "VectorRewardWrapper",
     "VectorWrapper",
     "WorkerCrashed",
+    "check",
     "make_vec",
+    "tune",
     "utils",
 ]
 
@@ -42,10 +48,13 @@ _HOMES = {
     "AsyncVectorEnv": "vecenv.vector",
     "Pool": "vecenv.pool",
     "SlotOwnershipError": "vecenv.errors",
+    "StallWarning": "vecenv.stalls",
     "StepTimeout": "vecenv.errors",
     "VecEnvError": "vecenv.errors",
     "WorkerCrashed": "vecenv.errors",
+    "check": "vecenv.checking",
     "make_vec": "vecenv.registration",
+    "tune": "vecenv.tuning",
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import multiprocessing.util
 import os
 import weakref
@@ -19,19 +20,25 @@ from vecenv.description import ObservationMode, check_observation_mode
 from vecenv.engine import ResetArguments, WorkerInfo
 from vecenv.errors import VecEnvError, WorkerLost
 from vecenv.options import Options
-from vecenv.pickling import Kept, Sealed, dumps, unseal
+from vecenv.pickling import Kept, Sealed, dumps, seal_or_keep, unseal
+from vecenv.readings import Readings, read_worker
 from vecenv.shm import channel as ch
 from vecenv.shm.actions import Loose
-from vecenv.shm.buffers import HOME
+from vecenv.shm.board import Board
+from vecenv.shm.buffers import HOME, Buffers
 from vecenv.shm.channel import PLAIN, PLAIN_BANK, REPLIED, SEEN, SENT, SERVED
 from vecenv.shm.results import Results
 from vecenv.shm.widths import ENV_ID, check_fits
+from vecenv.stalls import Monitor
+from vecenv.stats import Stats, summarise
 from vecenv.supervisor import POLL_SECONDS, Supervisor
 from vecenv.workers.failures import Failure, as_exception
+from vecenv.workers.kinds import kind_of
 from vecenv.workers.link import Command, Link
-from vecenv.workers.messages import Call, Reset, Step
+from vecenv.workers.messages import Call, Reply, Reset, Step
 
 _ALL = slice(None)
+_REVIEW_SECONDS = 0.25
 _open: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
@@ -55,6 +62,11 @@ class Dispatcher(Supervisor):
         self._copy = copy
         self._bank = HOME
         self._plain = False
+        self._together = 0
+        """The ticket of a streamed step that went out as a plain one."""
+        self._closed = False
+        self._waited, self._next_review = 0.0, math.inf
+        self._kind = kind_of(env_fns)
         self._awaited: Sequence[Link] = self._links
         self._bounds = np.array([link.envs.start for link in self._links] + [self.num_envs])
         # At exit this runs before multiprocessing joins its children, which atexit cannot promise.
@@ -66,13 +78,32 @@ class Dispatcher(Supervisor):
             self.close(timeout=0.25)
             raise
         self._tickets = self._buffers.tickets.view(self._buffers.dense.memory)
+        self._board = Board(self._buffers.board.view(self._buffers.dense.memory))
+        self._ready_at = monotonic()
+        this: Any = weakref.proxy(self)
+        self._monitor = Monitor(lambda: this.readings())
+        self._next_review = self._ready_at
         _open.add(self)
+
+    def _build_command(self, link: Link, all_spaces: bool = False) -> Command:
+        command = super()._build_command(link, all_spaces)
+        return command._replace(message=command.message._replace(kind=self._kind))
+
+    def _plan_buffers(self, mode: AutoresetMode, lend: bool) -> Buffers:
+        return Buffers(
+            super()._plan_buffers(mode, lend).plan._replace(num_workers=len(self._links))
+        )
+
+    def _absorb_reply(self, link: Link, command: Command, reply: Reply) -> None:
+        if reply.kind:
+            self._reports[link.index] = self._reports[link.index]._replace(kind=reply.kind)
+        super()._absorb_reply(link, command, reply)
 
     @property
     def workers(self) -> list[WorkerInfo]:
         return [
             WorkerInfo(
-                getattr(self._crew.process(link), "pid", os.getpid()),
+                self._pid(link),
                 self._crew.cpus(link),
                 link.envs,
                 self._reports[link.index].kind,
@@ -112,13 +143,13 @@ class Dispatcher(Supervisor):
             ]
             self._submit(posts, "reset", bank)
 
-    def step(self, actions: Any, envs: np.ndarray | None = None) -> None:
+    def step(self, actions: Any, envs: np.ndarray | None = None, together: bool = False) -> None:
         if self._fatal:
             raise self._fatal()
         if self._broken:
             self._refuse_broken(envs)
         if envs is not None:
-            self._stream_step(actions, envs)
+            self._stream_step(actions, envs, together)
             return
         slots, reader = self._buffers.actions, self._reader
         bank = reader.free_bank() if reader.lends else HOME
@@ -138,17 +169,32 @@ class Dispatcher(Supervisor):
                 words[SENT] = number + 1
                 link.post_go()
         except KeyboardInterrupt:
-            if not self._crew.local:
-                self.pending, self._bank, self._plain = "step", bank, True
-                for link in self._links:
-                    link.post_plain(bank)
+            self._submit_plain("step", bank)
             raise
 
-    def _stream_step(self, actions: Any, envs: np.ndarray) -> None:
+    def _submit_plain(
+        self, pending: str | None, bank: int, envs: Any = None, ticket: int = 0
+    ) -> None:
+        """As `_submit`, for a plain step."""
+        try:
+            self.pending, self._bank, self._plain, self._together = pending, bank, True, ticket
+            if ticket:
+                self.slots.claim(envs, ticket)
+            for link in self._links:
+                link.post_plain(bank)
+        except KeyboardInterrupt:
+            self._submit_plain(pending, bank, envs, ticket)
+            raise
+
+    def _stream_step(self, actions: Any, envs: np.ndarray, together: bool) -> None:
         self.slots.require_owned(envs)
         loose = self._buffers.actions.write(actions, envs, len(envs), True)
+        ticket = self.slots.new_ticket()
+        if together and not loose:
+            self._submit_plain(None, HOME, envs, ticket)
+            return
         messages = self._loose_actions(loose, envs.tolist()) if loose else {}
-        ticket = self._tickets[envs] = self.slots.new_ticket()
+        self._tickets[envs] = ticket
         ascending = envs.copy()
         ascending.sort()
         cuts = ascending.searchsorted(self._bounds).tolist()
@@ -160,19 +206,12 @@ class Dispatcher(Supervisor):
         self._submit(posts, None, HOME, envs, ticket)
 
     def _loose_actions(self, loose: Loose, envs: Sequence[int]) -> dict[Link, Step]:
-        seal = self._sealer("The actions")
-        rows = self._by_link({env: row for row, env in enumerate(envs)})
+        seal = seal_or_keep if self._crew.local else self._sealer("The actions")
         return {
             link: Step(
-                None,
-                seal(
-                    {
-                        k: {env: batch[row] for env, row in share.items()}
-                        for k, batch in loose.items()
-                    }
-                ),
+                None, {k: {e: seal(b[row]) for e, row in rows.items()} for k, b in loose.items()}
             )
-            for link, share in rows
+            for link, rows in self._by_link({env: row for row, env in enumerate(envs)})
         }
 
     def _refuse_broken(self, envs: np.ndarray | None) -> None:
@@ -208,45 +247,83 @@ class Dispatcher(Supervisor):
     def wait(self, timeout: float | None) -> bool:
         if self._fatal:
             raise self._fatal()
-        if not self._plain:
-            return self._await(self._awaited, timeout)
-        if timeout is None:
+        start = monotonic()
+        if start > self._next_review:
+            self._review()
+        try:
+            if not self._plain:
+                return self._await(self._awaited, timeout)
             self._plain, self._awaited = False, self._links  # A second wait would find no tokens.
-            # Usually each worker finishes a plain step with nothing to say.
-            for link in self._links:
-                take, words = link.take_done, link.words
-                if not (take(False) or self._waiter.wait(take, POLL_SECONDS)):
-                    break
-                served = words[SERVED]
-                if served != words[SENT] or words[REPLIED] != words[SEEN]:
-                    link.take(self._absorb)
-                    break
-                link.answered = served
-            else:
-                return True
-        return self._await(self._links, timeout)
+            if timeout is None or timeout > POLL_SECONDS:
+                # Usually each worker finishes a plain step with nothing to say.
+                for link in self._links:
+                    take, words = link.take_done, link.words
+                    if not (take(False) or self._waiter.wait(take, POLL_SECONDS)):
+                        break
+                    served = words[SERVED]
+                    if served != words[SENT] or words[REPLIED] != words[SEEN]:
+                        link.take(self._absorb)
+                        break
+                    link.answered = served
+                else:
+                    return True
+            return self._await(self._links, timeout and timeout - (monotonic() - start))
+        finally:
+            self._waited += monotonic() - start
 
     def advance(self, missing: int, timeout: float | None) -> None:
+        if self._together:
+            self._awaited = self._links
+            if missing and self.wait(timeout):
+                self.slots.arrive_together(self._together, monotonic())
+                self._together = 0
+            return
         if self._fatal:
             raise self._fatal()
-        links, take_wake = self._links, self._crew.take_wake
+        links, start = self._links, monotonic()
         if missing:
-            # If `missing` results come from k workers, one of them sends at least this many. Waking
-            # no sooner spares the worker that shares a core with the parent.
-            share = -(-missing // max(1, sum(link.busy for link in links)))
-            for link in links:
-                link.words[ch.WAKE_AT] = link.finished + share
+            target = missing + sum([link.finished for link in links])
+            self._board.ask(target)
+            take_wake = self._crew.take_wake
             while take_wake(False):
                 pass
-            if all(link.words[ch.FINISHED] < link.words[ch.WAKE_AT] for link in links):
+            if sum([link.words[ch.FINISHED] for link in links]) < target:
                 seconds = POLL_SECONDS if timeout is None else min(POLL_SECONDS, timeout)
-                self._waiter.wait(take_wake, seconds)
+                # A yield to a worker with a queue of work would cost a whole time slice.
+                take_wake(True, seconds)
+            self._board.ask(0)
+            self._waited += monotonic() - start
         for link in links:
             while link.take_done(False):
                 link.take(self._absorb)
         # By the clock, since the other workers can keep the stream going while one is dead.
-        if monotonic() > self._next_look:
+        if start > self._next_look:
             self._supervise()
+
+    def _supervise(self) -> None:
+        super()._supervise()
+        if monotonic() > self._next_review:
+            self._review()
+
+    def _review(self) -> None:
+        self._next_review = monotonic() + _REVIEW_SECONDS
+        self._monitor.look()
+
+    def stats(self) -> Stats:
+        return summarise(self.readings(), self._monitor.origins)
+
+    def readings(self) -> Readings:
+        if self._closed:
+            raise ClosedEnvironmentError("These envs were closed.")
+        workers = [read_worker(link, self._pid(link)) for link in self._links]
+        waited = sum(w.busy_seconds for w in workers) if self._crew.local else self._waited
+        timings = self._buffers.timings.view(self._buffers.dense.memory).T.copy()
+        step_seconds, timed_steps, reset_seconds, resets = timings
+        elapsed = monotonic() - self._ready_at
+        return Readings(elapsed, waited, step_seconds, timed_steps, reset_seconds, resets, workers)
+
+    def _pid(self, link: Link) -> int:
+        return getattr(self._crew.process(link), "pid", os.getpid())
 
     def collect(self, envs: np.ndarray | None = None) -> Results:
         if self._failures:
@@ -322,12 +399,13 @@ class Dispatcher(Supervisor):
 
     def close(self, timeout: float | None = None) -> None:
         self._fatal = lambda: ClosedEnvironmentError("These envs were closed.")
+        self._closed = True
         _open.discard(self)
         if self._finalizer.still_active():
             self._crew.close(timeout)
             self._finalizer.cancel()
         # The mappings go with the last view of them.
-        for name in ("_reader", "_buffers", "_tickets"):
+        for name in ("_reader", "_buffers", "_tickets", "_board"):
             vars(self).pop(name, None)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from vecenv.description import Description
 from vecenv.ownership import Slots
 from vecenv.shm.results import Results
+from vecenv.stats import Stats
 
 ResetArguments = Mapping[int, tuple[int | None, dict[str, Any] | None]]
 """The seed and options of each env to reset, by ascending id."""
@@ -51,8 +52,11 @@ class Engine(Protocol):
     def reset(self, arguments: ResetArguments, stream: bool = False) -> None:
         """In a batch, the other envs repeat their last observation."""
 
-    def step(self, actions: Any, envs: np.ndarray | None = None) -> None:
-        """Submit a batch or, with `envs`, to the stream."""
+    def step(self, actions: Any, envs: np.ndarray | None = None, together: bool = False) -> None:
+        """Submit a batch or, with `envs`, to the stream.
+
+        `together` says that `envs` are all the envs, and that none is wanted before the others.
+        """
 
     def wait(self, timeout: float | None) -> bool:
         """Wait for the batch or call. False means that the time ran out."""
@@ -75,6 +79,9 @@ class Engine(Protocol):
 
     def collect_call(self) -> dict[int, Any]:
         """What each env returned. If one raised, so does this, and the envs stay usable."""
+
+    def stats(self) -> Stats:
+        """Where the time has gone so far. This waits for nothing."""
 
     def close(self, timeout: float | None = None) -> None:
         """End the workers, giving their envs `timeout` seconds to close."""

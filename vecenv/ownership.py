@@ -34,6 +34,10 @@ class Slots:
         self._when[envs] = when
         self._arrived[envs] = ticket
 
+    def arrive_together(self, ticket: int, when: float) -> None:
+        """All the envs of a submission have come, but some may have been reset since."""
+        self.arrive(self._awaited == ticket, ticket, when)
+
     def release(self, envs: np.ndarray) -> None:
         self._awaited[envs] = _CALLER
 

@@ -69,9 +69,9 @@ class Pool(Front):
         self._require_open("async_reset")
         envs = None if env_id is None else self._chosen(env_id)
         arguments = reset_arguments(seed, options, self.num_envs, envs)
+        self._engine.reset(arguments, stream=True)
         if len(arguments) == self.num_envs:
             self._turn = 0
-        self._engine.reset(arguments, stream=True)
 
     def send(self, actions: Any, env_id: Any) -> None:
         """Start a step of these envs, which the caller must own. If refused, none is stepped."""
@@ -82,7 +82,7 @@ class Pool(Front):
         unchanged = type(env_id) is np.ndarray and env_id.dtype == ENV_ID and env_id.ndim == 1
         if not (unchanged and env_id.tobytes() == packed):
             envs = checked_ids(env_id, self.num_envs)
-        self._engine.step(actions, envs)
+        self._engine.step(actions, envs, len(envs) == self.num_envs == self.batch_size)
 
     def recv(self, timeout: float | None = None) -> StepResult:
         """The next batch, with its envs in `info["env_id"]`.

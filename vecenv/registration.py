@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, VectorizeMode, _find_spec
+from gymnasium.envs.registration import EnvSpec, VectorizeMode, _find_spec, load_env_creator
 
+from vecenv.hosted import HostedVectorEnv
 from vecenv.options import ENGINE_KEYWORDS, whole_number
 from vecenv.vector import AsyncVectorEnv
+from vecenv.workers import kinds
 
 
 @dataclasses.dataclass
@@ -37,7 +40,7 @@ def find_spec(env_id: str | EnvSpec) -> EnvSpec:
 
 
 def make_vec(
-    id: str | EnvSpec,
+    id: str | EnvSpec | Callable[..., gymnasium.vector.VectorEnv],
     num_envs: int = 1,
     vectorization_mode: VectorizeMode | str | None = None,
     vector_kwargs: dict[str, Any] | None = None,
@@ -46,17 +49,25 @@ def make_vec(
 ) -> AsyncVectorEnv:
     """`gymnasium.make_vec`, on vecenv's engine.
 
-    The mode None means "async", and "sync" means no workers. Engine options may be keywords or in
-    `vector_kwargs`; other keywords go to the env. `make_vec(envs.spec)` builds the same again.
+    The mode None means "async", and "sync" means no workers. With "vector_entry_point", each worker
+    hosts the env's own batched class, or what a function given as `id` returns for `num_envs=`.
+
+    Engine options may be keywords or in `vector_kwargs`. So may `fast=False`, which turns batched
+    MuJoCo off. Other keywords go to the env. `make_vec(envs.spec)` builds the same again.
     """
-    spec = find_spec(id)
+    if callable(id) and _mode(vectorization_mode) is VectorizeMode.VECTOR_ENTRY_POINT:
+        spec = EnvSpec("Hosted-v0", vector_entry_point=id)
+    else:
+        spec = find_spec(id)  # type: ignore[arg-type]
     stored, spec.kwargs = spec.kwargs, {}
     num_envs = whole_number("num_envs", stored.pop("num_envs", num_envs), 1)
     mode = _mode(stored.pop("vectorization_mode", vectorization_mode))
     vector_kwargs = dict(stored.pop("vector_kwargs", vector_kwargs) or {})
     wrappers = stored.pop("wrappers", wrappers) or []
-    for name in ENGINE_KEYWORDS & kwargs.keys():
-        if name in vector_kwargs and isinstance(id, str):
+    if not isinstance(wrappers, Sequence) or not all(map(callable, wrappers)):
+        raise TypeError(f"wrappers must be a list of functions of an env; found {wrappers!r}.")
+    for name in {*ENGINE_KEYWORDS, "fast"} & kwargs.keys():
+        if name in vector_kwargs and not isinstance(id, EnvSpec):
             raise TypeError(f"{name} was given twice, as a keyword and in vector_kwargs.")
         vector_kwargs[name] = kwargs.pop(name)
     env_kwargs = {**stored, **kwargs}
@@ -64,17 +75,40 @@ def make_vec(
     arguments = dict(vector_kwargs)
     if mode is VectorizeMode.SYNC and arguments.setdefault("num_workers", 0) != 0:
         raise ValueError('vectorization_mode="sync" means no workers, so num_workers must be 0.')
+    fast = arguments.pop("fast", True)
+    envs: AsyncVectorEnv
     if mode is VectorizeMode.VECTOR_ENTRY_POINT:
-        raise ValueError('vectorization_mode="vector_entry_point" is not supported; use "async".')
-    if spec.entry_point is None:
+        if wrappers or spec.additional_wrappers:
+            raise gymnasium.error.Error(
+                'vectorization_mode="vector_entry_point" has no single envs to put wrappers on. '
+                "Wrap the result in gymnasium.wrappers.vector instead."
+            )
+        envs = HostedVectorEnv(_vector_factory(spec, env_kwargs), num_envs, **arguments)
+    elif spec.entry_point is None:
         raise gymnasium.error.Error(f"{spec.id} has no entry point for a single env.")
-    envs = AsyncVectorEnv([SpecFactory(spec, env_kwargs, wrappers)] * num_envs, **arguments)
+    else:
+        env_fn: Callable[[], gymnasium.Env] = SpecFactory(spec, env_kwargs, wrappers)
+        if fast and str(spec.entry_point).startswith("gymnasium.envs.mujoco."):
+            env_fn = kinds.SliceFactory(env_fn, kinds.MUJOCO)
+        envs = AsyncVectorEnv([env_fn] * num_envs, **arguments)
 
     recorded = {"num_envs": num_envs != 1 and num_envs, "vectorization_mode": mode.value}
     recorded |= {"vector_kwargs": vector_kwargs, "wrappers": wrappers}
     envs.spec = copy.deepcopy(spec)
     envs.spec.kwargs = env_kwargs | {name: value for name, value in recorded.items() if value}
     return envs
+
+
+def _vector_factory(spec: EnvSpec, env_kwargs: dict[str, Any]) -> Callable[..., Any]:
+    if spec.vector_entry_point is None:
+        raise gymnasium.error.Error(f'{spec.id} has no vector entry point; use the mode "async".')
+    limit = {} if spec.max_episode_steps is None else {"max_episode_steps": spec.max_episode_steps}
+    return functools.partial(_make_vector, spec.vector_entry_point, limit | env_kwargs)
+
+
+def _make_vector(entry_point: Any, env_kwargs: dict[str, Any], num_envs: int) -> Any:
+    create: Any = entry_point if callable(entry_point) else load_env_creator(entry_point)
+    return create(num_envs=num_envs, **env_kwargs)
 
 
 def _mode(mode: VectorizeMode | str | None) -> VectorizeMode:

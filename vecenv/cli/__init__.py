@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-_COMMANDS = ("bench", "replay")
+_COMMANDS = ("bench", "tune", "check", "replay")
 
 
 class UsageError(Exception):

@@ -1,4 +1,4 @@
-"""Measure steps a second, beside Gymnasium and the limit of the cores."""
+"""Measure steps a second, beside Gymnasium, EnvPool and the limit of the cores."""
 
 from __future__ import annotations
 
@@ -8,22 +8,18 @@ import importlib.metadata
 import json
 import platform
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
+from rich.table import Column, Table
 
-import vecenv
 from vecenv.cli import UsageError, targets
-from vecenv.cli.contenders import Round, limit, pooling, stepping
+from vecenv.cli.contenders import Round
+from vecenv.cli.lineup import PEERS, Lineup, line_up
 from vecenv.workers.topology import read_topology
 
-Lineup = dict[str, Callable[[], contextlib.AbstractContextManager[Round]]]
-_PEERS = ("limit", "sync", "async")
 _PACKAGES = ("vecenv", "gymnasium", "numpy", "mujoco", "ale-py", "vizdoom", "nle", "envpool")
 
 
@@ -35,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--batch-size", type=count, help="also measure Pool, with batches of this size")
     option("--rounds", type=count, default=5, help="default: 5")
     option("--seconds", type=targets.positive(float), default=1.0, help="of a round; default: 1")
-    option("--peers", default=",".join(_PEERS), help="what to compare with; default: %(default)s")
+    option("--peers", default=",".join(PEERS), help="what to compare with; default: %(default)s")
     option("--json", nargs="?", const="-", metavar="FILE", help="write JSON here, or print it")
 
 
@@ -54,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         "results": summarise(rates),
     }
     if args.json != "-":
-        Console().print(_table(report))
+        Console().print(*_tables(report))
     if args.json:
         text = json.dumps(report, indent=1, default=repr)
         print(text) if args.json == "-" else Path(args.json).write_text(text + "\n")
@@ -63,29 +59,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _lineup(target: targets.Target, num_envs: int, args: argparse.Namespace) -> Lineup:
     peers = [peer for peer in args.peers.split(",") if peer]
-    if unknown := set(peers) - set(_PEERS):
-        raise UsageError(f"--peers takes any of {', '.join(_PEERS)}; found {unknown.pop()!r}.")
+    if unknown := set(peers) - set(PEERS):
+        raise UsageError(f"--peers takes any of {', '.join(PEERS)}; found {unknown.pop()!r}.")
     if args.num_workers is not None and args.num_workers < 0:
         raise UsageError("--num-workers cannot be negative.")
     size = args.batch_size
     if size and num_envs % size:
         raise UsageError(f"--batch-size must divide the {num_envs} envs, so that rounds can drain.")
-    env_fns, workers = [target.env_fn] * num_envs, args.num_workers
-    # vecenv comes first, since it explains an env that cannot be built.
-    lineup: Lineup = {
-        "vecenv": lambda: stepping(vecenv.AsyncVectorEnv(env_fns, num_workers=workers))
-    }
-    if size:
-        lineup["vecenv Pool"] = lambda: pooling(
-            vecenv.Pool(env_fns, size, num_workers=workers), num_envs, size, seed=0
-        )
-    if "async" in peers:
-        lineup["Gymnasium Async"] = lambda: stepping(gymnasium.vector.AsyncVectorEnv(env_fns))
-    if "sync" in peers:
-        lineup["Gymnasium Sync"] = lambda: stepping(gymnasium.vector.SyncVectorEnv(env_fns))
-    if "limit" in peers:
-        lineup["limit"] = lambda: limit(target.env_fn, num_envs)
-    return lineup
+    return line_up(target, num_envs, args.num_workers, size, peers)
 
 
 def measure(lineup: Lineup, rounds: int, seconds: float) -> dict[str, list[float]]:
@@ -144,16 +125,18 @@ def machine() -> dict[str, Any]:
     return {"processor": processor, "cores": read_topology().usable_cores, "versions": versions}
 
 
-def _table(report: dict[str, Any]) -> Table:
+def _tables(report: dict[str, Any]) -> list[Table]:
     results = report["results"]
-    ours = [name for name in results if name.startswith("vecenv")]
     title = f"{report['env']} x{report['num_envs']} on {report['machine']['cores']} cores"
-    table = Table("", title=title)
-    for heading in ("steps/s", "range", *(f"{name} / this" for name in ours)):
-        table.add_column(heading, justify="right")
+    rates = Table(
+        "", Column("steps/s", justify="right"), Column("range", justify="right"), title=title
+    )
     for name, result in results.items():
-        rounds = result["rounds"]
-        ratios = [f"{results[own]['times'].get(name, 1):.2f}" for own in ours]
-        spread = f"{min(rounds):,.0f}-{max(rounds):,.0f}"
-        table.add_row(name, f"{result['steps_per_second']:,.0f}", spread, *ratios)
-    return table
+        spread = f"{min(result['rounds']):,.0f}-{max(result['rounds']):,.0f}"
+        rates.add_row(name, f"{result['steps_per_second']:,.0f}", spread)
+    peers = [name for name in results if not name.startswith("vecenv")]
+    ratios = Table("", *(Column(f"x {peer}", justify="right") for peer in peers))
+    for name, result in results.items():
+        if name not in peers:
+            ratios.add_row(name, *(f"{result['times'][peer]:.2f}" for peer in peers))
+    return [rates, ratios] if peers else [rates]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from vecenv.cli import UsageError
+from vecenv.envpool.tasks import find_task, list_all_envs
 from vecenv.extras import require
 from vecenv.registration import SpecFactory, find_spec
 
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser, default: str | None = None) -
         metavar="ENV",
         nargs="?" if default else None,
         default=default,
-        help="a Gymnasium id, module:Id or module:factory",
+        help="a Gymnasium or EnvPool id, module:Id or module:factory",
     )
     parser.add_argument(
         "keywords", metavar="KEY=VALUE", nargs="*", default=[], help="arguments for the env"
@@ -65,11 +66,13 @@ def resolve(args: argparse.Namespace) -> Target:
             factory = getattr(importlib.import_module(module), attribute, None)
             if callable(factory):
                 return Target(name, keywords, functools.partial(factory, **keywords))
+        if name not in gymnasium.registry and name in list_all_envs():
+            return Target(name, keywords, find_task(name, keywords).env_fn(0))
         for start, registrar, extra in _REGISTRARS:
             if name.startswith(start) or (extra == "atari" and "NoFrameskip" in name):
                 require(registrar, extra)
         return Target(name, keywords, SpecFactory(find_spec(name), keywords))
-    except (ImportError, ValueError, gymnasium.error.Error) as error:
+    except (ImportError, TypeError, ValueError, gymnasium.error.Error) as error:
         raise UsageError(f"cannot find {name}: {' '.join(str(error).split())}") from error
 
 

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from vecenv.shm.actions import ActionSlots
+from vecenv.shm.board import board_shape
 from vecenv.shm.records import InfoTable
 from vecenv.shm.segment import Layout, Region, Segment
 from vecenv.shm.spaces import SpaceTree
@@ -26,6 +27,7 @@ class Plan(NamedTuple):
     keep_backup: bool
     """Whether to keep each env's last good observation, for restarts."""
     spare_banks: int = 0
+    num_workers: int = 1
 
 
 class Buffers:
@@ -38,6 +40,9 @@ class Buffers:
         self.tree = SpaceTree(plan.observation_space)
         self.actions = ActionSlots(plan.action_space, n, layout)
         self.tickets = layout.add((n,), WORD)
+        self.board = layout.add(board_shape(plan.num_workers), WORD)
+        self.timings = layout.add((n, 4), np.float64)
+        """Seconds and count of the timed steps, then of the resets."""
         self.rewards = layout.add((n,), np.float64)
         self.terminated = layout.add((n,), bool)
         self.truncated = layout.add((n,), bool)
@@ -67,4 +72,4 @@ class Buffers:
 
     def reserve(self, envs: range) -> None:
         for region in self.layout.regions:
-            self.dense.reserve_rows(region, envs)
+            self.dense.reserve_rows(region, range(1) if region is self.board else envs)

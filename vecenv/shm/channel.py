@@ -26,13 +26,14 @@ _LINE = CACHE_LINE // WORD.itemsize
 # Written by the parent.
 SENT = 0  # Commands sent.
 SEEN = 1  # Replies read.
-WAKE_AT = 2  # Post the shared wake-up when FINISHED reaches this.
+INDEX = 2  # Which worker this is.
 PLAIN = 3  # The number of the latest plain step.
 PLAIN_BANK = 4  # Where its observations go.
 # Written by the worker.
 REPLIED = _LINE  # Replies sent.
 SERVED = _LINE + 1  # Commands completed.
 FINISHED = _LINE + 2  # Envs whose results were published.
+BUSY_NS = _LINE + 3  # Time spent on resets and steps.
 # Written by the worker before each call into an env, and so kept on a line of their own.
 ACTIVITY = 2 * _LINE  # See `activity`.
 HOLDS_GATE = 2 * _LINE + 1  # 1 while it has one of max_concurrency's permits.

@@ -12,7 +12,7 @@ import functools
 import hashlib
 import itertools
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,6 +115,7 @@ class _Packer(NamedTuple):
     offset: int
     stride: int
     id: int
+    schema: Schema
 
 
 class InfoWriter:
@@ -128,7 +129,8 @@ class InfoWriter:
         envs: range,
         seal: Callable[[Any], Sealed],
     ) -> None:
-        self.ids = table.ids.view(memory).view(np.uint8).data.cast(WORD_FORMAT)
+        self.id_array = table.ids.view(memory)
+        self.ids = self.id_array.view(np.uint8).data.cast(WORD_FORMAT)
         self.loose: dict[int, Sealed] = {}
         self.schemas: list[Schema] = []
         self.used = any(self.ids[envs.start : envs.stop])
@@ -136,7 +138,7 @@ class InfoWriter:
         self.flat = False
         """Whether the last info was a flat dict of scalars, as those of `write_all` must be."""
         self._whole: tuple[list, list, Callable[..., None], int, bytes] | None = None
-        self._id_bytes = table.ids.view(memory)[envs.start : envs.stop].view(np.uint8).data
+        self._id_bytes = self.id_array[envs.start : envs.stop].view(np.uint8).data
         self._table, self._sparse, self._envs, self._seal = table, sparse, envs, seal
         self._buffer = sparse.memory.data
         self._packers: dict[tuple, _Packer | None] = {}
@@ -156,7 +158,7 @@ class InfoWriter:
             values = []
             packer = self._packer(_flatten(info, values), info)
         if packer is not None:
-            pack_into, offset, stride, schema_id = packer
+            pack_into, offset, stride, schema_id, _ = packer
             try:
                 pack_into(self._buffer, offset + env * stride, *values)
             except struct.error:
@@ -191,6 +193,26 @@ class InfoWriter:
             return False
         self._id_bytes[:] = ids
         return True
+
+    def write_columns(
+        self, envs: Sequence[int], rows: Any, columns: dict[str, np.ndarray], cache: dict, form: Any
+    ) -> None:
+        """Write infos that come as one array a key. `form` stands for their keys and dtypes."""
+        if form not in cache:
+            sample = _row(columns, 0)
+            packer = self._packer(_flatten(sample, []), sample)
+            region = packer and self._table.region(packer.schema)
+            cache[form] = packer and region and (
+                packer.id, record_columns(packer.schema, region, self._sparse.memory)
+            )  # fmt: skip
+        if cache[form] is None:
+            for k, env in enumerate(envs):
+                self.write(env, _row(columns, k))
+            return
+        self.used = True
+        self.id_array[rows], views = cache[form]
+        for view, column in zip(views, columns.values()):  # noqa: B905
+            view[rows] = column
 
     def _plan_whole(self, info: dict) -> tuple[list, list, Callable[..., None], int, bytes] | None:
         kinds, count = [*map(type, info.values())], len(self._envs)
@@ -234,7 +256,15 @@ class InfoWriter:
             for k, f in enumerate(fields)
         ]
         packer = struct.Struct("=" + "".join(codes))
-        return _Packer(packer.pack_into, region.offset, region.shape[1], schema.id)
+        return _Packer(packer.pack_into, region.offset, region.shape[1], schema.id, schema)
+
+
+def _row(columns: dict[str, np.ndarray], k: int) -> dict[str, Any]:
+    # Gymnasium batches Python's bools as bools, and NumPy's as objects.
+    return {
+        key: column.item(k) if column.ndim == 1 and column.dtype == bool else column[k]
+        for key, column in columns.items()
+    }
 
 
 def _flatten(info: dict, values: list[Any]) -> tuple | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from time import perf_counter
 
@@ -41,3 +42,27 @@ class Waiter:
             self._skips = int(self._penalty)
             self._penalty = min(2 * self._penalty + 1, _MAX_PENALTY)
         return take(True, timeout)
+
+
+class Courtesy:
+    """Yields to a parent that was just woken, by a worker that has more to do.
+
+    Linux would otherwise let the worker finish its time slice, while the other workers run dry. A
+    yield that takes long has fed another process or a long policy, and makes the next ones rarer.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self._penalty = 0.0
+        self._skips = 0 if enabled else math.inf
+
+    def give_way(self) -> None:
+        if self._skips > 0:
+            self._skips -= 1
+            return
+        deadline = perf_counter() + _SPIN_SECONDS
+        yield_cpu()
+        if perf_counter() < deadline:
+            self._penalty *= 0.9
+        else:
+            self._skips = int(self._penalty)
+            self._penalty = min(2 * self._penalty + 1, _MAX_PENALTY)

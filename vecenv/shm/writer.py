@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,10 +39,15 @@ class ResultWriter:
         # For a flat Dict of arrays, likewise.
         flat = not self.tree.opaque and all(len(leaf.path) == 1 for leaf in self.tree.leaves)
         self._forms = [(f.path[0], f.shape, f.dtype) for f in self.tree.leaves] if flat else None
+        self.reward_array = buffers.rewards.view(memory)
+        self.terminated_array = buffers.terminated.view(memory)
+        self.truncated_array = buffers.truncated.view(memory)
+        self._timing_array = buffers.timings.view(memory)
         # A memoryview stores one item in half the time that an array takes.
-        self.rewards: Any = buffers.rewards.view(memory).data
-        self.terminated = buffers.terminated.view(memory).data
-        self.truncated = buffers.truncated.view(memory).data
+        self.rewards: Any = self.reward_array.data
+        self.terminated = self.terminated_array.data
+        self.truncated = self.truncated_array.data
+        self._timings: Any = self._timing_array.reshape(-1).data
         self.infos = InfoWriter(buffers.infos, memory, buffers.sparse, envs, seal)
         self.final_infos = InfoWriter(buffers.final_infos, memory, buffers.sparse, envs, seal)
         self.banks = [buffers.views(bank) for bank in buffers.banks]
@@ -63,6 +68,20 @@ class ResultWriter:
         self.rewards[env] = reward
         self.terminated[env] = terminated
         self.truncated[env] = truncated
+
+    def step_time(self, env: int, seconds: float) -> None:
+        self._timings[4 * env] += seconds
+        self._timings[4 * env + 1] += 1
+
+    def reset_time(self, env: int, seconds: float) -> None:
+        self._timings[4 * env + 2] += seconds
+        self._timings[4 * env + 3] += 1
+
+    def share_step_time(self, envs: Sequence[int], seconds: float) -> None:
+        self._timing_array[envs, :2] += seconds / len(envs), 1
+
+    def share_reset_time(self, envs: Sequence[int], seconds: float) -> None:
+        self._timing_array[envs, 2:] += seconds / len(envs), 1
 
     def observation(self, env: int, observation: Any) -> None:
         if type(observation) is ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from vecenv.shm.channel import (
     COMMAND,
+    INDEX,
     PLAIN,
     PLAIN_BANK,
     REPLIED,
@@ -43,7 +44,7 @@ class Link:
     def connect(self, channel: Channel) -> None:
         self.channel = channel
         self.words = channel.words
-        self.words[PLAIN] = -1
+        self.words[PLAIN], self.words[INDEX] = -1, self.index
         self.post_go, self.take_done = channel.post_go, channel.take_done
         self.answered = 0
         """Commands whose last reply was read."""

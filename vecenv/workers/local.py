@@ -10,8 +10,8 @@ from vecenv.shm import channel as ch
 from vecenv.shm.mailbox import LocalMailbox
 from vecenv.shm.segment import Segment
 from vecenv.workers.link import Link
-from vecenv.workers.loop import Worker
 from vecenv.workers.messages import Recipe
+from vecenv.workers.server import Worker
 
 
 class _Semaphore:

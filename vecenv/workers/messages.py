@@ -11,6 +11,7 @@ from vecenv.pickling import Sealed
 from vecenv.shm.buffers import Plan
 from vecenv.shm.writer import LooseResults
 from vecenv.workers.failures import Failure
+from vecenv.workers.kinds import PLAIN
 from vecenv.workers.registry import Registrations
 
 
@@ -35,6 +36,7 @@ class Build(NamedTuple):
     """The `set_attr` calls that each env has had, by name."""
     record_dir: str | None
     log_dir: str | None
+    kind: str = PLAIN
 
 
 class Attach(NamedTuple):
@@ -50,8 +52,8 @@ class Step(NamedTuple):
 
     envs: list[int] | None
     """Overrides the tickets, for a command that is sent again after a restart."""
-    actions: Sealed | None
-    """A dict, by leaf and then env, of those that don't fit their slots."""
+    actions: dict[int, dict[int, Sealed]] | None
+    """By leaf and then env, those that don't fit their slots."""
 
 
 class Reset(NamedTuple):
@@ -87,4 +89,6 @@ class Reply:
     """Failures after which the env was rebuilt, each after the number of that restart."""
     returns: dict[int, Sealed] = dataclasses.field(default_factory=dict)
     report: Sealed | None = None
+    kind: str | None = None
+    """How the slice is stepped, if a call has changed that."""
     leftovers: list[str] = dataclasses.field(default_factory=list)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from time import perf_counter
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
@@ -32,6 +33,7 @@ class EnvSlice(Host):
         self._next_step = mode is AutoresetMode.NEXT_STEP
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._due: dict[int, int] = dict.fromkeys(self.ids, LOST) if self._job.restarts else {}
+        self._reset_seconds = 0.0
         self._last: dict[int, Any] = {}
         """What each env last returned, from which `repeat` writes it again."""
         self._locals = (
@@ -39,7 +41,7 @@ class EnvSlice(Host):
             out.rewards, out.infos, out.plain_shape, out.plain_dtype,
         )  # fmt: skip
 
-    def step(self, ids: Iterable[int], actions: Sequence[Any]) -> None:
+    def step(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
         # Flat, with everything in locals and no store that can be left out: the checks and stores
         # here are a tenth of a CartPole step. An env that is not in `due` has both flags clear.
         runners, due, last, words, stepping, rewards, infos, shape, dtype = self._locals
@@ -84,6 +86,15 @@ class EnvSlice(Host):
                 except Exception as error:
                     self._step_failed(env, error)
 
+    def step_timed(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
+        """`step`, noting what each env takes. An autoreset counts as a reset only."""
+        for env, action in zip(ids, actions, strict=True):
+            stepping = self._due.get(env, FLAGGED) == FLAGGED
+            resetting, start = self._reset_seconds, perf_counter()
+            self.step((env,), (action,))
+            if stepping:
+                self.out.step_time(env, perf_counter() - start - self._reset_seconds + resetting)
+
     def _step_failed(self, env: int, error: Exception) -> None:
         operation = RESET if self._words[ACTIVITY] == _RESETTING + env else STEP
         while self._recover(env, operation, error):
@@ -118,13 +129,15 @@ class EnvSlice(Host):
         info: Any,
         lost: bool = False,
     ) -> None:
-        out = self.out
-        out.terminated[env], out.truncated[env] = terminated, truncated
         if self._same_step:
-            out.final(env, observation, info)
+            self.out.final(env, observation, info)
             self._begin(env, {}, lost)
         else:
             self._publish(env, observation, info)
+        self._flag_end(env, terminated, truncated)
+
+    def _flag_end(self, env: int, terminated: bool, truncated: bool) -> None:
+        self.out.terminated[env], self.out.truncated[env] = terminated, truncated
         self._due[env] = ENDED if self._next_step else FLAGGED
 
     def _begin(self, env: int, arguments: dict[str, Any], lost: bool) -> None:
@@ -136,7 +149,11 @@ class EnvSlice(Host):
         if env not in self._started:
             self._started.add(env)
             self.changed = True
+        start = perf_counter()
         observation, info = self.runners[env].reset(**arguments)
+        taken = perf_counter() - start
+        self._reset_seconds += taken
+        self.out.reset_time(env, taken)
         self._due.pop(env, None)
         self._publish(env, observation, {**info, "restarted": True} if lost else info)
 
@@ -153,8 +170,9 @@ class EnvSlice(Host):
             lost = self._due.get(env) == LOST
             while True:
                 try:
-                    given = None if options is None else unseal(options)
-                    self._begin(env, {"seed": seed, "options": given}, lost)
+                    # Left out if there are none: SB3 allows a `reset` without that argument.
+                    given = {} if options is None else {"options": unseal(options)}
+                    self._begin(env, {"seed": seed, **given}, lost)
                     break
                 except Exception as error:
                     if not self._recover(env, RESET, error):

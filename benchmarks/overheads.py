@@ -1,0 +1,155 @@
+"""The engine's costs other than speed on one env: `python -m benchmarks.overheads NAME...`."""
+
+import argparse
+import contextlib
+import functools
+import math
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import gymnasium as gym
+import psutil
+
+import vecenv
+from vecenv import system
+from vecenv.cli.bench import measure, summarise
+from vecenv.cli.contenders import random_actions, stepping
+
+cartpole = functools.partial(gym.make, "CartPole-v1")
+cheetah = functools.partial(gym.make, "HalfCheetah-v5")
+
+
+def family():
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def megabytes():
+    """PSS of this process and all below it."""
+    return sum(process.memory_full_info().pss for process in family()) / 2**20
+
+
+def ratio(ours, theirs, rounds=21, seconds=0.2):
+    rates = measure({"ours": ours, "theirs": theirs}, rounds, seconds)
+    return summarise(rates)["ours"]["times"]["theirs"]
+
+
+def start():
+    """Time to the first reset, and memory, of 512 CartPoles."""
+    classes = {"vecenv": vecenv.AsyncVectorEnv, "Gymnasium": gym.vector.AsyncVectorEnv}
+    found = {name: [] for name in classes}
+    for name, cls in [*classes.items()] * 2:
+        began = time.perf_counter()
+        with contextlib.closing(cls([cartpole] * 512)) as envs:
+            envs.reset(seed=0)
+            found[name].append((time.perf_counter() - began, megabytes()))
+    for name, runs in found.items():
+        seconds, memory = map(statistics.median, zip(*runs, strict=True))
+        print(f"{name}: {seconds:.2f} s, {memory:.0f} MiB")
+
+
+def growth():
+    """Time a step and memory, from 512 to 5,120 CartPoles."""
+    memory = {}
+    for count in (512, 5120):
+        with stepping(vecenv.AsyncVectorEnv([cartpole] * count)) as run:
+            run(0.2)
+            memory[count] = megabytes()
+    small, large = (
+        lambda count=count: stepping(vecenv.AsyncVectorEnv([cartpole] * count)) for count in memory
+    )
+    print(f"10 times the envs: {10 * ratio(small, large, 11):.1f} times the time a step,", end=" ")
+    print(f"{memory[512]:.0f} -> {memory[5120]:.0f} MiB")
+
+
+def long_run():
+    """Memory over a million steps of 2 CartPoles, and then the CPU that idle workers use."""
+    with vecenv.AsyncVectorEnv([cartpole] * 2) as envs:
+        envs.reset(seed=0)
+        actions = random_actions(envs.single_action_space, 2)
+        for step in range(1, 1_000_001):
+            envs.step(next(actions))
+            if step in (10_000, 500_000, 1_000_000):
+                print(f"step {step:,}: {megabytes():.1f} MiB")
+        before = sum(sum(process.cpu_times()[:2]) for process in family()[1:])
+        time.sleep(5)
+        used = sum(sum(process.cpu_times()[:2]) for process in family()[1:]) - before
+        print(f"idle for 5 s: {used:.2f} s of CPU")
+
+
+def busy():
+    """Against Gymnasium's Async, with a busy process on every core."""
+    with contextlib.ExitStack() as stack:
+        for cpu in system.allowed_cpus():
+            code = f"import os\nos.sched_setaffinity(0, [{cpu}])\nwhile True: pass"
+            hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", code]))
+            stack.callback(hog.kill)
+        for env_fn, count in ((cartpole, 2), (cartpole, 8), (cartpole, 64), (cheetah, 16)):
+            ours, theirs = (
+                lambda cls=cls, env_fns=[env_fn] * count: stepping(cls(env_fns))
+                for cls in (vecenv.AsyncVectorEnv, gym.vector.AsyncVectorEnv)
+            )
+            print(f"{env_fn.args[0]} x{count}: {ratio(ours, theirs, 5, 0.4):.2f} x Gymnasium Async")
+
+
+def recording():
+    """Speed with record_dir=, as a share of that without, on 16 HalfCheetahs."""
+    with tempfile.TemporaryDirectory() as folder:
+        for fast in (False, True):
+            on, off = (
+                lambda where=where, fast=fast: stepping(
+                    vecenv.make_vec("HalfCheetah-v5", 16, fast=fast, record_dir=where)
+                )
+                for where in (folder, None)
+            )
+            print(f"fast={fast}: {ratio(on, off, 61, 0.07):.3f}")
+
+
+def stats():
+    """Speed on 64 CartPoles, as a share of that with no sampling and no stall monitor."""
+
+    def without():
+        from unittest import mock
+
+        from vecenv.workers import server
+
+        with mock.patch.object(server, "_SAMPLE_NS", math.inf):
+            envs = vecenv.AsyncVectorEnv([cartpole] * 64, context="fork")
+        envs._engine._next_review = math.inf
+        return stepping(envs)
+
+    def usual():
+        return stepping(vecenv.AsyncVectorEnv([cartpole] * 64, context="fork"))
+
+    print(f"{ratio(usual, without, 31, 0.3):.3f}")
+
+
+def serial():
+    """The parent's own time a step, with 8 batched HalfCheetahs for each of 2 to 64 workers."""
+    for workers in (2, 4, 8, 16, 32, 64):
+        options = {"num_workers": workers, "context": "fork", "affinity": None}
+        with vecenv.make_vec("HalfCheetah-v5", 8 * workers, **options) as envs:
+            envs.reset(seed=0)
+            actions, costs = random_actions(envs.single_action_space, envs.num_envs), []
+            for _ in range(60):
+                began = time.thread_time()
+                envs.step_async(next(actions))
+                submit = time.thread_time() - began
+                time.sleep(0.002 + workers * 0.0005)  # The workers finish: waiting is not counted.
+                began = time.thread_time()
+                envs.step_wait()
+                costs.append(submit + time.thread_time() - began)
+        print(f"{workers} workers: {statistics.median(costs) * 1e6:.0f} us")
+
+
+if __name__ == "__main__":
+    measurements = {
+        f.__name__: f for f in (start, growth, long_run, busy, recording, stats, serial)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=measurements)
+    for name in parser.parse_args().names:
+        print(f"# {measurements[name].__doc__}")
+        measurements[name]()

@@ -1,0 +1,203 @@
+"""The batched MuJoCo path against Gymnasium's own envs, to the bit."""
+
+import contextlib
+import os
+import signal
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import vecenv
+from tests.support.compare import assert_same
+from vecenv.cli import main
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*is out of date", "ignore:.*settotalmass", "ignore:.*share an object"
+)
+
+ROBOTS = ["HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer"]
+IDS = [f"{robot}-v{version}" for robot in ROBOTS for version in (4, 5)]
+ALL_POSITIONS = {"exclude_current_positions_from_observation": False}
+UNUSUAL = [
+    ("HalfCheetah-v5", {"forward_reward_weight": 3, "frame_skip": 2, **ALL_POSITIONS}),
+    ("HalfCheetah-v4", {"ctrl_cost_weight": np.float64(0.3), **ALL_POSITIONS}),
+    ("Hopper-v5", {"healthy_state_range": (-3, 3), "healthy_reward": 2, **ALL_POSITIONS}),
+    ("Hopper-v4", {"terminate_when_unhealthy": False, "healthy_reward": 2}),
+    ("Walker2d-v5", {"terminate_when_unhealthy": False, "healthy_z_range": [1.1, 1.3]}),
+    ("Walker2d-v4", {"healthy_angle_range": (-0.3, 0.3), "ctrl_cost_weight": 2}),
+    ("Ant-v5", {"include_cfrc_ext_in_observation": False, "main_body": 3, **ALL_POSITIONS}),
+    ("Ant-v5", {"contact_force_range": (-0.5, 7.0), "forward_reward_weight": 0.7}),
+    ("Ant-v4", {"use_contact_forces": True, "healthy_z_range": (0.45, 0.9)}),
+    ("Humanoid-v5", {"include_cvel_in_observation": False, "contact_cost_range": (0.01, 0.1)}),
+    ("Humanoid-v4", {"terminate_when_unhealthy": False, **ALL_POSITIONS}),
+    ("Swimmer-v5", {"forward_reward_weight": -1.5, **ALL_POSITIONS}),
+]
+
+
+@contextlib.contextmanager
+def pair(env_id, num_envs=3, mode="NextStep", engine=None, **kwargs):
+    vector_kwargs = {"autoreset_mode": mode}
+    ours = vecenv.make_vec(
+        env_id, num_envs, None, vector_kwargs, **(engine or {"num_workers": 1}), **kwargs
+    )
+    with (
+        ours,
+        contextlib.closing(
+            gym.make_vec(env_id, num_envs, "sync", vector_kwargs, **kwargs)
+        ) as theirs,
+    ):
+        assert_same(ours.reset(seed=7), theirs.reset(seed=7))
+        yield ours, theirs
+
+
+def play(ours, theirs, steps, dtypes=(np.float32, np.float64)):
+    """Step both alike, and return how many episodes ended."""
+    rng, ends = np.random.default_rng(steps), 0
+    for step in range(steps):
+        actions = rng.uniform(-1, 1, ours.action_space.shape).astype(dtypes[step % len(dtypes)])
+        found, expected = ours.step(actions), theirs.step(actions)
+        assert_same(found, expected, f"step {step}")
+        ended = expected[2] | expected[3]
+        ends += ended.sum()
+        if ended.any() and ours.autoreset_mode is vecenv.AutoresetMode.DISABLED:
+            assert_same(
+                ours.reset(options={"reset_mask": ended}),
+                theirs.reset(options={"reset_mask": ended}),
+            )
+    return ends
+
+
+def kinds(envs):
+    return {worker.kind for worker in envs.workers}
+
+
+FORKED = {"num_workers": 1, "context": "fork"}
+
+
+@pytest.mark.parametrize("env_id", IDS)
+def test_whole_episodes_equal_gymnasiums(env_id):
+    with pair(env_id, 2, engine=FORKED) as (ours, theirs):
+        assert kinds(ours) == {"mujoco"}
+        assert play(ours, theirs, 150 if "Humanoid" in env_id else 1010) >= 2
+
+
+@pytest.mark.parametrize(("env_id", "kwargs"), UNUSUAL)
+def test_unusual_arguments_equal_gymnasiums(env_id, kwargs):
+    with pair(env_id, engine=FORKED, max_episode_steps=45, **kwargs) as (ours, theirs):
+        assert kinds(ours) == {"mujoco"}
+        assert play(ours, theirs, 100) >= 6
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@pytest.mark.parametrize("env_id", ["Hopper-v5", "Humanoid-v5"])
+def test_autoreset_modes_over_uneven_slices(env_id, mode):
+    engine = {"num_workers": 2, "context": "fork"}
+    with pair(env_id, 5, mode, engine, max_episode_steps=22) as (ours, theirs):
+        assert play(ours, theirs, 70) >= 15
+
+
+def test_actions_of_other_types_take_the_plain_path():
+    with pair("Hopper-v5") as (ours, theirs):
+        play(ours, theirs, 40, (np.float32, np.float16, np.float64, np.int64))
+        actions = [[0.1, 0.2, -0.3]] * 3
+        assert_same(ours.step(actions), theirs.step(actions))
+        with pytest.raises(ValueError, match="Action dimension mismatch"):
+            ours.step(np.zeros((3, 4)))
+
+
+def test_a_step_before_any_reset_is_refused():
+    with vecenv.make_vec("Hopper-v5", 2, **FORKED) as envs, pytest.raises(gym.error.ResetNeeded):
+        envs.step(envs.action_space.sample())
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {"fast": False},
+        {"wrappers": [gym.wrappers.ClipAction]},
+        {"ctrl_cost_weight": np.float32(0.1)},
+        {"id": "Reacher-v5"},
+    ],
+)
+def test_the_plain_path_is_used_where_the_batched_one_is_off_or_unknown(kwargs):
+    with vecenv.make_vec(**{"id": "Hopper-v5", **kwargs}, num_envs=2, **FORKED) as envs:
+        assert kinds(envs) == {"plain"}
+
+
+def test_an_unknown_gymnasium_gets_the_plain_path(monkeypatch):
+    monkeypatch.setattr(gym, "__version__", "2.0.0")
+    with vecenv.make_vec("Hopper-v5", 2, **FORKED) as envs:
+        assert kinds(envs) == {"plain"}
+
+
+def test_set_attr_keeps_its_meaning():
+    changes = [
+        ("_ctrl_cost_weight", 0.7, "mujoco"),
+        ("_forward_reward_weight", [1.0, 2.0, 3.0], "plain"),
+        ("_forward_reward_weight", 4.0, "mujoco"),
+        ("frame_skip", 3, "mujoco"),
+        ("_max_episode_steps", [3, 5, 7], "mujoco"),
+        ("control_cost", np.sum, "plain"),
+    ]
+    with pair("HalfCheetah-v5") as (ours, theirs):
+        for name, values, kind in changes:
+            ours.set_attr(name, values)
+            theirs.set_attr(name, values)
+            assert kinds(ours) == {kind}
+            play(ours, theirs, 10)
+
+
+def test_calls_see_and_change_the_real_state():
+    with pair("Hopper-v5") as (ours, theirs):
+        for steps in range(5, 12):
+            play(ours, theirs, steps)
+            assert_same(ours.get_attr("_elapsed_steps"), theirs.get_attr("_elapsed_steps"))
+            for found, env in zip(ours.get_attr("data"), theirs.envs, strict=True):
+                assert_same(found.cfrc_ext, env.unwrapped.data.cfrc_ext)
+        for envs in (ours, theirs):
+            envs.call("set_state", np.array([5, 1.3, 0, 0, 0, 0.0]), np.ones(6))
+        play(ours, theirs, 10)
+
+
+def test_render_shows_the_stepped_state():
+    view = {"render_mode": "rgb_array", "width": 64, "height": 64}
+    with (
+        vecenv.make_vec("Hopper-v5", 2, num_workers=1, **view) as fast,
+        vecenv.make_vec("Hopper-v5", 2, num_workers=1, fast=False, **view) as plain,
+    ):
+        assert_same(fast.reset(seed=0), plain.reset(seed=0))
+        before, _ = fast.render(), plain.render()
+        play(fast, plain, 10)
+        assert_same(fast.render(), plain.render())
+        assert kinds(fast) == {"mujoco"}
+        assert (fast.render()[0] != before[0]).any()
+
+
+def test_a_restart_equals_one_on_the_plain_path():
+    options = {"num_workers": 2, "context": "fork", "on_failure": "restart"}
+    with (
+        vecenv.make_vec("Hopper-v5", 4, **options) as fast,
+        vecenv.make_vec("Hopper-v5", 4, fast=False, **options) as plain,
+    ):
+        for envs in (fast, plain):
+            envs.reset(seed=0)
+            envs.set_attr("_healthy_reward", 5.0)
+        play(fast, plain, 3)
+        for envs in (fast, plain):
+            os.kill(envs.workers[0].pid, signal.SIGKILL)
+        assert play(fast, plain, 1) == 2
+        play(fast, plain, 40)
+        assert (fast.workers[0].kind, fast.workers[0].restarts) == ("mujoco", 1)
+
+
+def test_a_recording_of_batched_steps_replays(tmp_path, capfd):
+    with vecenv.make_vec("Hopper-v5", 2, record_dir=tmp_path, **FORKED) as envs:
+        envs.reset(seed=0)
+        for _ in range(3):
+            envs.step(envs.action_space.sample())
+        assert kinds(envs) == {"mujoco"}
+        with pytest.raises(ValueError, match="vecenv replay"):
+            envs.step(np.zeros((2, 4)))
+    assert main(["replay", str(min(tmp_path.glob("*.vecenv")))]) == 1
+    assert "raised in step 4" in capfd.readouterr().out

@@ -1,0 +1,61 @@
+"""The front for batched simulators, each worker hosting a Gymnasium `VectorEnv` as its slice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from vecenv.arguments import reset_arguments
+from vecenv.front import Calls
+from vecenv.vector import AsyncVectorEnv
+from vecenv.workers import kinds
+
+_WHOLE = "A hosted VectorEnv runs only as a whole"
+_REMEDY = 'Use vectorization_mode="async" for that.'
+
+
+class HostedVectorEnv(AsyncVectorEnv):
+    """`vector_fn(num_envs=n)` builds each worker's share. What that cannot honour is refused."""
+
+    def __init__(self, vector_fn: Callable[..., VectorEnv], num_envs: int, **options: Any) -> None:
+        if options.get("record_dir") is not None:
+            raise ValueError(f"{_WHOLE}, and record_dir= records single envs. {_REMEDY}")
+        if options.get("observation_mode", "same") == "different":
+            raise ValueError(f'{_WHOLE}, so observation_mode cannot be "different". {_REMEDY}')
+        super().__init__([kinds.SliceFactory(vector_fn, kinds.HOSTED)] * num_envs, **options)
+        metadata = self._engine.description.metadata
+        own = AutoresetMode(metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        if own is not self.autoreset_mode:
+            self.close()
+            raise ValueError(
+                f"The hosted VectorEnv resets by itself, in mode {own.value!r}, and autoreset_mode "
+                f"is {self.autoreset_mode.value!r}. Pass the same mode to both."
+            )
+
+    def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+        arguments = reset_arguments(seed, options, self.num_envs)
+        if len(arguments) < self.num_envs:
+            raise ValueError(f"{_WHOLE}, so it cannot reset only some envs. {_REMEDY}")
+        seeds = [own for own, _ in arguments.values()]
+        first = seeds[0]
+        if seeds != ([None] * len(seeds) if first is None else [*range(first, first + len(seeds))]):
+            raise ValueError(f"{_WHOLE}, so it takes one seed and not one for each env. {_REMEDY}")
+        super().reset_async(seed, options)
+
+    def render(self) -> tuple[Any, ...]:
+        shares = [worker.env_ids for worker in self.workers] or [range(self.num_envs)]
+        frames = self._run({share.start: (_render, (len(share),)) for share in shares})
+        return tuple(frame for share in frames for frame in share)
+
+    def set_attr(self, name: str, values: Any, env_id: Any = None) -> None:
+        raise ValueError(f"{_WHOLE}, so {name!r} cannot be set on single envs. {_REMEDY}")
+
+    def _calls(self, env_id: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Calls:
+        raise ValueError(f"{_WHOLE}, so {name!r} cannot be asked of single envs. {_REMEDY}")
+
+
+def _render(envs: VectorEnv, size: int) -> tuple[Any, ...]:
+    frames = envs.render()
+    return (None,) * size if frames is None else tuple(frames)

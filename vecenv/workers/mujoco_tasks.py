@@ -1,0 +1,247 @@
+"""Gymnasium's MuJoCo locomotion tasks, for a batch of envs at a time.
+
+Results equal Gymnasium's to the bit, so the order of each sum and the dtype of each term matter.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Outcome = tuple[np.ndarray, np.ndarray | None, dict[str, np.ndarray]]
+"""Rewards, terminations (None for none) and infos."""
+
+_total = np.add.reduce
+_all = np.logical_and.reduce
+
+
+class Task:
+    """Reads its parameters from `env`, which stands for all the envs of the slice.
+
+    The slice gathers the `observed` and then the `extra` arrays of each env into one row of
+    `state`. A task clips `state` in place, and its first `width` columns are the observations.
+    """
+
+    hidden = 1
+    """How many leading positions are left out of observations, unless they are asked for."""
+    forces = False
+    """Whether it reads the contact forces, which cost a further call into MuJoCo."""
+
+    def __init__(self, env: Any, version: int) -> None:
+        self.env, self.v5, self.dt = env, version == 5, env.dt
+        self.skipped = self.hidden if env._exclude_current_positions_from_observation else 0
+        self.width = sum(view.size for view in self.observed(env.data))
+        self.velocities = slice(
+            env.model.nq - self.skipped, env.model.nq + env.model.nv - self.skipped
+        )
+
+    def observed(self, data: Any) -> list[np.ndarray]:
+        return [data.qpos[self.skipped :], data.qvel]
+
+    def extra(self, data: Any) -> list[np.ndarray]:
+        return [data.qpos[:3]]
+
+    def locator(self, env: Any) -> np.ndarray | Callable[[], np.ndarray]:
+        """The x and y whose change is the velocity: a live view, or a function."""
+        return env.data.qpos[:2]
+
+    def finish(
+        self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
+    ) -> Outcome:
+        raise NotImplementedError
+
+    def control_cost(self, actions: np.ndarray) -> np.ndarray:
+        return self.env._ctrl_cost_weight * _total(actions * actions, 1)
+
+    def survival(self, healthy: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The reward for being healthy, and the terminations."""
+        ends = self.env._terminate_when_unhealthy
+        paid = healthy if self.v5 else (healthy | bool(ends)).astype(float)
+        return paid * self.env._healthy_reward, ~healthy if ends else None
+
+
+def _inside(values: np.ndarray, bounds: Any) -> np.ndarray:
+    return (bounds[0] < values) & (values < bounds[1])
+
+
+def _clip(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    """np.clip in place, without its Python wrappers."""
+    return np.minimum(np.maximum(values, low, out=values), high, out=values)
+
+
+def _place(xy: np.ndarray) -> dict[str, np.ndarray]:
+    return {"x_position": xy[:, 0], "y_position": xy[:, 1]}
+
+
+def _motion(xy: np.ndarray, velocity: np.ndarray) -> dict[str, np.ndarray]:
+    distance = np.sqrt(np.vecdot(xy, xy))  # The same dot product that np.linalg.norm takes.
+    return {
+        "distance_from_origin": distance,
+        "x_velocity": velocity[:, 0],
+        "y_velocity": velocity[:, 1],
+    }
+
+
+class HalfCheetah(Task):
+    def extra(self, data: Any) -> list[np.ndarray]:
+        return []
+
+    def finish(
+        self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
+    ) -> Outcome:
+        speed = velocity[:, 0]
+        forward, control = self.env._forward_reward_weight * speed, self.control_cost(actions)
+        name = "reward_forward" if self.v5 else "reward_run"
+        info = {"x_position": at[:, 0], "x_velocity": speed, name: forward, "reward_ctrl": -control}
+        return forward - control, None, info
+
+
+class Swimmer(HalfCheetah):
+    hidden = 2
+
+    def finish(
+        self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
+    ) -> Outcome:
+        forward, control = (
+            self.env._forward_reward_weight * velocity[:, 0],
+            self.control_cost(actions),
+        )
+        moved = _place(at) | _motion(at, velocity)
+        if self.v5:
+            info = {**moved, "reward_forward": forward, "reward_ctrl": -control}
+        else:
+            info = {
+                "reward_fwd": forward,
+                "reward_ctrl": -control,
+                **moved,
+                "forward_reward": forward,
+            }
+        return forward - control, None, info
+
+
+class Walker2d(Task):
+    def healthy(self, state: np.ndarray) -> np.ndarray:
+        z, angle = state[:, self.width + 1], state[:, self.width + 2]
+        return _inside(z, self.env._healthy_z_range) & _inside(angle, self.env._healthy_angle_range)
+
+    def finish(
+        self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
+    ) -> Outcome:
+        alive, terminated = self.survival(self.healthy(state))
+        _clip(state[:, self.velocities], -10.0, 10.0)
+        speed = velocity[:, 0]
+        forward, control = self.env._forward_reward_weight * speed, self.control_cost(actions)
+        info = {"x_position": at[:, 0], "x_velocity": speed}
+        if self.v5:
+            height = at[:, 1] - self.env.init_qpos[1]
+            info = {"x_position": at[:, 0], "z_distance_from_origin": height, "x_velocity": speed}
+            info |= {"reward_forward": forward, "reward_ctrl": -control, "reward_survive": alive}
+        return forward + alive - control, terminated, info
+
+
+class Hopper(Walker2d):
+    def healthy(self, state: np.ndarray) -> np.ndarray:
+        rest = state[:, 2 - self.skipped : self.width]
+        return super().healthy(state) & _all(_inside(rest, self.env._healthy_state_range), 1)
+
+
+class Ant(Task):
+    hidden = 2
+
+    def __init__(self, env: Any, version: int) -> None:
+        self.forces = version == 5 or bool(env._use_contact_forces)
+        super().__init__(env, version)
+
+    def observed(self, data: Any) -> list[np.ndarray]:
+        shown = self.env._include_cfrc_ext_in_observation if self.v5 else self.forces
+        return super().observed(data) + ([data.cfrc_ext[int(self.v5) :]] if shown else [])
+
+    def extra(self, data: Any) -> list[np.ndarray]:
+        return super().extra(data) + ([data.cfrc_ext] if self.forces else [])
+
+    def locator(self, env: Any) -> np.ndarray:
+        return env.data.body(env._main_body if self.v5 else "torso").xpos[:2]
+
+    def finish(
+        self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
+    ) -> Outcome:
+        env, width, joints = self.env, self.width, self.velocities.stop
+        root, (low, high) = state[:, width : width + 3], env._healthy_z_range
+        finite = _all(np.isfinite(state[:, :joints]), 1) & _all(np.isfinite(root), 1)
+        alive, terminated = self.survival(finite & (low <= root[:, 2]) & (root[:, 2] <= high))
+        costs = control = self.control_cost(actions)
+        if self.forces:
+            _clip(state[:, joints:width], *env._contact_force_range)
+            forces = _clip(state[:, width + 3 :], *env._contact_force_range)
+            contact = env._contact_cost_weight * _total(forces * forces, 1)
+            costs = control + contact
+        if self.v5:
+            forward, xy = velocity[:, 0] * env._forward_reward_weight, root[:, :2]
+            info = _place(xy) | _motion(xy, velocity) | {"reward_forward": forward}
+            info |= {"reward_ctrl": -control, "reward_contact": -contact, "reward_survive": alive}
+        else:
+            forward, reported = velocity[:, 0], contact if self.forces else control
+            info = {"reward_forward": forward, "reward_ctrl": -reported, "reward_survive": alive}
+            info |= _place(at) | _motion(at, velocity) | {"forward_reward": forward}
+        return forward + alive - costs, terminated, info
+
+
+class Humanoid(Task):
+    hidden = 2
+    forces = True
+
+    def observed(self, data: Any) -> list[np.ndarray]:
+        parts = {"cinert": 1, "cvel": 1, "qfrc_actuator": 6, "cfrc_ext": 1}  # What v5 leaves out.
+        return super().observed(data) + [
+            getattr(data, name)[start if self.v5 else 0 :]
+            for name, start in parts.items()
+            if not self.v5 or getattr(self.env, f"_include_{name}_in_observation") is True
+        ]
+
+    def extra(self, data: Any) -> list[np.ndarray]:
+        more = [data.ten_length, data.ten_velocity, data.cfrc_ext] if self.v5 else []
+        return super().extra(data) + more
+
+    def locator(self, env: Any) -> Callable[[], np.ndarray]:
+        # Gymnasium's own function, because its versions round the centre of mass differently.
+        centre, model, data = sys.modules[type(env).__module__].mass_center, env.model, env.data
+        return lambda: centre(model, data)
+
+    def finish(
+        self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
+    ) -> Outcome:
+        env, extra = self.env, state[:, self.width :]
+        alive, terminated = self.survival(_inside(extra[:, 2], env._healthy_z_range))
+        forward = env._forward_reward_weight * velocity[:, 0]
+        control = self.control_cost(actions.astype(float))  # It reads them back from MuJoCo.
+        if not self.v5:
+            info = {"reward_linvel": forward, "reward_quadctrl": -control, "reward_alive": alive}
+            info |= _place(at) | _motion(at, velocity) | {"forward_reward": forward}
+            return forward + alive - control, terminated, info
+        n = env.model.ntendon
+        xy, tendons, forces = extra[:, :2], extra[:, 3 : 3 + 2 * n], extra[:, 3 + 2 * n :]
+        contact = env._contact_cost_weight * _total(forces * forces, 1)
+        _clip(contact, *env._contact_cost_range)
+        info = _place(xy) | {"tendon_length": tendons[:, :n], "tendon_velocity": tendons[:, n:]}
+        info |= _motion(xy, velocity) | {"reward_survive": alive, "reward_forward": forward}
+        info |= {"reward_ctrl": -control, "reward_contact": -contact}
+        return forward + alive - (control + contact), terminated, info
+
+
+_BY_MODULE = {
+    "half_cheetah": HalfCheetah,
+    "swimmer": Swimmer,
+    "walker2d": Walker2d,
+    "hopper": Hopper,
+    "ant": Ant,
+    "humanoid": Humanoid,
+}
+TASKS: dict[str, tuple[type[Task], int]] = {
+    f"gymnasium.envs.mujoco.{module}_v{version}": (task, version)
+    for module, task in _BY_MODULE.items()
+    for version in (4, 5)
+}
+"""Each task and its version, by the module of Gymnasium's class."""
