@@ -73,6 +73,10 @@ class Recorder:
         return self._env.reset(**arguments)
 
     def step(self, action: Any) -> Any:
+        self.note_action(action)
+        return self._env.step(action)
+
+    def note_action(self, action: Any) -> None:
         kind = type(action)
         if kind is np.ndarray or isinstance(action, np.number):
             form = (kind, action.dtype, action.shape)
@@ -82,9 +86,8 @@ class Recorder:
                 self._append(_entry(FORM, pickle.dumps(described)))
             if form == self._form:
                 self._append(self._header + action.tobytes())
-                return self._env.step(action)
+                return
         self._append(_entry(ACTION, dumps(action)))
-        return self._env.step(action)
 
     def note_call(self, call: Sealed) -> None:
         assert isinstance(call, bytes)

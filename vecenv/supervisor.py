@@ -129,7 +129,8 @@ class Supervisor:
             left = POLL_SECONDS if deadline is None else min(POLL_SECONDS, deadline - monotonic())
             if wait(link.take_done, max(left, 0.0)):
                 link.take(absorb)
-                continue
+                if monotonic() < self._next_look:  # Steady replies must not hide a dead worker.
+                    continue
             self._supervise()
             if left <= 0:
                 return not any(link.busy for link in links)

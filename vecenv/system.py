@@ -71,6 +71,16 @@ def process_group(pid: int) -> int | None:
     return os.getpgid(pid) if hasattr(os, "getpgid") else None
 
 
+def has_vanished(pid: int) -> bool:
+    """Whether a child was reaped. Every worker is checked often, and psutil would be slow."""
+    try:
+        if os.name == "posix":
+            os.kill(pid, 0)
+    except OSError:
+        return True
+    return False
+
+
 def spare_descriptors() -> float:
     """How many more files this process may open."""
     if not LINUX:

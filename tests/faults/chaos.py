@@ -1,7 +1,7 @@
 """Kills, stops and interrupts a run at random moments, and checks every transition.
 
 The seed fixes the faults, their victims and the delays between them; where each lands is up to the
-scheduler. Run it as `python -m tests.faults.chaos FRONT MODE CONTEXT FAULTS SEED`.
+scheduler. Run it as `python -m tests.faults.chaos FRONT MODE CONTEXT FAULTS SEED [KIND ...]`.
 """
 
 import collections
@@ -29,15 +29,16 @@ HANG_SECONDS = 30
 
 
 class Talker(gym.ObservationWrapper):
-    """Repeats the state as text, so that the side channel is under fire too."""
+    """Repeats the state: as text, to put the side channel under fire, or else as a number."""
 
-    def __init__(self, make):
+    def __init__(self, make, as_text):
         super().__init__(make())
-        text = gym.spaces.Text(20)
-        self.observation_space = gym.spaces.Dict(numbers=Probe.observation_space, text=text)
+        self.convert = str if as_text else int
+        echo = gym.spaces.Text(20) if as_text else gym.spaces.Discrete(2**31)
+        self.observation_space = gym.spaces.Dict(numbers=Probe.observation_space, echo=echo)
 
     def observation(self, observation):
-        return {"numbers": observation, "text": str(observation[0])}
+        return {"numbers": observation, "echo": self.convert(observation[0])}
 
 
 class Model:
@@ -84,7 +85,7 @@ class Model:
     def compare(self, observation):
         expected = observation_of(self.name, self.state, self.steps)
         assert np.array_equal(observation["numbers"], expected), (observation, expected)
-        assert observation["text"] == str(self.state)
+        assert int(observation["echo"]) == self.state
 
 
 def row_of(info, row):
@@ -96,15 +97,20 @@ def row_of(info, row):
 
 
 class Chaos:
-    def __init__(self, front, mode, context, faults, seed):
+    def __init__(self, front, mode, context, faults, seed, kinds):
         self.counts = collections.Counter()
         self.models = [Model(env, mode, self.counts) for env in range(ENVS)]
-        self.mode, self.left = mode, faults
+        self.mode, self.left, self.kinds = mode, faults, kinds
         self.pace = 0.12 if context == "fork" else 0.6  # About the time that a restart takes.
+        # Interrupts alone come fast, but each after some progress, or all would land in one wait.
+        self.storm, self.progress = kinds == ("interrupt",), 0
+        if self.storm:
+            self.pace = 0.0005
         self.plan, self.dice = random.Random(seed), random.Random(seed + 1)
-        self.kind, self.poison, self.inside = self.plan.choice(KINDS), [], False
+        self.kind, self.victim = self.plan.choice(kinds), self.plan.randrange(WORKERS)
+        self.poison, self.inside = [], False
         self.envs = front(
-            [lambda make=make: Talker(make) for make in probes(ENVS, endless=False)],
+            [lambda make=make: Talker(make, seed % 4 < 2) for make in probes(ENVS, endless=False)],
             autoreset_mode=mode,
             context=context,
             num_workers=WORKERS,
@@ -128,7 +134,7 @@ class Chaos:
             while calm < 50:
                 faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
                 self.advance()
-                calm += not self.left
+                calm += not (self.left or self.poison)
             self.counts["restarts"] = sum(worker.restarts for worker in self.envs.workers)
         faulthandler.cancel_dump_traceback_later()
         return self.counts
@@ -141,29 +147,31 @@ class Chaos:
 
     def _strike(self, *_):
         kind = self.kind
-        if kind == "interrupt" and not self.inside:
+        stalled = self.storm and self.progress == self.counts["transitions"]
+        too_soon = kind == "interrupt" and (stalled or not self.inside)
+        if too_soon or (kind in SIGNALS and not self._signal_a_worker(SIGNALS[kind])):
             signal.setitimer(signal.ITIMER_REAL, self.dice.uniform(1e-5, 1e-3))
             return
         self.counts[kind] += 1
         self.left -= 1
-        self.kind, victim = self.plan.choice(KINDS), self.plan.randrange(WORKERS)
+        self.progress = self.counts["transitions"]
+        self.kind, self.victim = self.plan.choice(self.kinds), self.plan.randrange(WORKERS)
         if self.left:  # Some come while the last one is still being dealt with.
-            signal.setitimer(signal.ITIMER_REAL, 0.001 + self.plan.expovariate(1 / self.pace))
+            signal.setitimer(signal.ITIMER_REAL, 0.0002 + self.plan.expovariate(1 / self.pace))
         if kind == "interrupt":
             os.kill(os.getpid(), signal.SIGINT)
-        elif kind in SIGNALS:
-            self._signal_a_worker(victim, SIGNALS[kind])
-        else:
+        elif kind not in SIGNALS:
             self.poison.append(POISON[kind])
 
-    def _signal_a_worker(self, first, number):
+    def _signal_a_worker(self, number):
+        """Whether there was a living one to signal."""
         workers = self.envs.workers
-        for worker in workers[first:] + workers[:first]:
+        for worker in workers[self.victim :] + workers[: self.victim]:
             with contextlib.suppress(ChildProcessError):
                 if not os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     os.kill(worker.pid, number)
-                    return
-        self.counts["missed"] += 1
+                    return True
+        return False
 
     def attempt(self, function, *args, **kwargs):
         """The result in a list, or an empty list after Ctrl-C."""
@@ -251,17 +259,18 @@ class PoolChaos(Chaos):
                     self.envs.send(actions, envs)
 
 
-def main(front, mode, context, faults, seed):
+def main(front, mode, context, faults, seed, *kinds):
+    arguments = mode, context, int(faults), int(seed), kinds or KINDS
     logging.getLogger("vecenv").setLevel(logging.ERROR)
     if front == "vector":
-        chaos = VectorChaos(vecenv.AsyncVectorEnv, mode, context, int(faults), int(seed))
+        chaos = VectorChaos(vecenv.AsyncVectorEnv, *arguments)
     else:
         ordered = front == "ordered"
 
         def pool(env_fns, **options):
             return vecenv.Pool(env_fns, 3, ordered=ordered, **options)
 
-        chaos = PoolChaos(pool, mode, context, int(faults), int(seed))
+        chaos = PoolChaos(pool, *arguments)
     print(json.dumps(chaos.run()))
 
 

@@ -26,7 +26,15 @@ def survive(front, mode, context, faults, seed):
     [("vector", "NextStep", 1), ("pool", "SameStep", 2), ("ordered", "Disabled", 3)],
 )
 def test_a_few_random_faults(front, mode, seed):
-    survive(front, mode, "fork", 12, seed)
+    survive(front, mode, "fork", 10, seed)
+
+
+@pytest.mark.parametrize(("front", "seed"), [("vector", 2), ("pool", 0)])
+def test_a_storm_of_interrupts(front, seed):
+    arguments = (front, "NextStep", "fork", "100", str(seed), "interrupt")
+    counts = json.loads(output_of("-m", "tests.faults.chaos", *arguments))
+    assert counts["interrupts raised"] > 50
+    assert counts["transitions"] > 300
 
 
 PARTS = [

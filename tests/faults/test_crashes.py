@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -78,6 +79,21 @@ def test_a_death_is_reported_while_the_other_worker_keeps_the_pool_going():
         with takes(1), pytest.raises(vecenv.WorkerCrashed):
             for _ in range(200_000):
                 pool.send([0], pool.recv()[4]["env_id"])
+
+
+def test_a_death_is_reported_while_a_call_waits_behind_steady_results():
+    class Steady(Probe):
+        def step(self, action):
+            time.sleep(0.02)
+            return super().step(action)
+
+    with vecenv.Pool([Steady] * 200, num_workers=2, context="fork") as pool:
+        pool.async_reset(seed=0)
+        pool.send([0] * 200, pool.recv()[4]["env_id"])
+        os.kill(pool.workers[1].pid, signal.SIGKILL)
+        with takes(1), pytest.raises(vecenv.WorkerCrashed):
+            pool.get_attr("gain")
+        pool.close(terminate=True)
 
 
 def test_a_crash_is_seen_through_the_envs_children_and_ends_them(front):

@@ -161,7 +161,7 @@ class WorkerProcess:
         if self.process is None or self.leader is None or self.process.exitcode is not None:
             return True
         # There is never an exit code if the caller ignores SIGCHLD, or reaps children itself.
-        return not self.leader.exists()
+        return system.has_vanished(self.leader.pid)
 
     def exit_code(self) -> int | None:
         """That of a process that has ended. A fork server takes a moment to pass it on."""

@@ -26,10 +26,6 @@ class Leader:
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(pid)
 
-    def exists(self) -> bool:
-        """True for a zombie too."""
-        return self._process is not None and self._process.is_running()
-
     def is_stopped(self) -> bool:
         with contextlib.suppress(psutil.Error):
             stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
@@ -37,7 +33,8 @@ class Leader:
         return False
 
     def pid_was_reused(self) -> bool:
-        return not self.exists() and psutil.pid_exists(self.pid)
+        exists = self._process is not None and self._process.is_running()  # As a zombie, too.
+        return not exists and psutil.pid_exists(self.pid)
 
 
 class Sweep:
