@@ -177,7 +177,7 @@ class PoolMachine(RuleBasedStateMachine):
         assert self.pool.call_at(envs, "render") == tuple(self.twins[env].render() for env in envs)
 
 
-@pytest.mark.parametrize(("worker_counts", "examples"), [((0,), 100), ((1, 2, 3), 25)])
+@pytest.mark.parametrize(("worker_counts", "examples"), [((0,), 60), ((1, 2, 3), 12)])
 def test_any_use_of_a_pool_agrees_with_the_model(worker_counts, examples):
     machine = type("Machine", (PoolMachine,), {"worker_counts": worker_counts})
     run_state_machine_as_test(

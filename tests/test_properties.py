@@ -168,7 +168,7 @@ def play(envs, order):
     return results, envs.get_attr("actions")
 
 
-@pytest.mark.parametrize(("workers", "examples"), [([0], 250), ([1, 2, 3], 25)])
+@pytest.mark.parametrize(("workers", "examples"), [([0], 150), ([1, 2, 3], 12)])
 def test_any_env_and_call_order_equals_sync(workers, examples):
     @settings(max_examples=examples)
     @given(

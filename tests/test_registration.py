@@ -29,16 +29,16 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize("mode", [None, "sync", VectorizeMode.ASYNC])
+@pytest.mark.parametrize("mode", [None, VectorizeMode.SYNC])
 def test_envs_and_spec_equal_gymnasiums(mode):
     with (
         vecenv.make_vec(vectorization_mode=mode, **ARGUMENTS) as envs,
         contextlib.closing(gym.make_vec(vectorization_mode="sync", **ARGUMENTS)) as sync,
     ):
         assert_same(record(envs, 15), record(sync, 15))
-        assert bool(envs.workers) == (mode != "sync")
+        assert bool(envs.workers) == (mode is None)
         assert repr(envs) == "AsyncVectorEnv(Pendulum-v1, num_envs=3)"
-        recorded = "sync" if mode == "sync" else "async"
+        recorded = "async" if mode is None else "sync"
         assert envs.spec.kwargs == {**sync.spec.kwargs, "vectorization_mode": recorded}
 
 

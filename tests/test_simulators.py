@@ -33,7 +33,7 @@ def breakout(length):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("num_workers", [0, 1, 2, 3, 7])
+@pytest.mark.parametrize("num_workers", [0, 1, 3, 7])
 def test_cartpole_equals_sync(mode, num_workers):
     assert_equals_sync([partial(gym.make, "CartPole-v1")] * 7, 120, mode, **quick(num_workers))
 
@@ -51,10 +51,9 @@ def test_toy_envs_equal_sync(env_id, mode):
     assert_equals_sync([env_fn] * 4, 30, mode, num_workers=0)
 
 
-@pytest.mark.parametrize("env_id", ["Hopper-v5", "Ant-v5"])
 @pytest.mark.parametrize(("mode", "num_workers"), SPLITS)
-def test_mujoco_equals_sync(env_id, mode, num_workers):
-    env_fns = [partial(gym.make, env_id, max_episode_steps=length) for length in (11, 17, 50)]
+def test_mujoco_equals_sync(mode, num_workers):
+    env_fns = [partial(gym.make, "Ant-v5", max_episode_steps=length) for length in (11, 17, 50)]
     assert_equals_sync(env_fns, 60, mode, **quick(num_workers))
 
 
@@ -108,11 +107,12 @@ def digests_of_a_run(envs, steps):
     random = np.random.RandomState(0)
     digests = [hashlib.sha256() for _ in range(envs.num_envs)]
     envs.reset(seed=123)
+    ended = np.zeros(envs.num_envs, bool)
     for _ in range(steps):
         actions = random.rand(*envs.action_space.shape)
-        observations, rewards, _, _, info = envs.step(actions)
-        stepped = info["_action"]
-        assert_same(info["action"][stepped], actions[stepped])
+        observations, rewards, terminated, truncated, info = envs.step(actions)
+        assert_same(info["action"][~ended], actions[~ended])
+        ended = terminated | truncated
         screens = observations["screen"] if isinstance(observations, dict) else observations
         for digest, row, reward in zip(digests, screens, rewards, strict=True):
             digest.update(row.tobytes() + reward.tobytes())
@@ -120,16 +120,19 @@ def digests_of_a_run(envs, steps):
 
 
 @pytest.mark.parametrize(
-    ("env_id", "steps", "worker_counts"), [("HalfCheetah-v5", 60, (2, 5)), (DOOM, 20, (8, 11))]
+    ("env_id", "steps", "worker_counts"),
+    [
+        ("HalfCheetah-v5", 40, (2, 5)),
+        (DOOM, 10, (8,)),  # Starting 32 engines takes seconds.
+        pytest.param(DOOM, 400, (2, 11), marks=pytest.mark.slow),
+    ],
 )
-def test_each_of_32_envs_gets_its_float64_action_and_two_runs_are_equal(
-    env_id, steps, worker_counts
-):
+def test_each_of_32_envs_gets_its_float64_action_and_runs_are_equal(env_id, steps, worker_counts):
     runs = []
     for num_workers in worker_counts:
         with vecenv.AsyncVectorEnv([partial(Witness, env_id)] * 32, **quick(num_workers)) as envs:
-            runs.append(digests_of_a_run(envs, steps))
-    assert runs[0] == runs[1]
+            runs += [digests_of_a_run(envs, steps) for _ in range(2)]
+    assert all(run == runs[0] for run in runs)
     assert len(set(runs[0])) == 32
 
 

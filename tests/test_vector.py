@@ -269,7 +269,7 @@ def test_use_after_close_is_refused(envs):
     envs.close()
     assert envs.closed
     waits = [lambda e, kind=kind: getattr(e, f"{kind}_wait")() for kind in STARTS]
-    for use in (*STARTS.values(), *waits, lambda e: e.set_attr("a", 1), lambda e: e.render()):
+    for use in (*STARTS.values(), *waits, lambda e: e.set_attr("a", 1), lambda e: e.stats()):
         with pytest.raises(ClosedEnvironmentError):
             use(envs)
 

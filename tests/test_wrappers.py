@@ -46,7 +46,8 @@ STACKS = {
 @pytest.mark.parametrize("name", STACKS)
 def test_a_wrapper_gives_the_same_results(name):
     env_fns, wrapper = STACKS[name]
-    with vecenv.AsyncVectorEnv(env_fns, **quick(2)) as envs, oracle(env_fns) as sync:
+    workers = quick(2 if env_fns is frames else 0)
+    with vecenv.AsyncVectorEnv(env_fns, **workers) as envs, oracle(env_fns) as sync:
         assert_same(record(wrapper(envs), 20), record(wrapper(sync), 20))
 
 

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.engine import Engine, WorkerInfo
 from vecenv.shm.widths import checked_ids
+from vecenv.stats import Stats
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -37,6 +38,11 @@ class Front:
     def workers(self) -> list[WorkerInfo]:
         """Each worker's `pid`, `cpus`, `env_ids`, `kind` and `restarts`."""
         return self._engine.workers
+
+    def stats(self) -> Stats:
+        """Where the time has gone so far."""
+        self._require_open("stats")
+        return self._engine.stats()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read the attribute if it is not callable."""

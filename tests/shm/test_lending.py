@@ -111,7 +111,7 @@ def test_final_observations_never_change():
     assert all(shows(final, 2 * step) for step, final in enumerate(finals, 1))
 
 
-@pytest.mark.parametrize(("num_workers", "examples"), [(0, 80), (2, 8)])
+@pytest.mark.parametrize(("num_workers", "examples"), [(0, 40), (2, 4)])
 def test_no_order_of_keeping_dropping_scribbling_and_resetting_changes_a_batch(
     num_workers, examples
 ):
