@@ -1,0 +1,261 @@
+"""The drop-in replacement for Stable-Baselines3's `SubprocVecEnv`."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from collections.abc import Callable, Iterable
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from gymnasium import Env, Wrapper
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.vector import AutoresetMode
+
+from vecenv import _sb3_calls
+from vecenv.arguments import factories, reset_arguments
+from vecenv.dispatcher import Dispatcher
+from vecenv.engine import Engine, WorkerInfo
+from vecenv.extras import require
+from vecenv.infos import per_env
+from vecenv.options import EngineKeywords, Options
+from vecenv.shm.results import Final, Results
+from vecenv.shm.spaces import SpaceTree
+from vecenv.stats import Stats
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
+    from typing_extensions import Self, Unpack
+else:
+    VecEnv = require("stable_baselines3.common.vec_env", "sb3").VecEnv
+
+__all__ = ["SubprocVecEnv"]
+
+Indices = int | Iterable[int] | None
+
+
+class SubprocVecEnv(VecEnv):
+    """An SB3 `VecEnv` that steps envs in worker processes, with the results of `DummyVecEnv`.
+
+    `start_method` is SB3's name for the engine option `context`. The other engine options are
+    those of `vecenv.AsyncVectorEnv`.
+
+    After Ctrl-C or an env's exception, `reset()` makes the object usable again.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Env]],
+        start_method: str | None = None,
+        *,
+        context: str | None = None,
+        **engine_options: Unpack[EngineKeywords],
+    ) -> None:
+        if start_method is not None and context is not None:
+            raise TypeError("start_method and context are two names for one option; give one.")
+        listed = factories(env_fns)
+        options = Options.from_keywords(
+            engine_options, context=context if start_method is None else start_method
+        )
+        self.closed = False
+        self._early: Results | None = None
+        """A step that was collected to make way for a call, until `step_wait` takes it."""
+        # SB3 takes the spaces of env 0, and lets the bounds of the others differ.
+        self._engine: Engine = Dispatcher(listed, options, AutoresetMode.SAME_STEP, "different")
+        try:
+            described = self._engine.description
+            self._actions = SpaceTree(described.single_action_space)
+            super().__init__(
+                len(listed), described.single_observation_space, described.single_action_space
+            )
+        except BaseException:
+            self.close()
+            raise
+        self.metadata = {**described.metadata, **self.metadata}  # Videos need `render_fps`.
+
+    @property
+    def waiting(self) -> bool:
+        """Whether a step has been started, and its results not yet taken."""
+        return self._engine.pending == "step" or self._early is not None
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        """One for each worker."""
+        return self._engine.processes
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        """Each worker's `pid`, `cpus`, `env_ids`, `kind` and `restarts`."""
+        return self._engine.workers
+
+    @property
+    def remotes(self) -> NoReturn:
+        raise AttributeError(
+            "vecenv has no pipe to each env, and so no `remotes`. Use env_method(), get_attr() "
+            "and set_attr(), with indices=."
+        )
+
+    def stats(self) -> Stats:
+        """Where the time has gone, by worker and by env."""
+        self._require_open("stats")
+        return self._engine.stats()
+
+    def reset(self) -> Any:
+        """Reset all envs, with what `seed` and `set_options` stored. A pending step is dropped."""
+        self._require_open("reset")
+        if len(self._options) != self.num_envs:
+            raise ValueError(
+                f"A list for set_options() needs one dict for each of {self.num_envs} envs; found "
+                f"{len(self._options)}."
+            )
+        seeds = reset_arguments(self._seeds, None, self.num_envs)
+        self._early = None
+        self._engine.reset(
+            {env: (seed, self._options[env] or None) for env, (seed, _) in seeds.items()}
+        )
+        results = self._collect()
+        self.reset_infos = per_env(results.infos)
+        self._reset_seeds()
+        self._reset_options()
+        return results.observations
+
+    def step_async(self, actions: Any) -> None:
+        """Start a step in which env i gets `actions[i]`."""
+        if self.closed or self._engine.pending or self._early:
+            self._make_way("step_async")
+            if self.waiting:
+                raise AlreadyPendingCallError(
+                    "step_async() was called while a step is pending. Call step_wait() first, or "
+                    "reset() to abandon it.",
+                    "step",
+                )
+        tree = self._actions
+        if not tree.is_leaf:  # SB3 gives one dict or tuple an env; the engine takes columns.
+            actions = tree.build([leaf.pick(each) for each in actions] for leaf in tree.leaves)
+        self._engine.step(actions)
+
+    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict]]:
+        if self.closed or not self.waiting:
+            self._require_open("step_wait")
+            raise NoAsyncCallError("step_wait() was called without step_async().", "step")
+        observations, rewards, terminated, truncated, raw, final = self._early or self._collect()
+        self._early = None
+        infos = per_env(raw)
+        if final is None:
+            for info in infos:
+                info["TimeLimit.truncated"] = False
+        else:
+            self._end_episodes(infos, final, truncated & ~terminated)
+        return observations, rewards.astype(np.float32), terminated | truncated, infos
+
+    def _end_episodes(self, infos: list[dict], final: Final, cut_short: np.ndarray) -> None:
+        """Put each ending step's info in place of its reset's, which goes to `reset_infos`."""
+        rows = final.rows.tolist()
+        for env, info in zip(rows, per_env(final.infos), strict=True):
+            self.reset_infos[env], infos[env] = infos[env], info
+        for info, flag in zip(infos, cut_short.tolist(), strict=True):
+            info["TimeLimit.truncated"] = flag
+        for env, observation in zip(rows, final.observations, strict=True):
+            infos[env]["terminal_observation"] = observation
+
+    def _collect(self) -> Results:
+        self._engine.wait(None)
+        results = self._engine.collect()
+        self._engine.pending = None
+        return results
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        """Read an attribute of each env, through its wrappers. A method is not called."""
+        return self._run("get_attr", indices, _sb3_calls.get_attr, attr_name)
+
+    def has_attr(self, attr_name: str) -> bool:
+        """Whether every env has this attribute. Its value need not be picklable."""
+        return all(self._run("has_attr", None, _sb3_calls.has_attr, attr_name))
+
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        """Give the outermost wrapper of each env this one value, even if it is a list."""
+        self._run("set_attr", indices, setattr, attr_name, value, setting=attr_name)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        """Call a method of each env, through its wrappers."""
+        arguments = method_name, method_args, method_kwargs
+        return self._run("env_method", indices, _sb3_calls.call_method, *arguments)
+
+    def env_is_wrapped(self, wrapper_class: type[Wrapper], indices: Indices = None) -> list[bool]:
+        """Whether each env has a wrapper of this class, or of a subclass."""
+        if not isinstance(wrapper_class, type):
+            raise TypeError(f"wrapper_class must be a class; found {wrapper_class!r}.")
+        name = _sb3_calls.class_name(wrapper_class)
+        return self._run("env_is_wrapped", indices, _sb3_calls.is_wrapped, name)
+
+    def get_images(self) -> list[np.ndarray | None]:
+        """Each env's frame."""
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f'get_images() needs render_mode="rgb_array"; found {self.render_mode!r}.',
+                stacklevel=2,
+            )
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def _run(
+        self,
+        method: str,
+        indices: Indices,
+        function: Callable,
+        *arguments: Any,
+        setting: str | None = None,
+    ) -> list[Any]:
+        envs = self._chosen(indices)
+        self._make_way(method)
+        values: list[Any] = []
+        # One call reaches an env once, and SB3 lets an index repeat.
+        for group in [envs] if len(set(envs)) == len(envs) else [[env] for env in envs]:
+            self._engine.call(dict.fromkeys(group, (function, arguments)), setting)
+            self._engine.wait(None)
+            values += self._engine.collect_call().values()
+        return values
+
+    def _chosen(self, indices: Indices) -> list[int]:
+        count = self.num_envs
+        if indices is None:
+            return list(range(count))
+        listed = list(indices) if isinstance(indices, Iterable) else [indices]
+        for index in listed:
+            if isinstance(index, bool) or not isinstance(index, numbers.Integral):
+                raise TypeError(f"indices must be None, an integer or integers; found {indices!r}.")
+            if not -count <= int(index) < count:
+                raise IndexError(f"There is no env {index}: there are {count}.")
+        return [int(index) % count for index in listed]
+
+    def _make_way(self, method: str) -> None:
+        """Let what is in flight finish. After Ctrl-C in `learn`, SB3 calls before it resets."""
+        self._require_open(method)
+        pending = self._engine.pending
+        if pending == "reset":
+            raise AlreadyPendingCallError(
+                f"{method}() was called after an interrupted reset. Call reset() again.", pending
+            )
+        if pending == "step":
+            self._early = self._collect()
+        elif pending == "call":  # It was interrupted, so nobody wants its values.
+            self._engine.wait(None)
+            self._engine.pending = None
+
+    def _require_open(self, method: str) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError(f"{method}() was called after close().")
+
+    def close(self) -> None:
+        """Close the envs and end the workers, whatever state they are in."""
+        self.closed = True
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

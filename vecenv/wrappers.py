@@ -1,0 +1,110 @@
+"""Wrappers for vector envs."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import iterate
+
+from vecenv.infos import batched
+from vecenv.shm.records import Infos
+from vecenv.vector import AsyncVectorEnv, StepResult
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+__all__ = ["LegacyAutoreset"]
+
+
+class LegacyAutoreset(VectorWrapper):
+    """Ends episodes as the vector envs of gym 0.26 to Gymnasium 0.29 did.
+
+    An env is reset in the step that ends its episode. That step's info has `final_observation` and
+    `final_info`: object arrays with an observation and a dict for each env that ended, and None for
+    the others. Their masks are `_final_observation` and `_final_info`.
+
+    It wraps a `vecenv.AsyncVectorEnv` in any autoreset mode, or any vector env in same-step mode.
+    Same-step mode is faster, since no second trip to the workers is needed for the resets.
+    """
+
+    def __init__(self, env: VectorEnv) -> None:
+        if not isinstance(env, VectorEnv):
+            raise TypeError(f"LegacyAutoreset wraps a vector env; found {env!r}.")
+        if isinstance(env, LegacyAutoreset):
+            raise TypeError("These envs already have a LegacyAutoreset wrapper.")
+        super().__init__(env)
+        # Gymnasium's classes may share one metadata dict, so their attribute is the safer guide.
+        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+        self._same_step = mode is AutoresetMode.SAME_STEP
+        if not (self._same_step or isinstance(env, AsyncVectorEnv)):
+            raise ValueError(
+                f"LegacyAutoreset cannot reset single envs through a {type(env).__name__}. Put it "
+                "straight around vecenv's AsyncVectorEnv, or build the envs with "
+                "autoreset_mode=AutoresetMode.SAME_STEP."
+            )
+
+    @property
+    def metadata(self) -> dict[str, Any]:  # type: ignore[override, misc]
+        return {**self.env.metadata, "autoreset_mode": AutoresetMode.SAME_STEP}
+
+    @property
+    def autoreset_mode(self) -> AutoresetMode:
+        return AutoresetMode.SAME_STEP
+
+    def step(self, actions: Any) -> StepResult:
+        return self._convert(*self.env.step(actions))
+
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        return self._convert(*self.env.step_wait(timeout))  # type: ignore[attr-defined]
+
+    def _convert(
+        self, observations: Any, rewards: Any, terminated: Any, truncated: Any, info: dict[str, Any]
+    ) -> StepResult:
+        ended = terminated | truncated
+        if not ended.any():
+            return observations, rewards, terminated, truncated, info
+        envs = np.flatnonzero(ended).tolist()
+        final_observations = np.full(self.num_envs, None, object)
+        if self._same_step:
+            info = dict(info)
+            final_observations, ending = info.pop("final_obs"), info["final_info"]
+            del info["_final_obs"]
+        else:
+            for env, observation in enumerate(iterate(self.observation_space, observations)):
+                if ended[env]:
+                    final_observations[env] = deepcopy(observation)
+            ending = info
+            observations, starting = self.env.reset(options={"reset_mask": ended})
+            each = {env: _row(starting if end else ending, env) for env, end in enumerate(ended)}
+            info = batched(Infos(self.num_envs, [], each))
+        final_infos = np.full(self.num_envs, None, object)
+        for env in envs:
+            final_infos[env] = _row(ending, env)
+        info["final_observation"], info["_final_observation"] = final_observations, ended
+        info["final_info"], info["_final_info"] = final_infos, ended.copy()
+        return observations, rewards, terminated, truncated, info
+
+    def __getattr__(self, name: str) -> Any:
+        """As wrappers did then, pass on `call`, `get_attr`, `step_async` and the like."""
+        if name.startswith("_") or name == "env":
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return getattr(self.env, name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _row(info: dict[Any, Any], env: int) -> dict[Any, Any]:
+    """One env's part of a batched info."""
+    row = {}
+    for key, values in info.items():
+        mask = info.get(f"_{key}")
+        if mask is not None and mask[env]:
+            row[key] = _row(values, env) if isinstance(values, dict) else values[env]
+    return row
