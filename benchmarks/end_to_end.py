@@ -1,0 +1,107 @@
+"""Wall time of the PPO examples on vecenv, and on Gymnasium's Sync and Async.
+
+python benchmarks/end_to_end.py {cartpole,halfcheetah,atari} [--steps N] [--rounds 3]
+
+A round builds the envs, trains from the same seed, and closes them. All of that is timed.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import runpy
+import statistics
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+import gymnasium as gym
+
+import vecenv
+from vecenv.cli.bench import machine, measure, summarise
+from vecenv.envs import AtariEnv
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+TASKS = {
+    "cartpole": ("ppo.py", "--env CartPole-v1 --num-envs 8 --steps 100000"),
+    "halfcheetah": (
+        "ppo.py",
+        "--env HalfCheetah-v5 --num-envs 16 --steps 100000 --normalize --rollout 128 "
+        "--learning-rate 6e-4",
+    ),
+    "atari": ("ppo_pixels.py", "--game breakout --num-envs 8 --steps 20000"),
+}
+
+
+def builders(args):
+    """Each library's usual way to build the same envs."""
+    if hasattr(args, "game"):
+        env_fns = [partial(AtariEnv, args.game)] * args.num_envs
+        return {
+            "vecenv": partial(vecenv.AsyncVectorEnv, env_fns),
+            "Gymnasium Sync": partial(gym.vector.SyncVectorEnv, env_fns),
+            "Gymnasium Async": partial(gym.vector.AsyncVectorEnv, env_fns),
+        }
+    return {
+        "vecenv": partial(vecenv.make_vec, args.env, args.num_envs),
+        "Gymnasium Sync": partial(gym.make_vec, args.env, args.num_envs, "sync"),
+        "Gymnasium Async": partial(gym.make_vec, args.env, args.num_envs, "async"),
+    }
+
+
+@contextlib.contextmanager
+def training(train, build, args, log):
+    """Its round ignores the time it is given: the work is fixed. The first is a short warm-up."""
+    rollout = args.num_envs * args.rollout
+    lengths = iter([rollout])
+
+    def run(_seconds):
+        steps = next(lengths, args.steps // rollout * rollout)
+        start = perf_counter()
+        with contextlib.closing(build()) as envs, contextlib.redirect_stdout(io.StringIO()):
+            built = perf_counter()
+            episodes = train(envs, argparse.Namespace(**{**vars(args), "steps": steps}))
+        end = perf_counter()
+        log.append({"build": built - start, "all": end - start, "episodes": episodes})
+        return steps / (end - start)
+
+    yield run
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--steps", type=int, help="in a run")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-async", action="store_true", help="leave Gymnasium's Async out")
+    options = parser.parse_args()
+
+    script, line = TASKS[options.task]
+    line += "" if options.steps is None else f" --steps {options.steps}"
+    example = runpy.run_path(str(EXAMPLES / script))
+    args = example["parse_arguments"](line.split())
+    builds = builders(args)
+    if options.no_async:
+        del builds["Gymnasium Async"]
+    logs = {name: [] for name in builds}
+    lineup = {
+        name: partial(training, example["train"], build, args, logs[name])
+        for name, build in builds.items()
+    }
+    results = summarise(measure(lineup, options.rounds, 1.0))
+
+    print(json.dumps(machine()), f"{script} {line}", sep="\n")
+    for name, result in results.items():
+        runs = logs[name][1:]
+        seconds = [run["all"] for run in runs]
+        same = all(run["episodes"] == logs["vecenv"][-1]["episodes"] for run in runs)
+        print(
+            f"{name:16} {statistics.median(seconds):6.2f} s ({min(seconds):.2f}-{max(seconds):.2f})"
+            f"   building: {statistics.median(run['build'] for run in runs):.2f} s"
+            f"   vecenv's time / this: {result['times'].get('vecenv', 1):.2f}"
+            f"   same episodes: {same}"
+        )
+
+
+if __name__ == "__main__":
+    main()
