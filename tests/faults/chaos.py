@@ -13,6 +13,7 @@ import os
 import random
 import signal
 import sys
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -262,6 +263,7 @@ class PoolChaos(Chaos):
 def main(front, mode, context, faults, seed, *kinds):
     arguments = mode, context, int(faults), int(seed), kinds or KINDS
     logging.getLogger("vecenv").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", vecenv.StallWarning)
     if front == "vector":
         chaos = VectorChaos(vecenv.AsyncVectorEnv, *arguments)
     else:

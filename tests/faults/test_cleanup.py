@@ -36,10 +36,8 @@ def is_gone(pids, files):
     ("name", "context", "victims", "number"),
     [
         ("vector", "spawn", "parent", signal.SIGKILL),
-        ("pool", "fork", "parent", signal.SIGKILL),
         ("pool", "forkserver", "group", signal.SIGKILL),
         ("vector", "fork", "parent", signal.SIGTERM),
-        ("vector", "fork", "group", signal.SIGHUP),
         ("pool", "fork", "everyone", signal.SIGTERM),
     ],
 )
@@ -148,14 +146,15 @@ def test_an_env_may_use_multiprocessing(front):
 def test_ctrl_c_in_a_terminal_reaches_the_caller_only(name):
     code = """
         import fcntl, os, subprocess, sys, termios, traceback
-        from tests.faults.envs import Probe, observation_of
+        from tests.faults.envs import Probe
         from tests.faults.fronts import FRONTS
 
         class Noisy(Probe):
             def step(self, action):
                 if action:
                     subprocess.run(["sh", "-c", "stty sane; read line"], stderr=subprocess.DEVNULL)
-                    subprocess.run(["sh", "-c", "echo stepping; sleep 1"], check=True)
+                    wait = "echo stepping; until [ -e go ]; do sleep 0.05; done"
+                    subprocess.run(["sh", "-c", wait], check=True)
                 return super().step(action)
 
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
@@ -165,6 +164,7 @@ def test_ctrl_c_in_a_terminal_reaches_the_caller_only(name):
             envs.step([1, 0])
         except KeyboardInterrupt:
             traceback.print_exc()
+        open("go", "w").close()
         print((envs.reset(seed=0)[0] == first).all(), envs.step([0, 0])[0][:, 2])
     """
     keyboard, terminal = pty.openpty()

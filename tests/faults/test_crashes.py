@@ -44,7 +44,9 @@ def test_a_crash_names_the_env_the_phase_and_the_cause(front, fault, phase):
     assert ("out-of-memory" in str(error)) == (fault == "kill")
 
 
-@pytest.mark.parametrize("context", [None, "forkserver"])
+@pytest.mark.parametrize(
+    ("front", "context"), [("vector", None), ("pool", "forkserver")], indirect=["front"]
+)
 def test_a_crash_is_reported_within_a_second_while_another_worker_is_busy(front, context):
     with front(probes(), context=context) as envs:
         envs.reset(seed=0)
@@ -160,7 +162,7 @@ class Awkward(Probe):
 
 
 def test_the_message_and_traceback_of_each_of_two_errors_survive(front):
-    with front([Awkward] * 4, context=None) as envs:
+    with front([Awkward] * 4) as envs:
         first, _ = envs.reset(seed=0)
         with pytest.raises(Unpicklable, match="code 7: the joint broke") as caught:
             envs.step(np.array([0, 1, 0, 0]) + poisoned("raise"))

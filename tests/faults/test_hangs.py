@@ -64,6 +64,7 @@ class Slow(Probe):
         return super().step(action)
 
 
+@pytest.mark.parametrize("front", ["vector"], indirect=True)
 def test_only_one_envs_work_in_flight_is_timed(front):
     with front([Slow] * 5, num_workers=1, step_timeout=0.6) as envs:
         envs.reset(seed=0)

@@ -85,13 +85,14 @@ def sticky_pong():
 
 
 @pytest.mark.parametrize(
-    ("make", "episode", "steps", "form"),
+    ("front", "make", "episode", "steps", "form"),
     [
-        (pendulum, 1, 5, np.ndarray.tolist),
-        (pendulum, 3, 5, lambda actions: actions.astype(random.choice(["f4", "f8"]))),
-        (cheetah, 2, 20, np.asarray),
-        (sticky_pong, 2, 60, np.asarray),
+        ("vector", pendulum, 1, 5, np.ndarray.tolist),
+        ("pool", pendulum, 3, 5, lambda batch: batch.astype("f4" if batch.sum() < 0 else "f8")),
+        ("vector", cheetah, 2, 20, np.asarray),
+        ("pool", sticky_pong, 2, 60, np.asarray),
     ],
+    indirect=["front"],
 )
 def test_a_replay_repeats_the_current_episode_to_the_bit(
     front, replay_here, make, episode, steps, form

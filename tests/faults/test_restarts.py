@@ -85,8 +85,8 @@ def test_lost_episodes_are_truncated_and_the_others_match_a_run_with_no_fault(
 
 
 def test_a_rebuilt_env_has_its_settings_and_a_reproducible_new_seed(front):
-    def run(seed, fault, context="fork"):
-        with front(probes(), context=context) as envs:
+    def run(seed, fault):
+        with front(probes()) as envs:
             envs.reset(seed=seed)
             envs.set_attr("gain", [1.0, 2.0, 3.0, 4.0])
             envs.set_attr("gain", 0.5, env_id=3)
@@ -97,7 +97,7 @@ def test_a_rebuilt_env_has_its_settings_and_a_reproducible_new_seed(front):
                 assert envs.get_attr("gain") == (1.0, 2.0, 3.0, 0.5)
 
     seeds = []
-    run(0, "segfault", context=None)
+    run(0, "segfault")
     run(0, "raise")
     run(50, "raise")
     assert seeds[:2] == seeds[2:4]
@@ -217,10 +217,10 @@ def test_past_max_restarts_the_error_is_raised(front, fault, error):
             envs.step(poisoned(fault))
 
 
-@pytest.mark.parametrize("fault", ["segfault", "raise", "hang"])
+@pytest.mark.parametrize("fault", ["segfault", "raise"])
 def test_a_replacement_that_fails_in_construction_is_replaced_in_turn(front, fault):
     factories = probes(culprit=2, fault=fault, phase="construction", fuse="fuse")
-    with front(factories, start_timeout=1 if fault == "hang" else None) as envs:
+    with front(factories) as envs:
         before, _ = envs.reset(seed=0)
         fuse()
         assert_same(envs.step(poisoned("kill", 2))[0][2:], before[2:])

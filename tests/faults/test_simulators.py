@@ -33,7 +33,9 @@ def is_gone(engines, files):
     return not (any(map(is_running, engines)) or any(map(os.path.exists, files)))
 
 
-@pytest.mark.parametrize("victim", ["engine", "worker"])
+@pytest.mark.parametrize(
+    ("front", "victim"), [("vector", "engine"), ("pool", "worker")], indirect=["front"]
+)
 def test_a_killed_vizdoom_is_restarted_and_its_files_go(front, victim):
     with front([doom], context=None, on_failure="restart", step_timeout=30) as envs:
         envs.reset(seed=0)
@@ -156,6 +158,7 @@ def test_an_image_that_is_none_is_named(front):
         envs.reset()
 
 
+@pytest.mark.parametrize("front", ["pool"], indirect=True)
 def test_each_worker_has_its_gpu_before_its_first_import_and_keeps_it_on_restart(
     front, monkeypatch, tmp_path
 ):

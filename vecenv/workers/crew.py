@@ -129,7 +129,7 @@ class Crew:
         sweep = self._sweep([worker])
         if not worker.has_ended():  # It hangs. Its other envs may yet be closed.
             sweep.resume()
-            _terminate([(link, worker)], _BREAK_IN_SECONDS, _TERMINATE_SECONDS)
+            _end([(link, worker)], _BREAK_IN_SECONDS, _TERMINATE_SECONDS, terminate=True)
         sweep.finish(worker.leftovers)
         if link.words[ch.HOLDS_GATE]:
             link.words[ch.HOLDS_GATE] = 0
@@ -154,14 +154,12 @@ class Crew:
             sweep.resume()
             pairs = zip(self.links, workers, strict=False)
             live = [(link, worker) for link, worker in pairs if not worker.has_ended()]
-            if timeout != 0:
-                for link, _ in live:
-                    link.post(Command(ch.CLOSE))
-                if timeout is None:
-                    _await_exit(live, _ASK_SECONDS, _ASK_SECONDS)
-                else:
-                    _await_exit(live, timeout, 0.0)
-            _terminate(live, _TERMINATE_SECONDS, _TERMINATE_SECONDS if timeout is None else 0.0)
+            if timeout is None:
+                _end(live, _ASK_SECONDS, _ASK_SECONDS, terminate=False)
+            elif timeout:
+                _end(live, timeout, 0.0, terminate=False)
+            per_env = _TERMINATE_SECONDS if timeout is None else 0.0
+            _end(live, _TERMINATE_SECONDS, per_env, terminate=True)
         finally:
             with system.deferred_interrupts(), self._held:
                 self._closed = True
@@ -171,24 +169,25 @@ class Crew:
                 self._shared = ()
 
 
-def _terminate(workers: _Linked, seconds: float, per_env: float) -> None:
-    for _, worker in workers:
-        if worker.process is not None and not worker.has_ended():
+def _end(workers: _Linked, seconds: float, per_env: float, *, terminate: bool) -> None:
+    """Ask or terminate the workers, and wait for them to exit.
+
+    Each has `seconds`, and `per_env` from whenever it goes on to close another env.
+    """
+    deadlines = {link: monotonic() + seconds for link, _ in workers}
+    notes = {link: link.words[ch.ACTIVITY] for link, _ in workers}
+    for link, worker in workers:
+        if not terminate:
+            link.post(Command(ch.CLOSE))
+        elif worker.process is not None and not worker.has_ended():
             worker.process.terminate()
-    _await_exit(workers, seconds, per_env)
-
-
-def _await_exit(workers: _Linked, seconds: float, per_env: float) -> None:
-    """Wait for `seconds`, and for `per_env` from whenever a worker goes on to close another env."""
-    deadline = monotonic() + seconds
-    closing: set[int] = set()
     while running := [(link, worker) for link, worker in workers if not worker.has_ended()]:
-        notes = {link.words[ch.ACTIVITY] for link, _ in running}
-        notes = {note for note in notes if ch.read_activity(note)[0] == ch.CLOSE}
-        if not notes <= closing:
-            closing |= notes
-            deadline = max(deadline, monotonic() + per_env)
-        if monotonic() >= deadline:
+        now = monotonic()
+        for link, _ in running:
+            before, notes[link] = notes[link], link.words[ch.ACTIVITY]
+            if notes[link] != before and ch.read_activity(notes[link])[0] == ch.CLOSE:
+                deadlines[link] = max(deadlines[link], now + per_env)
+        if all(now >= deadlines[link] for link, _ in running):
             return
         sentinels = [worker.process.sentinel for _, worker in running if worker.process]
         multiprocessing.connection.wait(sentinels, 0.02)
