@@ -66,6 +66,8 @@ class Dispatcher(Supervisor):
         """The ticket of a streamed step that went out as a plain one."""
         self._closed = False
         self._waited, self._next_review = 0.0, math.inf
+        self._reviewed = 0.0, 0
+        self._steps = 0
         self._kind = kind_of(env_fns)
         self._awaited: Sequence[Link] = self._links
         self._bounds = np.array([link.envs.start for link in self._links] + [self.num_envs])
@@ -150,7 +152,9 @@ class Dispatcher(Supervisor):
             self._refuse_broken(envs)
         if envs is not None:
             self._stream_step(actions, envs, together)
+            self._steps += len(envs)
             return
+        self._steps += self.num_envs
         slots, reader = self._buffers.actions, self._reader
         bank = reader.free_bank() if reader.lends else HOME
         if not slots.rewrite(actions) and (
@@ -307,6 +311,11 @@ class Dispatcher(Supervisor):
 
     def _review(self) -> None:
         self._next_review = monotonic() + _REVIEW_SECONDS
+        busy = max(link.words[ch.BUSY_NS] for link in self._links) / 1e9
+        served = self._links[0].words[SERVED]
+        if served > self._reviewed[1]:
+            self._waiter.expect(max(0, busy - self._reviewed[0]) / (served - self._reviewed[1]))
+        self._reviewed = busy, served
         self._monitor.look()
 
     def stats(self) -> Stats:
@@ -320,7 +329,9 @@ class Dispatcher(Supervisor):
         timings = self._buffers.timings.view(self._buffers.dense.memory).T.copy()
         step_seconds, timed_steps, reset_seconds, resets = timings
         elapsed = monotonic() - self._ready_at
-        return Readings(elapsed, waited, step_seconds, timed_steps, reset_seconds, resets, workers)
+        return Readings(
+            elapsed, waited, step_seconds, timed_steps, reset_seconds, resets, workers, self._steps
+        )
 
     def _pid(self, link: Link) -> int:
         return getattr(self._crew.process(link), "pid", os.getpid())

@@ -70,8 +70,7 @@ def _values(field: Field, column: np.ndarray) -> list[Any]:
     if kind is np.ndarray:
         return [column[row, ...] for row in range(len(column))]
     if issubclass(kind, enum.Enum):
-        members = list(kind.__members__.values())
-        return [members[index] for index in column.tolist()]
+        return [*map(kind, column.tolist())]
     return list(column) if issubclass(kind, np.generic) else column.tolist()
 
 
@@ -83,7 +82,7 @@ def batched(infos: Infos) -> dict[str, Any]:
         if rows is None and schema.keys:  # The usual case: every env has the same flat info.
             info, full = {}, _full_mask(size).copy
             for (key, mask_key), objects, column in zip(schema.keys, schema.objects, columns):  # noqa: B905
-                info[key] = column if objects is None else objects.take(column)
+                info[key] = column if objects is None else objects(column)
                 info[mask_key] = full()
             return info
     if not loose and (by_column := _batch_columns(infos)) is not None:
@@ -104,7 +103,7 @@ def _batch_columns(infos: Infos) -> dict[str, Any] | None:
             if key.startswith("_"):
                 return None
             if objects is not None:
-                column = objects.take(column)
+                column = objects(column)
             if key in node:
                 array = node[key]
                 if (kind is dict) != (type(array) is dict):

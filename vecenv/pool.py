@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space
 
 from vecenv.arguments import factories, reset_arguments
 from vecenv.dispatcher import Dispatcher
+from vecenv.engine import Engine
 from vecenv.front import Front
 from vecenv.infos import vector_info
 from vecenv.options import EngineKeywords, Options, whole_number
@@ -35,6 +36,8 @@ class Pool(Front):
     `observation_space` and `action_space` describe one batch.
     """
 
+    _open_engine: Callable[..., Engine] = Dispatcher
+
     def __init__(
         self,
         env_fns: Iterable[Callable[[], Env]],
@@ -52,7 +55,7 @@ class Pool(Front):
         self.batch_size, self.ordered = size, ordered
         mode = AutoresetMode(autoreset_mode)
         options = Options.from_keywords(engine_options, context=context)
-        self._adopt(Dispatcher(listed, options, mode, stream=True), len(listed), mode)
+        self._adopt(self._open_engine(listed, options, mode, stream=True), len(listed), mode)
         self.observation_space = batch_space(self.single_observation_space, size)
         self.action_space = batch_space(self.single_action_space, size)
         self._rotation = np.arange(len(listed) + size) % len(listed)

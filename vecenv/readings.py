@@ -40,6 +40,8 @@ class Readings(NamedTuple):
     reset_seconds: np.ndarray
     resets: np.ndarray
     workers: list[WorkerReading]
+    steps: int
+    """Env steps submitted so far."""
 
 
 def read_worker(link: Link, pid: int) -> WorkerReading:

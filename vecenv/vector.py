@@ -19,6 +19,7 @@ from gymnasium.vector.utils import batch_space, create_empty_array
 from vecenv.arguments import factories, reset_arguments
 from vecenv.description import ObservationMode
 from vecenv.dispatcher import Dispatcher
+from vecenv.engine import Engine
 from vecenv.front import Front
 from vecenv.infos import vector_info
 from vecenv.options import EngineKeywords, Options
@@ -41,6 +42,7 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
     After an env has raised, `reset()` it.
     """
 
+    _open_engine: Callable[..., Engine] = Dispatcher
     __class_getitem__: Any = classmethod(GenericAlias)
 
     def __init__(
@@ -71,7 +73,9 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
         )
         # Without shared memory, Gymnasium's buffer changes only in a wait. `_live` does the same.
         self._direct = shared_memory and not copy
-        engine = Dispatcher(self.env_fns, options, mode, observation_mode, copy=not self._direct)
+        engine = self._open_engine(
+            self.env_fns, options, mode, observation_mode, copy=not self._direct
+        )
         try:
             self._adopt(engine, len(self.env_fns), mode)
             described = engine.description

@@ -15,6 +15,7 @@ from vecenv.errors import SlotOwnershipError
 from vecenv.infos import vector_info
 from vecenv.pool import Pool
 from vecenv.shm.widths import ENV_ID, checked_ids
+from vecenv.stats import Stats
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -142,6 +143,10 @@ class EnvPool:
     @property
     def workers(self) -> list[WorkerInfo]:
         return self._pool.workers
+
+    def stats(self) -> Stats:
+        """Where the time has gone so far."""
+        return self._pool.stats()
 
     def __len__(self) -> int:
         return len(self._all)

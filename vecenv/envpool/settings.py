@@ -10,8 +10,10 @@ import gymnasium as gym
 import numpy as np
 
 from vecenv.envpool.tasks import find_task
+from vecenv.envpool.tasks.mujoco import MujocoTask
 from vecenv.options import ENGINE_KEYWORDS
 from vecenv.system import allowed_cpus
+from vecenv.workers import kinds
 from vecenv.workers.topology import read_topology
 
 _ENGINE_OPTIONS = ENGINE_KEYWORDS | {"ordered"}
@@ -50,6 +52,7 @@ class Settings:
             "render_env_id", rest.pop("render_env_id", 0), 0, num_envs - 1
         )
         view = {name: rest.pop(name, default) for name, default in _VIEW_DEFAULTS.items()}
+        self._fast = rest.pop("fast", True)
         self.task = find_task(task_id, rest)
         self.restarts = self.engine_options.get("on_failure") == "restart"
         self.info_spec = dict(self.task.info_spec or {})
@@ -73,7 +76,9 @@ class Settings:
         }
 
     def env_fn(self, index: int) -> Callable[[], gym.Env]:
-        return self.task.env_fn(index, **self._render)
+        env_fn = self.task.env_fn(index, **self._render)
+        batched = self._fast and isinstance(self.task, MujocoTask)
+        return kinds.SliceFactory(env_fn, kinds.MUJOCO) if batched else env_fn
 
     def _set_engine_option(self, name: str, value: Any, envpool_name: str) -> None:
         if name in self.engine_options:

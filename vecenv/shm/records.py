@@ -43,7 +43,7 @@ _new = tuple.__new__  # Builds a NamedTuple without its constructor, which is Py
 class Field(NamedTuple):
     path: tuple[str, ...]
     kind: type
-    """A scalar type, an Enum (stored as an index), ndarray, or dict (followed by its fields)."""
+    """A scalar type, an IntEnum, ndarray, or dict (followed by its fields)."""
     dtype: np.dtype
     shape: tuple[int, ...]
 
@@ -57,8 +57,6 @@ class Schema:
             for field in fields
         ]
         digest = hashlib.blake2b(repr(described).encode(), digest_size=WORD.itemsize).digest()
-        self.objects = [_objects_of(field.kind) for field in fields]
-        """For a field that Gymnasium batches as objects, the object for each stored number."""
         simple = all(
             len(f.path) == 1 and f.kind is not dict and f.path[0][:1] != "_" for f in fields
         )
@@ -66,11 +64,17 @@ class Schema:
         """If it is flat: each field's key, and the key of its mask."""
         self.id = (int.from_bytes(digest, "little") >> 1) | 2
 
+    @functools.cached_property
+    def objects(self) -> list[Callable[[np.ndarray], np.ndarray] | None]:
+        """For each field that Gymnasium batches as objects, what turns its column into them."""
+        return [_boxer(field.kind) for field in self.fields]
 
-def _objects_of(kind: type) -> np.ndarray | None:
-    if issubclass(kind, enum.Enum):
-        return np.fromiter(kind.__members__.values(), object)
-    return np.fromiter([np.False_, np.True_], object) if kind is np.bool_ else None
+
+def _boxer(kind: type) -> Callable[[np.ndarray], np.ndarray] | None:
+    if kind is not np.bool_ and not issubclass(kind, enum.IntEnum):
+        return None
+    box = functools.lru_cache(1024)(kind)
+    return lambda column: np.fromiter(map(box, column.tolist()), object, len(column))
 
 
 class Group(NamedTuple):
@@ -219,7 +223,7 @@ class InfoWriter:
         packer = self._packers.get((*info, *kinds))
         if packer is None:
             return None
-        codes = "".join(_CODES[kind] for kind in kinds)
+        codes = "".join(_CODES.get(kind, "q") for kind in kinds)
         row = f"{codes}{packer.stride - struct.calcsize('=' + codes)}x"
         offset = packer.offset + self._envs.start * packer.stride
         ids = np.full(count, packer.id, WORD).tobytes()
@@ -272,7 +276,7 @@ def _flatten(info: dict, values: list[Any]) -> tuple | None:
     kinds: list[Any] = []
     for value in info.values():
         kind = type(value)
-        if kind in _CODES:
+        if kind in _CODES or isinstance(value, enum.IntEnum):
             kinds.append(kind)
             values.append(value)
         elif kind is np.ndarray and value.dtype.kind in "biufc":
@@ -283,17 +287,9 @@ def _flatten(info: dict, values: list[Any]) -> tuple | None:
             kinds.append(_flatten(value, values))
             if kinds[-1] is None:
                 return None
-        elif isinstance(value, enum.Enum) and not isinstance(value, enum.Flag):
-            kinds.append((kind,))
-            values.append(_places(kind)[value._name_])
         else:
             return None
     return (*info, *kinds)
-
-
-@functools.lru_cache(_MAX_SCHEMAS)
-def _places(kind: type[enum.Enum]) -> dict[str, int]:
-    return {name: place for place, name in enumerate(kind.__members__)}
 
 
 def _fields(info: dict, path: tuple[str, ...]) -> list[Field]:

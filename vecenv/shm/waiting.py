@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from time import perf_counter
 
 from vecenv.system import yield_cpu
 
 _SPIN_SECONDS = 0.001
+_LONGEST_WORK = 0.005  # Beside more than this, a wake-up costs nothing.
 _MAX_PENALTY = 1024
 
 
@@ -24,14 +24,19 @@ class Waiter:
         self._spin = spin
         self._penalty = 0.0
         self._skips = 0
+        self._budget = _SPIN_SECONDS
+
+    def expect(self, seconds: float) -> None:
+        """Say how long the awaited work usually takes, so that a wait for it is no failure."""
+        self._budget = _SPIN_SECONDS + (seconds if seconds < _LONGEST_WORK else 0)
 
     def wait(self, take: Callable[..., bool], timeout: float) -> bool:
         if take(False):
             return True
         if self._skips:
             self._skips -= 1
-        elif self._spin and timeout > _SPIN_SECONDS:
-            deadline = perf_counter() + _SPIN_SECONDS
+        elif self._spin and timeout > self._budget:
+            deadline = perf_counter() + self._budget
             while True:
                 yield_cpu()
                 if perf_counter() > deadline:
@@ -42,27 +47,3 @@ class Waiter:
             self._skips = int(self._penalty)
             self._penalty = min(2 * self._penalty + 1, _MAX_PENALTY)
         return take(True, timeout)
-
-
-class Courtesy:
-    """Yields to a parent that was just woken, by a worker that has more to do.
-
-    Linux would otherwise let the worker finish its time slice, while the other workers run dry. A
-    yield that takes long has fed another process or a long policy, and makes the next ones rarer.
-    """
-
-    def __init__(self, enabled: bool) -> None:
-        self._penalty = 0.0
-        self._skips = 0 if enabled else math.inf
-
-    def give_way(self) -> None:
-        if self._skips > 0:
-            self._skips -= 1
-            return
-        deadline = perf_counter() + _SPIN_SECONDS
-        yield_cpu()
-        if perf_counter() < deadline:
-            self._penalty *= 0.9
-        else:
-            self._skips = int(self._penalty)
-            self._penalty = min(2 * self._penalty + 1, _MAX_PENALTY)

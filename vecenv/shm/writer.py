@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +16,10 @@ from vecenv.pickling import Sealed, unseal
 from vecenv.shm.buffers import HOME, Buffers
 from vecenv.shm.checks import conformed, picked
 from vecenv.shm.records import InfoWriter, Schema
+
+_ARRAYS = {ndarray}
+_form = attrgetter("shape", "dtype")
+_exhaust = deque[Any](maxlen=0).extend
 
 
 class LooseResults(NamedTuple):
@@ -38,7 +45,8 @@ class ResultWriter:
         """An array of this shape and dtype is a whole observation, and needs no more checks."""
         # For a flat Dict of arrays, likewise.
         flat = not self.tree.opaque and all(len(leaf.path) == 1 for leaf in self.tree.leaves)
-        self._forms = [(f.path[0], f.shape, f.dtype) for f in self.tree.leaves] if flat else None
+        self._keys = [leaf.path[0] for leaf in self.tree.leaves] if flat else []
+        self._forms = [(leaf.shape, leaf.dtype) for leaf in self.tree.leaves]
         self.reward_array = buffers.rewards.view(memory)
         self.terminated_array = buffers.terminated.view(memory)
         self.truncated_array = buffers.truncated.view(memory)
@@ -88,13 +96,11 @@ class ResultWriter:
             if observation.shape == self.plain_shape and observation.dtype == self.plain_dtype:
                 self.bank[0][env] = observation
                 return
-        elif self._forms and type(observation) is dict:
-            for (key, shape, dtype), array in zip(self._forms, self.bank):  # noqa: B905
-                value = observation.get(key)
-                if type(value) is not ndarray or value.shape != shape or value.dtype != dtype:
-                    break
-                array[env] = value
-            else:
+        elif self._keys and type(observation) is dict:
+            values = [*map(observation.get, self._keys)]
+            # Whole columns of checks and copies, with no Python per key: NetHack has 14 keys.
+            if {*map(type, values)} == _ARRAYS and [*map(_form, values)] == self._forms:
+                _exhaust(map(ndarray.__setitem__, self.bank, repeat(env), values))
                 return
         self._store(self.bank, env, observation)
         if self.tree.opaque:

@@ -43,7 +43,7 @@ class LocalCrew:
         (link,) = self.links
         size = len(link.envs)
         go: Any = _Semaphore(self._serve, bool)
-        done: Any = _Semaphore(lambda: None, lambda: link.words[ch.SEEN] != link.words[ch.REPLIED])
+        done: Any = _Semaphore(lambda: None, lambda: link.answered < link.words[ch.SERVED])
         segment = Segment(None, ch.channel_bytes(size))
         link.connect(ch.Channel(segment, size, (go, done), (LocalMailbox(), LocalMailbox())))
         self._worker = Worker(link.channel, link.envs, self._env_fns, lambda: None, None)

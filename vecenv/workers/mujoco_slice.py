@@ -30,7 +30,7 @@ class _Body(NamedTuple):
     ctrl: np.ndarray
     clock: Any
     """Its TimeLimit wrapper, or None."""
-    locator: Any
+    locator: np.ndarray
     views: list[np.ndarray]
 
 
@@ -84,7 +84,7 @@ class MujocoSlice(EnvSlice):
         self._bodies = {env: _body(task, found) for env, found in layers.items() if found}
         self._frames, self._action_shape = cores[0].frame_skip, (cores[0].model.nu,)
         self._columns: dict[np.dtype, Any] = {}
-        if (task.width,) != cores[0].observation_space.shape:
+        if not task.exact:
             self._task = None
 
     def step(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
@@ -129,7 +129,8 @@ class MujocoSlice(EnvSlice):
         if self._job.log_dir:
             for env, action in zip(ids, actions, strict=True):
                 self.runners[env].note_action(action)
-        before = _locate(bodies)
+        count, locators = len(bodies), [body.locator for body in bodies]
+        before = task.locate(np.concatenate(locators).reshape(count, -1))
         views: list[np.ndarray] = []
         timed_out, errors = [], {}
         for env, (model, data, ctrl, clock, _, own), action in zip(ids, bodies, actions):  # noqa: B905
@@ -147,9 +148,8 @@ class MujocoSlice(EnvSlice):
                 if elapsed >= clock._max_episode_steps:
                     timed_out.append(env)
 
-        count = len(bodies)
         state = np.concatenate(views).reshape(count, -1)
-        at = _locate(bodies)
+        at = task.locate(np.concatenate(locators).reshape(count, -1))
         rewards, terminated, info = task.finish(state, at, (at - before) / task.dt, actions)
         observations = state[:, : task.width]
         first = ids[0]
@@ -173,12 +173,6 @@ class MujocoSlice(EnvSlice):
         for env, failure in errors.items():
             words[ACTIVITY] = _STEPPING + env
             self._step_failed(env, failure)
-
-
-def _locate(bodies: list[_Body]) -> np.ndarray:
-    if type(bodies[0].locator) is np.ndarray:
-        return np.array([body.locator for body in bodies])
-    return np.array([body.locator() for body in bodies])
 
 
 def _can_match() -> bool:
@@ -206,6 +200,7 @@ def _settings(core: Any) -> list[Any] | None:
     """All that a task's formulas depend on, or None if some of it is not plain numbers."""
     model = core.model
     settings = [type(core), core.frame_skip, core.dt, core.init_qpos.tobytes()]
+    settings += [model.body_mass.tobytes()] if type(core).__name__ == "HumanoidEnv" else []
     settings += [model.nq, model.nv, model.nu, model.nbody, model.ntendon]
     for name, value in vars(core).items():
         if name.startswith("_") and name not in _SEEDING:
@@ -220,4 +215,4 @@ def _body(task: Task, layers: list[Any]) -> _Body:
     core = layers[-1]
     views = [view.reshape(-1) for view in task.observed(core.data) + task.extra(core.data)]
     clock = layers[0] if type(layers[0]) is TimeLimit else None
-    return _Body(core.model, core.data, core.data.ctrl, clock, task.locator(core), views)
+    return _Body(core.model, core.data, core.data.ctrl, clock, task.locator(core.data), views)

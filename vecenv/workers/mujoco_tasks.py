@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ class Task:
         self.env, self.v5, self.dt = env, version == 5, env.dt
         self.skipped = self.hidden if env._exclude_current_positions_from_observation else 0
         self.width = sum(view.size for view in self.observed(env.data))
+        self.exact = (self.width,) == env.observation_space.shape
         self.velocities = slice(
             env.model.nq - self.skipped, env.model.nq + env.model.nv - self.skipped
         )
@@ -44,9 +46,13 @@ class Task:
     def extra(self, data: Any) -> list[np.ndarray]:
         return [data.qpos[:3]]
 
-    def locator(self, env: Any) -> np.ndarray | Callable[[], np.ndarray]:
-        """The x and y whose change is the velocity: a live view, or a function."""
-        return env.data.qpos[:2]
+    def locator(self, data: Any) -> np.ndarray:
+        """What `locate` needs of an env, as a live view."""
+        return data.qpos[:2]
+
+    def locate(self, gathered: np.ndarray) -> np.ndarray:
+        """The x and y whose change is the velocity."""
+        return gathered
 
     def finish(
         self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
@@ -123,14 +129,24 @@ class Swimmer(HalfCheetah):
 
 
 class Walker2d(Task):
-    def healthy(self, state: np.ndarray) -> np.ndarray:
-        z, angle = state[:, self.width + 1], state[:, self.width + 2]
-        return _inside(z, self.env._healthy_z_range) & _inside(angle, self.env._healthy_angle_range)
+    def __init__(self, env: Any, version: int) -> None:
+        super().__init__(env, version)
+        # Health is one range for each of some columns, starting with the height.
+        ranges = np.array(self.ranges(), float)
+        self._low, self._high = ranges[:, 0].copy(), ranges[:, 1].copy()
+        self._checked = slice(1 - self.skipped, 1 - self.skipped + len(ranges))
+
+    def ranges(self) -> list[Any]:
+        return [self.env._healthy_z_range, self.env._healthy_angle_range]
+
+    def extra(self, data: Any) -> list[np.ndarray]:
+        return []
 
     def finish(
         self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
     ) -> Outcome:
-        alive, terminated = self.survival(self.healthy(state))
+        checked = state[:, self._checked]
+        alive, terminated = self.survival(_all(_inside(checked, (self._low, self._high)), 1))
         _clip(state[:, self.velocities], -10.0, 10.0)
         speed = velocity[:, 0]
         forward, control = self.env._forward_reward_weight * speed, self.control_cost(actions)
@@ -143,9 +159,10 @@ class Walker2d(Task):
 
 
 class Hopper(Walker2d):
-    def healthy(self, state: np.ndarray) -> np.ndarray:
-        rest = state[:, 2 - self.skipped : self.width]
-        return super().healthy(state) & _all(_inside(rest, self.env._healthy_state_range), 1)
+    def ranges(self) -> list[Any]:
+        (height, angle), usual = super().ranges(), self.env._healthy_state_range
+        both = max(angle[0], usual[0]), min(angle[1], usual[1])
+        return [height, both] + [usual] * (self.width + self.skipped - 3)
 
 
 class Ant(Task):
@@ -162,8 +179,8 @@ class Ant(Task):
     def extra(self, data: Any) -> list[np.ndarray]:
         return super().extra(data) + ([data.cfrc_ext] if self.forces else [])
 
-    def locator(self, env: Any) -> np.ndarray:
-        return env.data.body(env._main_body if self.v5 else "torso").xpos[:2]
+    def locator(self, data: Any) -> np.ndarray:
+        return data.body(self.env._main_body if self.v5 else "torso").xpos[:2]
 
     def finish(
         self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
@@ -189,9 +206,27 @@ class Ant(Task):
         return forward + alive - costs, terminated, info
 
 
+_MOMENTS: tuple[Callable[[np.ndarray, np.ndarray], np.ndarray], ...] = (
+    lambda masses, places: np.einsum("b,nbj->nj", masses, places),
+    lambda masses, places: _total(masses[:, None] * places, 1),
+)
+
+
 class Humanoid(Task):
     hidden = 2
     forces = True
+
+    def __init__(self, env: Any, version: int) -> None:
+        super().__init__(env, version)
+        self._masses, self._mass = env.model.body_mass, env.model.body_mass.sum()
+        # Gymnasium's versions sum the centre of mass in different ways. Find the one in use.
+        centre = sys.modules[type(env).__module__].mass_center
+        trials = np.random.default_rng(0).normal(size=(8, len(self._masses), 3))
+        expected = [centre(env.model, SimpleNamespace(xipos=trial)) for trial in trials]
+        for self._moments in _MOMENTS:
+            if np.array_equal(self.locate(trials), expected):
+                return
+        self.exact = False
 
     def observed(self, data: Any) -> list[np.ndarray]:
         parts = {"cinert": 1, "cvel": 1, "qfrc_actuator": 6, "cfrc_ext": 1}  # What v5 leaves out.
@@ -205,10 +240,12 @@ class Humanoid(Task):
         more = [data.ten_length, data.ten_velocity, data.cfrc_ext] if self.v5 else []
         return super().extra(data) + more
 
-    def locator(self, env: Any) -> Callable[[], np.ndarray]:
-        # Gymnasium's own function, because its versions round the centre of mass differently.
-        centre, model, data = sys.modules[type(env).__module__].mass_center, env.model, env.data
-        return lambda: centre(model, data)
+    def locator(self, data: Any) -> np.ndarray:
+        return data.xipos
+
+    def locate(self, gathered: np.ndarray) -> np.ndarray:
+        moments = self._moments(self._masses, gathered.reshape(len(gathered), -1, 3))
+        return moments[:, :2] / self._mass
 
     def finish(
         self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray

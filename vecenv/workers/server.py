@@ -29,7 +29,6 @@ from vecenv.shm.channel import (
 )
 from vecenv.shm.mailbox import NOTHING
 from vecenv.shm.segment import Segment
-from vecenv.shm.waiting import Courtesy
 from vecenv.shm.writer import ResultWriter
 from vecenv.workers import leftovers, registry
 from vecenv.workers.boot import Settings
@@ -41,7 +40,7 @@ from vecenv.workers.slices import EnvSlice
 
 # First-ready results are published in pieces of about this much work: each env by itself unless
 # it is so cheap that a reply would cost more than the wait.
-_PIECE_NS = 400_000
+_PIECE_NS = 1_000_000
 
 # Timing each env of a command costs about 2 us an env, so it is done only this often.
 _SAMPLE_NS = 20_000_000
@@ -69,7 +68,6 @@ class Worker:
         self._piece = 1
         self._woke_at = 0
         self._next_sample = 0
-        self._courtesy = Courtesy(settings is not None and settings.spin)
         self._attached = False
         self._noted: set[str] = set()
         self._handlers: dict[int, Callable[..., None]] = {
@@ -250,9 +248,6 @@ class Worker:
         if stop:
             self._board.post(words[ch.INDEX], finished)
         channel.post_done()  # Also the fence by which, of two workers, one sees the other's count.
-        if stop and (target := self._board.met()):
-            if target != self._woke_at:
-                self._woke_at = target
-                self._post_wake()
-            if words[SERVED] != words[SENT]:
-                self._courtesy.give_way()
+        if stop and (target := self._board.met()) and target != self._woke_at:
+            self._woke_at = target
+            self._post_wake()
