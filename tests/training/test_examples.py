@@ -122,8 +122,31 @@ def test_the_nethack_agent_sees_its_hero_in_the_middle():
     assert [monster.mname for monster in monsters] == ["monk"] * 3
 
 
-@pytest.mark.parametrize("name", ["ppo", "ppo_pool", "ppo_pixels", "ppo_nethack"])
+@pytest.mark.parametrize("name", ["ppo", "ppo_pool", "ppo_pixels", "ppo_nethack", "custom_env"])
 def test_too_few_steps_are_refused(name, capsys):
     with pytest.raises(SystemExit):
         load(name).main(["--steps", "5"])
     assert "--steps" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_custom_env_is_checked_tuned_learnt_and_filmed(capsys):
+    from PIL import Image
+
+    line = "--num-envs 8 --steps 16000 --tune-seconds 1"
+    returns = [total for _, total in load("custom_env").main(line.split())]
+    assert np.mean(returns[-40:]) > 3 * np.mean(returns[:16])
+    printed = capsys.readouterr().out
+    assert "sibling" in printed and "envs = vecenv." in printed
+    assert_has_a_curve("curve-forager.png")
+    with Image.open("forager.gif") as film:
+        assert film.n_frames > 40
+        tiles = np.asarray(film.convert("RGB")).reshape(3, 74, 3, 74, 3).swapaxes(1, 2)
+    foragers = (tiles == (30, 60, 160)).all(-1).sum((2, 3))
+    assert foragers.ravel().tolist() == [8 * 8] * 8 + [0]
+
+
+def test_the_custom_env_example_stops_at_a_fault(monkeypatch):
+    example = load("custom_env")
+    monkeypatch.setattr(example.Forager, "observe", lambda _: np.full(2, 5, np.float32))
+    with pytest.raises(SystemExit, match="Mend the faults"):
+        example.main([])
