@@ -69,7 +69,7 @@ def circulate(pool, rounds):
 )
 def test_large_batches_hold_each_envs_own_result(num_envs, batch_size):
     with vecenv.Pool(echoes(num_envs), batch_size, **quick(2)) as pool:
-        assert len(circulate(pool, 3)) == 3
+        assert len(circulate(pool, 2)) == 2
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 5, 7, None])

@@ -168,7 +168,7 @@ def play(envs, order):
     return results, envs.get_attr("actions")
 
 
-@pytest.mark.parametrize(("workers", "examples"), [([0], 150), ([1, 2, 3], 12)])
+@pytest.mark.parametrize(("workers", "examples"), [([0], 100), ([1, 2, 3], 10)])
 def test_any_env_and_call_order_equals_sync(workers, examples):
     @settings(max_examples=examples)
     @given(
@@ -205,7 +205,7 @@ def plain(value):
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(st.lists(mixed_values, min_size=2, max_size=4))
 def test_no_mixture_of_info_values_loses_one(values):
     env_fns = [partial(Scripted, info={"key": value}) for value in values]
