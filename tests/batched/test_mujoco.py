@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import vecenv
+import vecenv.envpool
 from tests.support.compare import assert_same
 from vecenv.cli import main
 
@@ -201,3 +202,21 @@ def test_a_recording_of_batched_steps_replays(tmp_path, capfd):
             envs.step(np.zeros((2, 4)))
     assert main(["replay", str(min(tmp_path.glob("*.vecenv")))]) == 1
     assert "raised in step 4" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("batch_size", [2, 5])
+def test_the_envpool_front_gives_the_same_with_and_without_it(batch_size):
+    options = {"num_envs": 5, "batch_size": batch_size, "context": "fork", "num_threads": 2}
+    options |= {"ordered": True} if batch_size < 5 else {}
+    rng = np.random.default_rng(0)
+    with (
+        vecenv.envpool.make_gymnasium("Hopper-v5", **options) as fast,
+        vecenv.envpool.make_gymnasium("Hopper-v5", fast=False, **options) as plain,
+    ):
+        assert (kinds(fast), kinds(plain)) == ({"mujoco"}, {"plain"})
+        fast.async_reset(), plain.async_reset()
+        for _ in range(200):
+            found = fast.recv()
+            assert_same(found, plain.recv())
+            actions = rng.uniform(-1, 1, (batch_size, 3))
+            fast.send(actions, found[4]["env_id"]), plain.send(actions, found[4]["env_id"])

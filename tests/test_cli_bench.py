@@ -1,0 +1,77 @@
+import contextlib
+import json
+import subprocess
+import sys
+
+import pytest
+
+from vecenv.cli import main
+from vecenv.cli.bench import measure, summarise
+
+SHORT = ["--num-envs", "4", "--rounds", "2", "--seconds", "0.02"]
+COUNTING = """
+import gymnasium as gym, pathlib
+def make(limit):
+    pathlib.Path(f"built with {limit!r}").touch()
+    return gym.make("CartPole-v1", max_episode_steps=limit)
+"""
+
+
+def test_json_holds_every_contenders_rounds():
+    # In a process of its own, because Gymnasium's Async keeps a shared heap open until exit.
+    options = [*SHORT, "--peers=limit,sync,async", "--batch-size=2", "--json"]
+    printed = subprocess.check_output([sys.executable, "-m", "vecenv", "bench", *options])
+    results = json.loads(printed)["results"]
+    ours = ["vecenv", "vecenv Pool", "vecenv batched"]
+    assert list(results) == [*ours, "Gymnasium Async", "Gymnasium Sync", "limit"]
+    assert all(
+        len(result["rounds"]) == 2 and min(result["rounds"]) > 0 for result in results.values()
+    )
+
+
+def test_a_factory_gets_its_keywords_and_the_table_its_ratios(tmp_path, capsys, monkeypatch):
+    (tmp_path / "own_envs.py").write_text(COUNTING)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert main(["bench", "own_envs:make", *SHORT, "limit=7", "--peers=sync", "--json=out"]) == 0
+    assert (tmp_path / "built with 7").exists()
+    assert "x Gymnasium Sync" in capsys.readouterr().out
+    assert json.loads((tmp_path / "out").read_text())["keywords"] == {"limit": 7}
+
+
+def test_envpool_and_ale_join_for_an_atari_task(capsys):
+    pytest.importorskip("envpool")
+    assert main(["bench", "Pong-v5", *SHORT, "--peers=envpool,ale", "--json"]) == 0
+    names = set(json.loads(capsys.readouterr().out)["results"])
+    libraries = ("vecenv.envpool", "EnvPool", "ale-py")
+    assert names == {"vecenv"} | {
+        f"{name} {mode}" for name in libraries for mode in ("sync", "async")
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["CartPol-v1"], "CartPole"),
+        (["no_such_module:make"], "no_such_module"),
+        (["CartPole-v1", "gravity"], "KEY=VALUE"),
+        (["CartPole-v1", "--peers=sink"], "'sink'"),
+        (["CartPole-v1", "--num-envs=4", "--batch-size=3"], "divide"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_rounds_alternate_and_ratios_pair_them_up():
+    order = []
+
+    def contender(name, rates):
+        remaining = iter([0, *rates])  # The first is the warm-up.
+        return lambda: contextlib.nullcontext(lambda _: order.append(name) or next(remaining))
+
+    rates = measure({"a": contender("a", [2, 30, 8]), "b": contender("b", [1, 10, 16])}, 3, 1)
+    assert "".join(order[2:]) == "abbaab"
+    summary = summarise(rates)["a"]
+    assert (summary["steps_per_second"], summary["times"]) == (8, {"b": 2})
