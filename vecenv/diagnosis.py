@@ -22,27 +22,31 @@ class Case(NamedTuple):
     """One slow worker."""
 
     slowdown: Slowdown
-    earlier: Usage
-    """What it used while all was well."""
+    cause: Cause
     used: Usage
-    """What it has used during `seconds` of slow steps."""
+    """What it has used during `seconds` of being slow."""
     seconds: float
 
-    @property
-    def cause(self) -> Cause:
-        used, slowdown = self.used, self.slowdown
-        if used.stopped:
-            return "stopped"
-        wanted = used.cpu_seconds + used.queued_seconds
-        if used.runnable and not wanted:  # A wait for a CPU is counted only when it ends.
-            return "starved"
-        if wanted < self.seconds / 2:
-            return "waiting"
-        # The slowdown is the growth in work times the growth in contention. The larger is the
-        # cause, so that a machine which was always crowded does not get the blame.
-        growth = _contention(used) / _contention(self.earlier)
-        factor = slowdown.after / slowdown.before if slowdown.before > 0 else math.inf
-        return "starved" if growth >= min(math.sqrt(factor), _STARVED_FOR_SURE) else "computing"
+
+def find_cause(slowdown: Slowdown, earlier: Usage, used: Usage, seconds: float) -> Cause:
+    """`earlier` is what the worker used while all was well."""
+    if used.stopped:
+        return "stopped"
+    wanted = used.cpu_seconds + used.queued_seconds
+    if used.runnable and not wanted:  # A wait for a CPU is counted only when it ends.
+        return "starved"
+    if wanted < seconds / 2:
+        return "waiting"
+    # The slowdown is the growth in work times the growth in contention. The larger is the cause,
+    # so that a machine which was always crowded does not get the blame.
+    growth = _contention(used) / _contention(earlier)
+    factor = slowdown.after / slowdown.before if slowdown.before > 0 else math.inf
+    return "starved" if growth >= min(math.sqrt(factor), _STARVED_FOR_SURE) else "computing"
+
+
+def is_held_back(earlier: Usage, used: Usage, seconds: float) -> bool:
+    """Whether a worker now spends much of all its time, in steps or not, in line for a CPU."""
+    return used.queued_seconds >= seconds / 5 and _contention(used) >= 2 * _contention(earlier)
 
 
 def _contention(used: Usage) -> float:
@@ -78,9 +82,7 @@ def _reason(cause: Cause, cases: list[Case], quota: float) -> str:
     share = f"{cpu:.0%} of a CPU, child processes included"
     if cause == "stopped":
         pid = cases[0].used.stopped
-        return f"Cause: stopped. Process {pid} was stopped by a signal or a debugger: " + (
-            f"`kill -CONT {pid}` resumes it."
-        )
+        return f"Cause: stopped, by a signal or a debugger. `kill -CONT {pid}` resumes the process."
     if cause == "computing":
         return f"Cause: computing more ({share}). Profile the env itself, with num_workers=0."
     if cause == "starved":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import statistics
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ SLOWER = 3.0
 """How many times its usual time a worker must take to count as slow."""
 
 _PAST_LOOKS = 64
+_FADE = 0.999
+_GREATEST_RISE = 0.4  # As a logarithm.
 _LEAST_STEPS = 8  # Fewer timed steps than this are not a past to compare with.
 # Cheap steps run several times slower on the cold caches that a long policy leaves, at no real
 # cost. So a worker counts as slow only if it spends this share of the time stepping.
@@ -38,12 +41,16 @@ class Track:
     worker: WorkerReading
     stepping: float = 0.0
     """Seconds spent in steps."""
+    finished: float = 0.0
+    """Those of them in commands that have ended."""
     counted: float = 0.0
     """Those of them that count."""
     slow: float = 0.0
     """Counted seconds of stepping since it became slow."""
     slow_span: float = 0.0
     """Counted seconds on the clock since it became slow."""
+    spell: float = 0.0
+    """The longest such time that ended by itself. It fades over some minutes."""
     still: float = 0.0
     """Counted seconds for which it has had work and not moved on."""
     past: collections.deque[float] = dataclasses.field(
@@ -53,7 +60,53 @@ class Track:
     usual: float = float("inf")
 
 
+def _usual_of(past: collections.deque[float]) -> float:
+    """The upper quartile: slow spells that are common are part of what is usual."""
+    return sorted(past)[3 * len(past) // 4]
+
+
+class Throughput:
+    """How long the caller waits for each step.
+
+    A cheap env on a crowded CPU loses its time before a step begins, where no step timer sees it.
+    Resets and calls lengthen the waits too, so this is only ever a reason to look for starvation.
+    """
+
+    def __init__(self, first: Readings, patience: float) -> None:
+        self.slow = 0.0
+        """Counted seconds of waiting since the waits became long."""
+        self._most = patience / 3
+        self._last = self._onset = first.seconds, first.engine_seconds, first.steps
+        self._waits: collections.deque[float] = collections.deque(maxlen=_PAST_LOOKS)
+        self._paces: collections.deque[float] = collections.deque(maxlen=_PAST_LOOKS)
+
+    def update(self, now: Readings) -> None:
+        seconds, waited = now.seconds - self._last[0], now.engine_seconds - self._last[1]
+        if not (steps := now.steps - self._last[2]):
+            return
+        self._last = now.seconds, now.engine_seconds, now.steps
+        matters = len(self._waits) > 2 and waited >= _LEAST_SHARE * seconds
+        if matters and waited / steps >= SLOWER * _usual_of(self._waits):
+            self.slow += min(waited, self._most)
+            return
+        self.slow, self._onset = 0.0, self._last
+        self._waits.append(waited / steps)
+        self._paces.append(seconds / steps)
+
+    def slowdown(self, envs: range, num_envs: int) -> Slowdown:
+        after = (self._last[0] - self._onset[0]) / (self._last[2] - self._onset[2])
+        before = statistics.median(self._paces)
+        return Slowdown(np.array(envs), before * num_envs, after * num_envs, False)
+
+    def accept(self) -> None:
+        self.slow = 0.0
+        self._waits.clear()
+        self._paces.clear()
+
+
 class Pace:
+    """How long each worker's envs take for a step."""
+
     def __init__(self, first: Readings, patience: float) -> None:
         self.patience = patience
         self.tracks = [Track(worker) for worker in first.workers]
@@ -81,7 +134,7 @@ class Pace:
         resets, self._reset_seconds = (resetting - self._reset_seconds).tolist(), resetting
         fresh, total, latest, known = (
             np.add.reduceat(column, self._starts).tolist()
-            for column in (steps, self._steps, self._latest, np.sign(self._latest))
+            for column in (seconds, self._steps, self._latest, np.sign(self._latest))
         )
         for k, worker in enumerate(now.workers):
             track = self.tracks[k]
@@ -90,12 +143,13 @@ class Pace:
             before, track.worker = track.worker, worker
             moved = worker.progress is None or worker.progress != before.progress
             track.still = 0.0 if moved or worker is before else track.still + interval
-            stepping = worker.busy_seconds - before.busy_seconds - resets[k]
-            # A reset is counted as it ends, and so maybe at an earlier look than its command.
+            # Busy time is exact but comes as a command ends; timed steps come one by one.
+            track.finished += worker.busy_seconds - before.busy_seconds - resets[k]
+            stepping = max(track.finished - track.stepping, fresh[k])
             track.stepping += stepping
-            track.counted += max(-most, min(stepping, most))
+            track.counted += min(stepping, most)
             if fresh[k]:
-                self._judge(track, latest[k] / known[k], max(0.0, min(stepping, most)), total[k])
+                self._judge(track, latest[k] / known[k], min(stepping, most), total[k])
             track.slow_span = track.slow_span + interval if track.slow else 0.0
             if track.slow_span > self.patience and track.slow < _LEAST_SHARE * track.slow_span:
                 self.accept(k)
@@ -106,23 +160,31 @@ class Pace:
         if pace >= SLOWER * track.usual:
             track.slow += stepping
             return
-        track.slow = 0.0
+        track.slow, track.spell = 0.0, max(track.slow, _FADE * track.spell)
         track.past.append(pace)
         if len(track.past) > 1 and timed_steps >= _LEAST_STEPS:
-            # The upper quartile: slow spells that are common are part of what is usual.
-            track.usual = sorted(track.past)[3 * (len(track.past) - 1) // 4]
+            track.usual = _usual_of(track.past)
 
     def _remember(self, envs: np.ndarray) -> None:
         looks = self._looks[envs]
         # The second look replaces the first, which may hold a warm-up.
-        weight = 1 / looks.clip(1, _PAST_LOOKS)
-        self._log_usual[envs] += weight * (np.log(self._latest[envs]) - self._log_usual[envs])
+        change = np.log(self._latest[envs]) - self._log_usual[envs]
+        # After that a rise is damped: it may be the start of a slowdown.
+        np.minimum(change, _GREATEST_RISE, out=change, where=looks > 1)
+        self._log_usual[envs] += change / looks.clip(1, _PAST_LOOKS)
         self._looks[envs] = looks + 1
 
     def lasted(self, k: int) -> float:
         """For how long worker `k` has been slow, or overdue. 0 if it is neither."""
         track = self.tracks[k]
         return max(track.slow, track.still if self._is_overdue(track) else 0.0)
+
+    def is_due(self, k: int) -> bool:
+        """A worker that has slow spells will have several in a row by chance, and gets longer."""
+        track = self.tracks[k]
+        if track.still >= self.patience and self._is_overdue(track):
+            return True
+        return track.slow >= self.patience + 3 * min(track.spell, self.patience)
 
     def _is_overdue(self, track: Track) -> bool:
         if not track.still or track.worker.operation != "step":

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from time import monotonic, thread_time
 from typing import NamedTuple
 
-from vecenv.diagnosis import Case, explain, workers_to_overlap
-from vecenv.pace import Pace, Track
+from vecenv.diagnosis import Case, explain, find_cause, is_held_back, workers_to_overlap
+from vecenv.pace import SLOWER, Pace, Throughput, Track
 from vecenv.readings import Readings
 from vecenv.usage import Usage, read_usage
 from vecenv.workers.topology import read_topology
@@ -51,11 +51,14 @@ class Monitor:
         self._read = read
         first = read()
         self._pace = Pace(first, PATIENCE_SECONDS)
+        self._throughput = Throughput(first, PATIENCE_SECONDS)
         self._num_envs = len(first.timed_steps)
         self.origins = self._mark(self._pace.tracks)
         """By pid, where each worker stood when its envs were ready."""
         self._onsets: dict[int, Mark] = {}
         """The same for when it was first suspected."""
+        self._long_waits: dict[int, Mark] = {}
+        """The same for when the caller's waits became long."""
         self._quiet: dict[int, tuple[float, float]] = {}
         """By worker, since when and for how long it must be well before it is reported again."""
         self._witnesses: dict[int, Mark] | None = {}
@@ -68,9 +71,12 @@ class Monitor:
         if self._credit < 0:
             return
         began = thread_time()
-        self._pace.update(self._read())
+        readings = self._read()
+        self._pace.update(readings)
+        self._throughput.update(readings)
         self._note_replacements()
-        warning = self._find_stalls() or self._find_serialised_waits()
+        cases = self._find_stalls() or self._find_starvation()
+        warning = self._report(cases) if cases else self._find_serialised_waits()
         self._credit -= thread_time() - began
         if warning:  # Last, since a filter may turn it into an exception.
             warnings.warn(warning, stacklevel=_callers_level())
@@ -87,7 +93,7 @@ class Monitor:
         new = [t for t in tracks if t.worker.pid not in self.origins and t.worker.busy_seconds]
         self.origins.update(self._mark(new))
 
-    def _find_stalls(self) -> StallWarning | None:
+    def _find_stalls(self) -> dict[int, Case]:
         pace = self._pace
         lasted = {}
         for k, track in enumerate(pace.tracks):
@@ -101,15 +107,37 @@ class Monitor:
         # The cause is read from how the counters move, so a warning comes a look later at least.
         watched = [k for k in stalled if pace.tracks[k].worker.pid in self._onsets]
         self._onsets.update(self._mark(new))
-        due = any(pace.lasted(k) >= pace.patience for k in watched)
+        due = any(map(pace.is_due, watched))
         silent = [k for k in lasted if k not in stalled and lasted[k] >= pace.patience]
         # Those that are not quite due are included: one event should give one warning.
         suspects = (watched if due else []) + silent
         marks = self._mark([pace.tracks[k] for k in suspects])
         cases = {k: self._case(k, marks[pace.tracks[k].worker.pid]) for k in suspects}
-        cases = {k: case for k, case in cases.items() if k not in silent or case.used.stopped}
-        if not cases:
-            return None
+        return {k: case for k, case in cases.items() if k not in silent or case.used.stopped}
+
+    def _find_starvation(self) -> dict[int, Case]:
+        pace, throughput, onsets = self._pace, self._throughput, self._long_waits
+        if throughput.slow <= pace.patience / 3:  # That may be one long reset.
+            self._long_waits = {}
+        elif not onsets:
+            self._long_waits = self._mark(pace.tracks)
+        # Slow steps, if those are what it is, tell more, and get a while to be confirmed.
+        if not onsets or throughput.slow < pace.patience * (2 if self._onsets else 1):
+            return {}
+        cases, marks = {}, self._mark(pace.tracks)
+        for k, track in enumerate(pace.tracks):
+            now = marks[track.worker.pid]
+            earlier, used, elapsed = self._compare(track, onsets.get(track.worker.pid, now), now)
+            slowdown = throughput.slowdown(track.worker.env_ids, self._num_envs)
+            costly = elapsed and slowdown.after >= SLOWER * slowdown.before
+            if costly and is_held_back(earlier, used, elapsed) and not self._is_quiet(k):
+                cases[k] = Case(slowdown, "starved", used, elapsed)
+        throughput.accept()
+        return cases
+
+    def _report(self, cases: dict[int, Case]) -> StallWarning:
+        pace = self._pace
+        self._throughput.accept()
         for k in cases:
             pace.accept(k)
             _, quiet = self._quiet.get(k, (0.0, 5 * pace.patience))
@@ -132,12 +160,16 @@ class Monitor:
     def _case(self, k: int, now: Mark) -> Case:
         track, slowdown = self._pace.tracks[k], self._pace.slowdown(k)
         onset = self._onsets.get(track.worker.pid, now)
-        earlier = onset.usage.since(self.origins.get(track.worker.pid, onset).usage)
-        used, elapsed = now.usage.since(onset.usage), now.seconds - onset.seconds
+        earlier, used, elapsed = self._compare(track, onset, now)
         seconds = elapsed if slowdown.stuck else min(now.stepping - onset.stepping, elapsed)
         if track.worker.pid == os.getpid():  # Between steps, the CPU time was the caller's own.
             used = used.since(Usage(elapsed - seconds))
-        return Case(slowdown, earlier, used, seconds)
+        return Case(slowdown, find_cause(slowdown, earlier, used, seconds), used, seconds)
+
+    def _compare(self, track: Track, onset: Mark, now: Mark) -> tuple[Usage, Usage, float]:
+        """What a worker used before the onset and since, and how long ago that was."""
+        earlier = onset.usage.since(self.origins.get(track.worker.pid, onset).usage)
+        return earlier, now.usage.since(onset.usage), now.seconds - onset.seconds
 
     def _find_serialised_waits(self) -> StallWarning | None:
         """Decide once, from the first few seconds of ordinary steps."""

@@ -67,8 +67,8 @@ class _Check:
                 processes = _judge_processes(probe.do("survey"))
             repeated = self._alone(_SEED)
             seed = _judge_seed(first, repeated, reseeded, is_nethack)
-            alone = (first, self._alone(_OTHER_SEED))
-            sibling = self._beside_a_sibling(alone, _difference(first, repeated) is None)
+            alone = None if _difference(first, repeated) else (first, self._alone(_OTHER_SEED))
+            sibling = self._beside_a_sibling(alone)
         except Breakdown as breakdown:
             runs = Finding("fault", str(breakdown), breakdown.remedy)
         return Findings(runs, seed, sibling, self._judge_observations(), processes)
@@ -98,10 +98,10 @@ class _Check:
             probe.do("close", 0)
         return trace
 
-    def _beside_a_sibling(self, alone: tuple[Trace, Trace], reproducible: bool) -> Finding:
+    def _beside_a_sibling(self, alone: tuple[Trace, Trace] | None) -> Finding:
         try:
             with self._fresh_process() as probe:
-                for _ in alone:
+                for _ in range(2):
                     probe.do("construction")
                 one, other = self._play(probe, 0, _SEED), self._play(probe, 1, _OTHER_SEED)
                 turns = list(itertools.islice(zip(one, other, strict=True), 9 * self._steps // 10))
@@ -110,7 +110,7 @@ class _Check:
                 probe.do("close", 0)
         except Breakdown as breakdown:
             return Finding("fault", f"It runs alone, but not as two. {breakdown}", _OWN_PROCESS)
-        if not reproducible:
+        if alone is None:
             return Finding(
                 "unknown",
                 "Two ran in one process, but only a reproducible env can be compared with itself.",

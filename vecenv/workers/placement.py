@@ -66,9 +66,12 @@ def _narrowed(topology: Topology, affinity: Sequence[int]) -> Topology:
 def _share(cpus: list[Cpu], workers: int, level: int) -> list[list[Cpu]]:
     """Keep NUMA nodes (level 0), then cores (1), whole while there are enough of them."""
     groups = [list(group) for _, group in itertools.groupby(cpus, lambda cpu: cpu[level])]
+    cores = [len({cpu.core for cpu in group}) for group in groups]
+    # A mask may leave only a sliver of a node. A worker confined to that would hold up the rest.
+    if level == 0 and 2 * min(cores) < min(max(cores), sum(cores) // workers):
+        return _share(cpus, workers, 1)
     if workers <= len(groups):
         return [[cpu for g in part for cpu in groups[g]] for part in split(len(groups), workers)]
-    cores = [len({cpu.core for cpu in group}) for group in groups]
     counts = [1] * len(groups)
     for _ in range(workers - len(groups)):
         open_groups = [g for g, group in enumerate(groups) if counts[g] < len(group)]

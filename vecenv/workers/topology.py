@@ -52,7 +52,8 @@ def _quotas(root: Path) -> Iterator[float]:
         group = PurePosixPath(path.lstrip("/"))
         for level in (group, *group.parents):
             if controllers:
-                folder = mounts / "cpu" / level
+                # "cpu" is usually, but not always, there as a link to "cpu,cpuacct".
+                folder = mounts / ("cpu" if (mounts / "cpu").is_dir() else controllers) / level
                 limit = [_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
             else:
                 limit = _text(mounts / level / "cpu.max").split()
