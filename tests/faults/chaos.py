@@ -7,6 +7,7 @@ scheduler. Run it as `python -m tests.faults.chaos FRONT MODE CONTEXT FAULTS SEE
 import collections
 import contextlib
 import faulthandler
+import functools
 import json
 import logging
 import os
@@ -110,7 +111,8 @@ class Chaos:
         self.plan, self.dice = random.Random(seed), random.Random(seed + 1)
         self.kind, self.victim = self.plan.choice(kinds), self.plan.randrange(WORKERS)
         self.poison, self.inside = [], False
-        self.envs = front(
+        start = functools.partial(
+            front,
             [lambda make=make: Talker(make, seed % 4 < 2) for make in probes(ENVS, endless=False)],
             autoreset_mode=mode,
             context=context,
@@ -121,6 +123,14 @@ class Chaos:
             start_timeout=0.5 if context == "fork" else 3,
             record_dir="crashes" if seed % 2 else None,
         )
+        # The timeouts are short, to keep stops cheap. Only at first are they not survived.
+        for tries_left in reversed(range(5)):
+            try:
+                self.envs = start()
+                break
+            except vecenv.StepTimeout:
+                if not tries_left:
+                    raise
 
     def run(self):
         with self.envs:

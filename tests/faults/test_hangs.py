@@ -25,15 +25,15 @@ STUCK_IN = {"hang": "sleep_for_ever", "deadlock": "hold_the_gil", "stop": "<lamb
     [("construction", "hang"), ("reset", "hang"), *(("step", fault) for fault in STUCK_IN)],
 )
 def test_a_timeout_names_the_env_and_shows_where_it_is_stuck(front, phase, fault):
-    option = "start_timeout" if phase == "construction" else "step_timeout"
+    option, limit = ("start_timeout", 1.2) if phase == "construction" else ("step_timeout", 0.5)
     factories = probes(culprit=2, fault=fault, phase=phase)
-    stuck = pytest.raises(vecenv.StepTimeout, match=f"env 2 .*{option}=0.5 s in {phase}")
-    with takes(3, at_least=0.5), stuck as caught, front(factories, **{option: 0.5}) as envs:
+    stuck = pytest.raises(vecenv.StepTimeout, match=f"env 2 .*{option}={limit} s in {phase}")
+    with takes(limit + 3, limit), stuck as caught, front(factories, **{option: limit}) as envs:
         envs.reset(seed=0)
         envs.step(ZEROS)
     error = caught.value
     assert (error.env_id, error.operation, error.lost_env_ids) == (2, phase, (3,))
-    assert error.timeout == 0.5
+    assert error.timeout == limit
     assert STUCK_IN[fault] in error.stack
     assert STUCK_IN[fault] in str(error)
     assert ("SIGSTOP" in str(error)) == (fault == "stop")

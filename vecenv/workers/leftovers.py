@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import sys
 from collections.abc import Iterable
@@ -23,6 +24,23 @@ def vizdoom_files(process: psutil.Process) -> list[str]:
                 f"{system.SHM_DIR}/ViZDoom{kind}{instance}" for kind in ("SM", "MQCtr", "MQDoom")
             ]
     return []
+
+
+def stillborn_vizdoom_files(since: float) -> list[str]:
+    """The queues of engines that died while starting, after `since`, and took their owner along.
+
+    No process is left to tell their names, so they are known by having no user and no screen.
+    """
+    prefix, paths = f"{system.SHM_DIR}/ViZDoom", []
+    for path in glob.glob(f"{prefix}MQ*") if system.SHM_DIR else ():
+        instance = path.removeprefix(f"{prefix}MQCtr").removeprefix(f"{prefix}MQDoom")
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            # A process's starting time is only good to a second.
+            recent = status.st_uid == os.geteuid() and status.st_ctime > since - 1
+            if recent and not os.path.exists(f"{prefix}SM{instance}") and system.is_unused(path):
+                paths.append(path)
+    return paths
 
 
 def of_envs(envs: Iterable[Any]) -> list[str]:

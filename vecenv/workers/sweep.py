@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 import psutil
 
 from vecenv import system
-from vecenv.workers.leftovers import vizdoom_files
+from vecenv.workers.leftovers import stillborn_vizdoom_files, vizdoom_files
 
 MARKER_PREFIX = "vecenv_"
 GUARDIAN_MODULE = "vecenv.workers.guardian"
@@ -101,7 +101,7 @@ class Sweep:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.002)
-        remove([*self._files, *paths])
+        remove([*self._files, *paths, *stillborn_vizdoom_files(self._since)])
 
 
 def remove(paths: Iterable[str]) -> None:
