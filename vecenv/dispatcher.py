@@ -192,7 +192,9 @@ class Dispatcher(Supervisor):
 
     def _stream_step(self, actions: Any, envs: np.ndarray, together: bool) -> None:
         self.slots.require_owned(envs)
-        loose = self._buffers.actions.write(actions, envs, len(envs), True)
+        slots = self._buffers.actions
+        unchanged = envs is self.slots.everyone and slots.rewrite(actions)
+        loose = {} if unchanged else slots.write(actions, envs, len(envs), True)
         ticket = self.slots.new_ticket()
         if together and not loose:
             self._submit_plain(None, HOME, envs, ticket)
@@ -258,7 +260,7 @@ class Dispatcher(Supervisor):
             if not self._plain:
                 return self._await(self._awaited, timeout)
             self._plain, self._awaited = False, self._links  # A second wait would find no tokens.
-            if timeout is None or timeout > POLL_SECONDS:
+            if timeout is None:
                 # Usually each worker finishes a plain step with nothing to say.
                 for link in self._links:
                     take, words = link.take_done, link.words
@@ -271,7 +273,7 @@ class Dispatcher(Supervisor):
                     link.answered = served
                 else:
                     return True
-            return self._await(self._links, timeout and timeout - (monotonic() - start))
+            return self._await(self._links, timeout)
         finally:
             self._waited += monotonic() - start
 
@@ -339,7 +341,9 @@ class Dispatcher(Supervisor):
     def collect(self, envs: np.ndarray | None = None) -> Results:
         if self._failures:
             self._raise_failures(envs)
-        return self._reader.read(envs, self._bank, self._copy)
+        return self._reader.read(
+            None if envs is self.slots.everyone else envs, self._bank, self._copy
+        )
 
     def _raise_failures(self, envs: np.ndarray | None) -> None:
         failed = sorted(self._failures if envs is None else self._failures.keys() & envs.tolist())

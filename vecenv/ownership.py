@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from vecenv.errors import SlotOwnershipError
@@ -22,13 +24,15 @@ class Slots:
         self._arrived = np.full(num_envs, -1, WORD)
         self._when = np.zeros(num_envs)
         self._tickets = 0
+        self.everyone = np.arange(num_envs)
+        """All the ids. Given this very array, the engine can do without indexing."""
 
     def new_ticket(self) -> int:
         self._tickets += 1
         return self._tickets
 
     def claim(self, envs: np.ndarray, ticket: int) -> None:
-        self._awaited[envs] = ticket
+        self._awaited[... if envs is self.everyone else envs] = ticket
 
     def arrive(self, envs: np.ndarray | int, ticket: int, when: float) -> None:
         self._when[envs] = when
@@ -39,7 +43,7 @@ class Slots:
         self.arrive(self._awaited == ticket, ticket, when)
 
     def release(self, envs: np.ndarray) -> None:
-        self._awaited[envs] = _CALLER
+        self._awaited[... if envs is self.everyone else envs] = _CALLER
 
     def first_ready(self, count: int) -> np.ndarray:
         """Up to `count` ready envs, those that finished first."""
@@ -49,11 +53,12 @@ class Slots:
         return ready[self._when[ready].argsort(kind="stable")[:count]]
 
     def count_unready(self, envs: np.ndarray) -> int:
-        return int(np.count_nonzero(self._awaited[envs] != self._arrived[envs]))
+        rows: Any = ... if envs is self.everyone else envs
+        return (self._awaited[rows] != self._arrived[rows]).tobytes().count(1)
 
     def require_owned(self, envs: np.ndarray) -> None:
         tickets = self._awaited[envs]
-        if np.count_nonzero(tickets):
+        if any(tickets.tolist()):
             env = envs[tickets != _CALLER][0]
             raise SlotOwnershipError(
                 f"env {env} is still in flight: recv() has not returned it since it was last sent "
@@ -70,7 +75,7 @@ class Slots:
 
     def require_these_in_flight(self, envs: np.ndarray) -> None:
         tickets = self._awaited[envs]
-        if np.count_nonzero(tickets) < len(envs):
+        if not all(tickets.tolist()):
             raise SlotOwnershipError(
                 f"recv() needs env {envs[tickets == _CALLER][0]} next, and it is not in flight, so "
                 "it would wait for ever. Call async_reset() or send() first."

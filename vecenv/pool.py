@@ -94,9 +94,15 @@ class Pool(Front):
         raised, so does this: that env is then the caller's to reset, and the others stay queued.
         """
         turn = self._turn
-        envs = self._await(
-            self._rotation[turn : turn + self.batch_size] if self.ordered else None, timeout
-        )
+        wanted = None
+        if self.ordered:
+            whole = self.batch_size == self.num_envs
+            wanted = (
+                self._engine.slots.everyone
+                if whole
+                else self._rotation[turn : turn + self.batch_size]
+            )
+        envs = self._await(wanted, timeout)
         results = self._engine.collect(envs)
         info = vector_info(results)
         info["env_id"] = ids = envs.astype(ENV_ID)

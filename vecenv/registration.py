@@ -92,7 +92,10 @@ def make_vec(
             env_fn = kinds.SliceFactory(env_fn, kinds.MUJOCO)
         envs = AsyncVectorEnv([env_fn] * num_envs, **arguments)
 
-    recorded = {"num_envs": num_envs != 1 and num_envs, "vectorization_mode": mode.value}
+    recorded: dict[str, Any] = {
+        "num_envs": num_envs != 1 and num_envs,
+        "vectorization_mode": mode.value,
+    }
     recorded |= {"vector_kwargs": vector_kwargs, "wrappers": wrappers}
     envs.spec = copy.deepcopy(spec)
     envs.spec.kwargs = env_kwargs | {name: value for name, value in recorded.items() if value}

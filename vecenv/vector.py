@@ -107,8 +107,8 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
                 self._live = self._latest if self._direct else deepcopy(self._latest)
         return self._live
 
-    @property
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override, misc]
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         return self.get_attr("np_random")
 
     @property

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,12 +11,22 @@ from tests.support.pages import PAGES, python_blocks
 RUNNABLE = [page for page in PAGES if python_blocks(page) and page.name != "ray.md"]
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
-def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(python_blocks(page)))
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+def assert_runs(blocks):
+    Path("page.py").write_text("\n".join(blocks))
+    done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
+def test_a_pages_code_runs_from_top_to_bottom(page):
+    assert_runs(python_blocks(page))
+
+
+def test_the_nethack_code_runs():
+    pytest.importorskip("nle")
+    blocks = [block for page in PAGES for block in python_blocks(page, "nle")]
+    assert blocks
+    assert_runs(blocks)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

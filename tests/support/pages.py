@@ -7,5 +7,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def python_blocks(page, needs=""):
+    """A block that needs NetHack, which only one test environment has, opens with "python nle"."""
+    opening = f"python {needs}".strip()
+    return re.findall(rf"^```{opening}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)

@@ -95,7 +95,8 @@ class ActionSlots:
         rows, first = slice(envs.start, envs.stop), envs.start
         if self._plain_shape is None:
             return lambda: self.read(rows, first, len(envs), {})
-        tags, ways = self._tags[0].data, {}
+        tags = self._tags[0].data
+        ways: dict[int, Callable[[], Any]] = {}
         for tag, view in enumerate(self._views[0]):
             ways[tag], ways[tag | _AS_PYTHON] = view[rows].copy, view[rows].tolist
         return lambda: ways[tags[first]]()

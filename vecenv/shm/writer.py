@@ -41,7 +41,8 @@ class ResultWriter:
         self.tree = buffers.tree
         self._seal = seal
         only = self.tree.arrays[0] if self.tree.is_leaf and self.tree.arrays else None
-        self.plain_shape, self.plain_dtype = (only.shape, only.dtype) if only else (None, None)
+        self.plain_shape = only.shape if only else None
+        self.plain_dtype = only.dtype if only else None
         """An array of this shape and dtype is a whole observation, and needs no more checks."""
         # For a flat Dict of arrays, likewise.
         flat = not self.tree.opaque and all(len(leaf.path) == 1 for leaf in self.tree.leaves)

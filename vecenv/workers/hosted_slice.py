@@ -136,7 +136,7 @@ class HostedSlice(Host):
     def _action_tree(self) -> SpaceTree:
         return SpaceTree(self.envs[self._first].single_action_space)
 
-    def _batched(self, actions: Sequence[Any]) -> Any:
+    def _batched(self, actions: Any) -> Any:
         tree = self._action_tree
         if tree.is_leaf and type(actions) is np.ndarray:
             return actions

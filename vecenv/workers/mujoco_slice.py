@@ -87,7 +87,7 @@ class MujocoSlice(EnvSlice):
         if not task.exact:
             self._task = None
 
-    def step(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
+    def step(self, ids: Sequence[int], actions: Any) -> None:
         if not self._examined:
             self._examine()
         if not (
