@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import math
+import functools
 import multiprocessing.util
 import os
 import weakref
@@ -19,26 +19,22 @@ from gymnasium.vector import AutoresetMode
 from vecenv.description import ObservationMode, check_observation_mode
 from vecenv.engine import ResetArguments, WorkerInfo
 from vecenv.errors import VecEnvError, WorkerLost
+from vecenv.observer import Observer
 from vecenv.options import Options
-from vecenv.pickling import Kept, Sealed, dumps, seal_or_keep, unseal
-from vecenv.readings import Readings, read_worker
+from vecenv.pickling import unseal
 from vecenv.shm import channel as ch
-from vecenv.shm.actions import Loose
 from vecenv.shm.board import Board
-from vecenv.shm.buffers import HOME, Buffers
+from vecenv.shm.buffers import HOME
 from vecenv.shm.channel import PLAIN, PLAIN_BANK, REPLIED, SEEN, SENT, SERVED
 from vecenv.shm.results import Results
 from vecenv.shm.widths import ENV_ID, check_fits
-from vecenv.stalls import Monitor
-from vecenv.stats import Stats, summarise
+from vecenv.stats import Stats
 from vecenv.supervisor import POLL_SECONDS, Supervisor
 from vecenv.workers.failures import Failure, as_exception
-from vecenv.workers.kinds import kind_of
-from vecenv.workers.link import Command, Link
-from vecenv.workers.messages import Call, Reply, Reset, Step
+from vecenv.workers.link import Link
+from vecenv.workers.orders import Orders, Posts
 
 _ALL = slice(None)
-_REVIEW_SECONDS = 0.25
 _open: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
@@ -65,12 +61,10 @@ class Dispatcher(Supervisor):
         self._together = 0
         """The ticket of a streamed step that went out as a plain one."""
         self._closed = False
-        self._waited, self._next_review = 0.0, math.inf
-        self._reviewed = 0.0, 0
-        self._steps = 0
-        self._kind = kind_of(env_fns)
+        self._orders = Orders(self._links, self._crew.local)
+        self._pid = functools.partial(_pid, self._crew)
+        self._observer = Observer(self._links, self._pid, self._waiter, self._crew.local)
         self._awaited: Sequence[Link] = self._links
-        self._bounds = np.array([link.envs.start for link in self._links] + [self.num_envs])
         # At exit this runs before multiprocessing joins its children, which atexit cannot promise.
         # It does nothing in a forked child.
         self._finalizer = multiprocessing.util.Finalize(self, self._crew.close, exitpriority=20)
@@ -81,25 +75,8 @@ class Dispatcher(Supervisor):
             raise
         self._tickets = self._buffers.tickets.view(self._buffers.dense.memory)
         self._board = Board(self._buffers.board.view(self._buffers.dense.memory))
-        self._ready_at = monotonic()
-        this: Any = weakref.proxy(self)
-        self._monitor = Monitor(lambda: this.readings())
-        self._next_review = self._ready_at
+        self._observer.start(self._buffers.timings.view(self._buffers.dense.memory))
         _open.add(self)
-
-    def _build_command(self, link: Link, all_spaces: bool = False) -> Command:
-        command = super()._build_command(link, all_spaces)
-        return command._replace(message=command.message._replace(kind=self._kind))
-
-    def _plan_buffers(self, mode: AutoresetMode, lend: bool) -> Buffers:
-        return Buffers(
-            super()._plan_buffers(mode, lend).plan._replace(num_workers=len(self._links))
-        )
-
-    def _absorb_reply(self, link: Link, command: Command, reply: Reply) -> None:
-        if reply.kind:
-            self._reports[link.index] = self._reports[link.index]._replace(kind=reply.kind)
-        super()._absorb_reply(link, command, reply)
 
     @property
     def workers(self) -> list[WorkerInfo]:
@@ -121,28 +98,14 @@ class Dispatcher(Supervisor):
 
     def reset(self, arguments: ResetArguments, stream: bool = False) -> None:
         self._make_room()
-        seal = self._sealer("The options")
-        shares = self._by_link(
-            {
-                env: (seed, None if options is None else seal(options))
-                for env, (seed, options) in arguments.items()
-            }
-        )
+        ticket = self.slots.new_ticket() if stream else 0
+        bank = self._reader.free_bank()
+        posts = self._orders.reset(arguments, bank, ticket)
         if self._options.restarts:
             self._seeds.update({env: s for env, (s, _) in arguments.items() if s is not None})
         if stream:
-            ticket = self.slots.new_ticket()
-            posts = [
-                (link, Command(ch.RESET, HOME, ticket, np.array(list(share)), Reset(share)))
-                for link, share in shares
-                if share
-            ]
-            self._submit(posts, None, HOME, np.array(list(arguments), np.intp), ticket)
+            self._submit(posts, None, bank, np.array(list(arguments), np.intp), ticket)
         else:
-            bank = self._reader.free_bank()
-            posts = [
-                (link, Command(ch.RESET, bank, message=Reset(share))) for link, share in shares
-            ]
             self._submit(posts, "reset", bank)
 
     def step(self, actions: Any, envs: np.ndarray | None = None, together: bool = False) -> None:
@@ -152,17 +115,15 @@ class Dispatcher(Supervisor):
             self._refuse_broken(envs)
         if envs is not None:
             self._stream_step(actions, envs, together)
-            self._steps += len(envs)
+            self._observer.steps += len(envs)
             return
-        self._steps += self.num_envs
+        self._observer.steps += self.num_envs
         slots, reader = self._buffers.actions, self._reader
         bank = reader.free_bank() if reader.lends else HOME
         if not slots.rewrite(actions) and (
             loose := slots.write(actions, _ALL, self.num_envs, False)
         ):
-            messages = self._loose_actions(loose, range(self.num_envs))
-            posts = [(link, Command(ch.STEP, bank, message=m)) for link, m in messages.items()]
-            self._submit(posts, "step", bank)
+            self._submit(self._orders.loose_step(loose, bank), "step", bank)
             return
         try:
             self.pending, self._bank, self._plain = "step", bank, True
@@ -199,26 +160,8 @@ class Dispatcher(Supervisor):
         if together and not loose:
             self._submit_plain(None, HOME, envs, ticket)
             return
-        messages = self._loose_actions(loose, envs.tolist()) if loose else {}
         self._tickets[envs] = ticket
-        ascending = envs.copy()
-        ascending.sort()
-        cuts = ascending.searchsorted(self._bounds).tolist()
-        posts = [
-            (link, Command(ch.STEP, HOME, ticket, ascending[start:stop], messages.get(link)))
-            for link, start, stop in zip(self._links, cuts, cuts[1:], strict=False)
-            if start < stop
-        ]
-        self._submit(posts, None, HOME, envs, ticket)
-
-    def _loose_actions(self, loose: Loose, envs: Sequence[int]) -> dict[Link, Step]:
-        seal = seal_or_keep if self._crew.local else self._sealer("The actions")
-        return {
-            link: Step(
-                None, {k: {e: seal(b[row]) for e, row in rows.items()} for k, b in loose.items()}
-            )
-            for link, rows in self._by_link({env: row for row, env in enumerate(envs)})
-        }
+        self._submit(self._orders.stream_step(loose, envs, ticket), None, HOME, envs, ticket)
 
     def _refuse_broken(self, envs: np.ndarray | None) -> None:
         broken = self._broken if envs is None else self._broken.intersection(envs.tolist())
@@ -232,7 +175,7 @@ class Dispatcher(Supervisor):
 
     def _submit(
         self,
-        posts: list[tuple[Link, Command]],
+        posts: Posts,
         pending: str | None,
         bank: int,
         envs: np.ndarray | None = None,
@@ -254,8 +197,8 @@ class Dispatcher(Supervisor):
         if self._fatal:
             raise self._fatal()
         start = monotonic()
-        if start > self._next_review:
-            self._review()
+        if start > self._observer.next_review:
+            self._observer.review()
         try:
             if not self._plain:
                 return self._await(self._awaited, timeout)
@@ -275,7 +218,7 @@ class Dispatcher(Supervisor):
                     return True
             return self._await(self._links, timeout)
         finally:
-            self._waited += monotonic() - start
+            self._observer.waited += monotonic() - start
 
     def advance(self, missing: int, timeout: float | None) -> None:
         if self._together:
@@ -298,7 +241,7 @@ class Dispatcher(Supervisor):
                 # A yield to a worker with a queue of work would cost a whole time slice.
                 take_wake(True, seconds)
             self._board.ask(0)
-            self._waited += monotonic() - start
+            self._observer.waited += monotonic() - start
         for link in links:
             while link.take_done(False):
                 link.take(self._absorb)
@@ -308,35 +251,13 @@ class Dispatcher(Supervisor):
 
     def _supervise(self) -> None:
         super()._supervise()
-        if monotonic() > self._next_review:
-            self._review()
-
-    def _review(self) -> None:
-        self._next_review = monotonic() + _REVIEW_SECONDS
-        busy = max(link.words[ch.BUSY_NS] for link in self._links) / 1e9
-        served = self._links[0].words[SERVED]
-        if served > self._reviewed[1]:
-            self._waiter.expect(max(0, busy - self._reviewed[0]) / (served - self._reviewed[1]))
-        self._reviewed = busy, served
-        self._monitor.look()
+        if monotonic() > self._observer.next_review:
+            self._observer.review()
 
     def stats(self) -> Stats:
-        return summarise(self.readings(), self._monitor.origins)
-
-    def readings(self) -> Readings:
         if self._closed:
             raise ClosedEnvironmentError("These envs were closed.")
-        workers = [read_worker(link, self._pid(link)) for link in self._links]
-        waited = sum(w.busy_seconds for w in workers) if self._crew.local else self._waited
-        timings = self._buffers.timings.view(self._buffers.dense.memory).T.copy()
-        step_seconds, timed_steps, reset_seconds, resets = timings
-        elapsed = monotonic() - self._ready_at
-        return Readings(
-            elapsed, waited, step_seconds, timed_steps, reset_seconds, resets, workers, self._steps
-        )
-
-    def _pid(self, link: Link) -> int:
-        return getattr(self._crew.process(link), "pid", os.getpid())
+        return self._observer.stats()
 
     def collect(self, envs: np.ndarray | None = None) -> Results:
         if self._failures:
@@ -364,10 +285,8 @@ class Dispatcher(Supervisor):
 
     def call(self, calls: Mapping[int, tuple[Callable, tuple]], setting: str | None = None) -> None:
         self._make_room()
-        seal = self._sealer("The arguments")
+        posts = self._orders.call(calls, setting)
         self._called = list(calls)
-        shares = self._by_link({env: seal(call) for env, call in calls.items()})
-        posts = [(link, Command(ch.CALL, message=Call(s, setting))) for link, s in shares if s]
         self._submit(posts, "call", self._bank)
         self._awaited = [link for link, _ in posts]
 
@@ -389,39 +308,21 @@ class Dispatcher(Supervisor):
         if full := [link for link in self._links if link.busy and not link.has_room()]:
             self._await(full, None)
 
-    def _by_link(self, by_env: dict[int, Any]) -> list[tuple[Link, dict[int, Any]]]:
-        shares: list[dict[int, Any]] = [{} for _ in self._links]
-        owners = self._bounds.searchsorted(list(by_env), "right").tolist()
-        for owner, (env, value) in zip(owners, by_env.items(), strict=True):
-            shares[owner - 1][env] = value
-        return list(zip(self._links, shares, strict=True))
-
-    def _sealer(self, what: str) -> Callable[[Any], Sealed]:
-        """Pickles each object once, and before anything is sent."""
-        sealed: dict[int, tuple[Sealed, Any]] = {}
-
-        def seal(value: Any) -> Sealed:
-            if id(value) not in sealed:
-                try:
-                    sealed[id(value)] = Kept(value) if self._crew.local else dumps(value), value
-                except Exception as error:
-                    raise TypeError(
-                        f"{what} cannot be pickled: {error}. Nothing was sent."
-                    ) from error
-            return sealed[id(value)][0]
-
-        return seal
-
     def close(self, timeout: float | None = None) -> None:
         self._fatal = lambda: ClosedEnvironmentError("These envs were closed.")
         self._closed = True
         _open.discard(self)
+        self._observer.close()
         if self._finalizer.still_active():
             self._crew.close(timeout)
             self._finalizer.cancel()
         # The mappings go with the last view of them.
         for name in ("_reader", "_buffers", "_tickets", "_board"):
             vars(self).pop(name, None)
+
+
+def _pid(crew: Any, link: Link) -> int:
+    return getattr(crew.process(link), "pid", os.getpid())
 
 
 def _before_fork() -> None:

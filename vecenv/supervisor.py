@@ -23,6 +23,7 @@ from vecenv.shm.segment import free_bytes, no_room
 from vecenv.shm.waiting import Waiter
 from vecenv.workers.crew import Crew
 from vecenv.workers.failures import Failure, as_exception
+from vecenv.workers.kinds import kind_of
 from vecenv.workers.link import Command, Link
 from vecenv.workers.local import LocalCrew
 from vecenv.workers.messages import Attach, Build, Recipe, Reply, Report, Reset, Step
@@ -46,7 +47,7 @@ class Supervisor:
     def __init__(self, env_fns: Sequence[Callable], options: Options) -> None:
         self.num_envs = len(env_fns)
         self.slots = Slots(self.num_envs)
-        self._options = options
+        self._options, self._kind = options, kind_of(env_fns)
         self._crew: Any = LocalCrew(env_fns) if options.num_workers == 0 else Crew(env_fns, options)
         self._links: list[Link] = self._crew.links
         self._waiter = Waiter(self._crew.spin)
@@ -83,7 +84,9 @@ class Supervisor:
 
     def _plan_buffers(self, mode: AutoresetMode, lend: bool) -> Buffers:
         spaces = self.description.single_observation_space, self.description.single_action_space
-        buffers = Buffers(Plan(self.num_envs, *spaces, mode, self._options.restarts > 0))
+        buffers = Buffers(
+            Plan(self.num_envs, len(self._links), *spaces, mode, self._options.restarts > 0)
+        )
         free = float("inf") if self._crew.local else free_bytes()
         if buffers.layout.size > free:
             raise no_room(buffers.layout.size)
@@ -107,6 +110,7 @@ class Supervisor:
             share(self._settings),
             None if options.record_dir is None else str(options.record_dir),
             crew.log_dir,
+            self._kind,
         )
         return Command(ch.BUILD, message=job)
 
@@ -157,6 +161,8 @@ class Supervisor:
         if reply.report is not None:
             self._reports[link.index] = report = unseal(reply.report)
             self._crew.names.update(report.names)
+        if reply.kind:
+            self._reports[link.index] = self._reports[link.index]._replace(kind=reply.kind)
         for restart, failure in reply.recovered:
             if restart > link.restarts:
                 link.restarts = restart

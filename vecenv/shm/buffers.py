@@ -21,13 +21,13 @@ HOME = 0
 
 class Plan(NamedTuple):
     num_envs: int
+    num_workers: int
     observation_space: spaces.Space
     action_space: spaces.Space
     autoreset_mode: AutoresetMode
     keep_backup: bool
     """Whether to keep each env's last good observation, for restarts."""
     spare_banks: int = 0
-    num_workers: int = 1
 
 
 class Buffers:

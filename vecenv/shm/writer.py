@@ -15,7 +15,8 @@ from vecenv.errors import InvalidResult
 from vecenv.pickling import Sealed, unseal
 from vecenv.shm.buffers import HOME, Buffers
 from vecenv.shm.checks import conformed, picked
-from vecenv.shm.records import InfoWriter, Schema
+from vecenv.shm.info_writer import InfoWriter
+from vecenv.shm.records import Schema
 
 _ARRAYS = {ndarray}
 _form = attrgetter("shape", "dtype")

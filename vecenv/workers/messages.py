@@ -11,7 +11,6 @@ from vecenv.pickling import Sealed
 from vecenv.shm.buffers import Plan
 from vecenv.shm.writer import LooseResults
 from vecenv.workers.failures import Failure
-from vecenv.workers.kinds import PLAIN
 from vecenv.workers.registry import Registrations
 
 
@@ -36,7 +35,7 @@ class Build(NamedTuple):
     """The `set_attr` calls that each env has had, by name."""
     record_dir: str | None
     log_dir: str | None
-    kind: str = PLAIN
+    kind: str
 
 
 class Attach(NamedTuple):

@@ -1,0 +1,66 @@
+"""Keeps the caller's idle OpenMP threads, such as torch's, off the cores that workers need."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from time import monotonic, process_time, thread_time
+from typing import Any
+
+import threadpoolctl
+
+_BUSY_SHARE = 0.02  # Of one core, used by the caller's other threads.
+_LONG_STEP = 5e-4  # Shorter steps lose less than small networks gain from the spinning.
+_SECONDS_BETWEEN_SEARCHES = 10.0  # Listing the loaded libraries takes milliseconds.
+
+
+class OpenMPTruce:
+    """After each parallel region, GNU OpenMP's threads spin for milliseconds in wait for the next.
+
+    That is just when workers step, and it halves their speed. The runtime hardly spins if it counts
+    more threads than CPUs, but it doesn't know of the workers. A few of its threads, parked until
+    `end`, stand in for them.
+
+    `OMP_WAIT_POLICY` is read only when the runtime loads, which is usually before vecenv.
+    `omp_pause_resource_all` would end and restart every thread in each step, and hangs after fork.
+    """
+
+    def __init__(self, workers: int) -> None:
+        chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
+        self._workers = 0 if chosen else workers
+        self._parked: list[threading.Thread] = []
+        self._over = threading.Event()
+        self._since, self._used = monotonic(), process_time() - thread_time()
+        self._next_search = 0.0
+        weakref.finalize(self, self._over.set)
+
+    def review(self, step_seconds: float) -> None:
+        """Call this now and then from the thread that steps, with a worker's time for a step."""
+        now, used = monotonic(), process_time() - thread_time()
+        busy = used - self._used > _BUSY_SHARE * (now - self._since)
+        self._since, self._used = now, used
+        wanted = busy and self._workers and step_seconds > _LONG_STEP
+        if not wanted or self._parked or now < self._next_search:
+            return
+        self._next_search = now + _SECONDS_BETWEEN_SEARCHES
+        for found in threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers:
+            spare = found.dynlib.omp_get_num_procs() - found.num_threads
+            # The stepping thread sleeps while it waits, which frees one more CPU.
+            if found.num_threads > 1 and self._workers > spare + 1:
+                arguments = found.dynlib, max(spare, 0) + 2, self._over
+                thread = threading.Thread(target=_park, name="vecenv", args=arguments, daemon=True)
+                thread.start()
+                self._parked.append(thread)
+
+    def end(self) -> None:
+        self._over.set()
+        for thread in self._parked:
+            thread.join()
+
+
+def _park(runtime: Any, threads: int, over: threading.Event) -> None:
+    """A team lasts as long as the thread that started it. `getpid` is work that does nothing."""
+    runtime.GOMP_parallel(ctypes.CDLL(None).getpid, None, threads, 0)
+    over.wait()
