@@ -11,6 +11,7 @@ import io
 import json
 import runpy
 import statistics
+import sys
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -23,13 +24,13 @@ from vecenv.envs import AtariEnv
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TASKS = {
-    "cartpole": ("ppo.py", "--env CartPole-v1 --num-envs 8 --steps 100000"),
+    "cartpole": ("ppo.py", "--env CartPole-v1 --num-envs 8", 100_000),
     "halfcheetah": (
         "ppo.py",
-        "--env HalfCheetah-v5 --num-envs 16 --steps 100000 --normalize --rollout 128 "
-        "--learning-rate 6e-4",
+        "--env HalfCheetah-v5 --num-envs 16 --normalize --rollout 128 --learning-rate 6e-4",
+        100_000,
     ),
-    "atari": ("ppo_pixels.py", "--game breakout --num-envs 8 --steps 20000"),
+    "atari": ("ppo_pixels.py", "--game breakout --num-envs 8", 20_000),
 }
 
 
@@ -50,7 +51,7 @@ def builders(args):
 
 
 @contextlib.contextmanager
-def training(train, build, args, log):
+def training(name, train, build, args, log):
     """Its round ignores the time it is given: the work is fixed. The first is a short warm-up."""
     rollout = args.num_envs * args.rollout
     lengths = iter([rollout])
@@ -63,6 +64,7 @@ def training(train, build, args, log):
             episodes = train(envs, argparse.Namespace(**{**vars(args), "steps": steps}))
         end = perf_counter()
         log.append({"build": built - start, "all": end - start, "episodes": episodes})
+        print(f"{name}: {steps:,} steps in {end - start:.2f} s", file=sys.stderr, flush=True)
         return steps / (end - start)
 
     yield run
@@ -76,8 +78,8 @@ def main():
     parser.add_argument("--no-async", action="store_true", help="leave Gymnasium's Async out")
     options = parser.parse_args()
 
-    script, line = TASKS[options.task]
-    line += "" if options.steps is None else f" --steps {options.steps}"
+    script, line, steps = TASKS[options.task]
+    line += f" --steps {options.steps or steps}"
     example = runpy.run_path(str(EXAMPLES / script))
     args = example["parse_arguments"](line.split())
     builds = builders(args)
@@ -85,7 +87,7 @@ def main():
         del builds["Gymnasium Async"]
     logs = {name: [] for name in builds}
     lineup = {
-        name: partial(training, example["train"], build, args, logs[name])
+        name: partial(training, name, example["train"], build, args, logs[name])
         for name, build in builds.items()
     }
     results = summarise(measure(lineup, options.rounds, 1.0))

@@ -1,7 +1,7 @@
 """PPO with a convolutional network, on a ViZDoom scenario or an Atari game.
 
 python examples/ppo_pixels.py
-python examples/ppo_pixels.py --game pong --steps 5000000 --rollout 128 --learning-rate 2.5e-4
+python examples/ppo_pixels.py --game pong --steps 5000000 --gamma 0.99 --entropy 0.01
 """
 
 import argparse
@@ -27,15 +27,15 @@ def parse_arguments(argv=None):
     option("--game", default="VizdoomBasic-v1", help="a ViZDoom id, or an Atari ROM such as pong")
     option("--num-envs", type=int, default=8, help="envs stepped together")
     option("--seed", type=int, default=0, help="for the envs, the weights and the actions")
-    option("--steps", type=int, default=60_000, help="env steps in all")
+    option("--steps", type=int, default=40_000, help="env steps in all")
     option("--rollout", type=int, default=32, help="steps of each env between updates")
     option("--epochs", type=int, default=3, help="passes over each rollout")
     option("--minibatch", type=int, default=64, help="steps in a gradient step")
     option("--learning-rate", type=float, default=5e-4, help="at the start; it falls to 0")
-    option("--gamma", type=float, default=0.99, help="the discount")
+    option("--gamma", type=float, default=0.95, help="the discount")
     option("--lam", type=float, default=0.95, help="the lambda of the advantage estimate")
     option("--clip", type=float, default=0.2, help="how far an update may move a probability")
-    option("--entropy", type=float, default=0.01, help="the bonus for exploring")
+    option("--entropy", type=float, default=0.05, help="the bonus for exploring")
     option("--device", default="cpu", help="for the network, such as cuda")
     option("--curve", default="curve-pixels.png", help="where to save the learning curve")
     args = parser.parse_args(argv)
@@ -50,19 +50,20 @@ def make_env(game):
     """Runs in a worker. Frames are made small there, so that less has to be copied."""
     if not game.startswith("Vizdoom"):
         return AtariEnv(game)
+    import cv2
     import vizdoom
+
+    def shrink(observation):
+        screen = cv2.resize(observation["screen"], (64, 48), interpolation=cv2.INTER_AREA)
+        return screen.transpose(2, 0, 1)
 
     env = gym.make(
         f"vizdoom.gymnasium_wrapper:{game}",
-        frame_skip=4,
-        screen_format=vizdoom.ScreenFormat.GRAY8,
+        frame_skip=10,
         screen_resolution=vizdoom.ScreenResolution.RES_160X120,
     )
-    return gym.wrappers.TransformObservation(
-        env,
-        lambda observation: observation["screen"][None, ::2, ::2, 0],
-        gym.spaces.Box(0, 255, (1, 60, 80), np.uint8),
-    )
+    space = gym.spaces.Box(0, 255, (3, 48, 64), np.uint8)
+    return gym.wrappers.TransformObservation(env, shrink, space)
 
 
 def scale(rewards, game):
@@ -87,7 +88,8 @@ class Agent(nn.Module):
                 nn.init.zeros_(layer.bias)
 
     def forward(self, frames):
-        hidden = self.hidden(self.eyes(frames / 255))
+        # Each observation gets mean 0 and variance 1, which brings out detail in a dark game.
+        hidden = self.hidden(self.eyes(nn.functional.layer_norm(frames.float(), frames.shape[1:])))
         return Categorical(logits=self.actor(hidden), validate_args=False), self.critic(hidden)[
             :, 0
         ]

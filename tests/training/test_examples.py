@@ -24,7 +24,7 @@ def best_mean(episodes, window):
 
 
 def test_ppo_learns_cartpole():
-    episodes = ppo.main(["--steps", "60000"])
+    episodes = ppo.main([])
     assert np.mean([total for _, total in episodes[:20]]) < 50
     assert best_mean(episodes, 20) >= 475
     assert_has_a_curve("curve-ppo.png")

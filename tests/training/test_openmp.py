@@ -1,0 +1,54 @@
+"""The caller's OpenMP threads stop spinning while workers need the cores."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import threading, time
+import gymnasium, torch, vecenv
+
+def parked():
+    return sum(thread.name == "vecenv" for thread in threading.enumerate())
+
+def spin_seconds():
+    "The CPU time that other threads use in 20 pauses, each just after a parallel region."
+    total = 0.0
+    for _ in range(20):
+        numbers.add_(1)
+        before = time.process_time() - time.thread_time()
+        time.sleep(0.02)
+        total += time.process_time() - time.thread_time() - before
+    return total
+
+torch.set_num_threads(2)
+numbers = torch.zeros(1 << 18)
+spinning = spin_seconds()
+slow = lambda env: gymnasium.wrappers.TransformReward(env, lambda r: time.sleep(0.002) or r)
+with vecenv.make_vec("CartPole-v1", 2, wrappers=[slow], num_workers=2) as envs:
+    envs.reset()
+    deadline = time.monotonic() + 30
+    while not parked() and time.monotonic() < deadline:
+        numbers.add_(1)
+        envs.step([0, 0])
+    time.sleep(0.2)
+    assert parked() == 1
+    assert spin_seconds() < spinning / 3
+assert parked() == 0 and torch.get_num_threads() == 2
+"""
+
+
+def test_torchs_idle_threads_sleep_while_envs_are_open():
+    pytest.importorskip("torch")
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    if len(cpus) < 2:
+        pytest.skip("On one CPU, OpenMP doesn't spin.")
+    code = f"import os; os.sched_setaffinity(0, {cpus})\n{SCRIPT}"
+    unset = ("OMP_", "GOMP_", "MKL_")
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(unset)}
+    run = subprocess.run(
+        [sys.executable, "-c", code], env=variables, capture_output=True, text=True
+    )
+    assert (run.returncode, run.stderr) == (0, "")
