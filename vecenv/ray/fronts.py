@@ -1,0 +1,55 @@
+"""The local fronts, with the cluster's engine behind them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gymnasium import Env
+
+from vecenv import pool, vector
+from vecenv.ray.engine import ClusterEngine
+from vecenv.ray.link import NodeInfo
+from vecenv.ray.request import RESERVE_SECONDS, Request
+
+
+class _OnRay:
+    _engine: Any
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Env]],
+        *arguments: Any,
+        num_nodes: int | None = None,
+        cpus_per_node: int | None = None,
+        gpus_per_node: int = 0,
+        reserve_timeout: float = RESERVE_SECONDS,
+        **keywords: Any,
+    ) -> None:
+        self._request = Request(num_nodes, cpus_per_node, gpus_per_node, reserve_timeout)
+        super().__init__(env_fns, *arguments, **keywords)  # type: ignore[call-arg]
+
+    def _open_engine(self, *arguments: Any, **keywords: Any) -> ClusterEngine:
+        batch_size = getattr(self, "batch_size", None)
+        return ClusterEngine(self._request, batch_size, *arguments, **keywords)
+
+    @property
+    def nodes(self) -> list[NodeInfo]:
+        """Each node's `node_id`, `address`, `env_ids`, and its `actor` with that one's `pid`."""
+        return self._engine.nodes
+
+
+class AsyncVectorEnv(_OnRay, vector.AsyncVectorEnv):
+    """`vecenv.AsyncVectorEnv`, with its envs shared out over the cluster that `ray.init` joined.
+
+    It also takes `num_nodes`, `cpus_per_node` and `gpus_per_node`, and waits `reserve_timeout`
+    seconds for the cluster to supply them. `num_workers` counts the workers of all nodes.
+    """
+
+
+class Pool(_OnRay, pool.Pool):
+    """`vecenv.Pool`, with the further keywords of `vecenv.ray.AsyncVectorEnv`.
+
+    A node sends its results once it has a batch of them or has nothing else to do, and otherwise
+    after 20 ms. That is the longest that a slow env holds back those of other workers.
+    """
