@@ -16,7 +16,7 @@ import psutil
 import vecenv
 from vecenv import system
 from vecenv.cli.bench import measure, summarise
-from vecenv.cli.contenders import random_actions, stepping
+from vecenv.cli.contenders import limit, random_actions, stepping
 
 cartpole = functools.partial(gym.make, "CartPole-v1")
 cheetah = functools.partial(gym.make, "HalfCheetah-v5")
@@ -61,6 +61,8 @@ def growth():
         lambda count=count: stepping(vecenv.AsyncVectorEnv([cartpole] * count)) for count in memory
     )
     print(f"10 times the envs: {10 * ratio(small, large, 11):.1f} times the time a step,", end=" ")
+    bare = ratio(lambda: limit(cartpole, 512), lambda: limit(cartpole, 5120), 11)
+    print(f"(bare loops: {10 * bare:.1f}),", end=" ")
     print(f"{memory[512]:.0f} -> {memory[5120]:.0f} MiB")
 
 

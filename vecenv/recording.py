@@ -14,7 +14,7 @@ import struct
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,22 @@ class Recorder:
             end = _SIZES.size
         self._end = end
         _SIZES.pack_into(self._buffer, 0, end, self._spilled)
+
+
+def note_actions(recorders: Iterable[Recorder], actions: np.ndarray) -> None:
+    """`note_action` for a numeric batch, at a third of the cost."""
+    first = actions[0]
+    form, size, data = (type(first), first.dtype, first.shape), first.nbytes, actions.tobytes()
+    pack_sizes = _SIZES.pack_into
+    for row, recorder in enumerate(recorders):
+        start = recorder._end
+        end = start + _ENTRY.size + size
+        if end > _BUFFER or recorder._form != form:
+            recorder.note_action(actions[row])
+            continue
+        recorder._buffer[start:end] = recorder._header + data[row * size : (row + 1) * size]
+        recorder._end = end
+        pack_sizes(recorder._buffer, 0, end, recorder._spilled)
 
 
 def _random_state(env: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from vecenv.recording import note_actions
 from vecenv.shm.channel import ACTIVITY, STEP, activity
 from vecenv.workers.messages import Call
 from vecenv.workers.mujoco_tasks import TASKS, Task
@@ -127,8 +128,7 @@ class MujocoSlice(EnvSlice):
         self._forces_due = not task.forces
         bodies = [*map(self._bodies.__getitem__, ids)]
         if self._job.log_dir:
-            for env, action in zip(ids, actions, strict=True):
-                self.runners[env].note_action(action)
+            note_actions(map(self.runners.__getitem__, ids), actions)
         count, locators = len(bodies), [body.locator for body in bodies]
         before = task.locate(np.concatenate(locators).reshape(count, -1))
         views: list[np.ndarray] = []

@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from numpy import False_, float32, float64, ndarray
 
 from vecenv.pickling import Sealed, unseal
+from vecenv.recording import note_actions
 from vecenv.shm.channel import ACTIVITY, RESET, STEP, activity
 from vecenv.shm.checks import scalar
 from vecenv.shm.records import EMPTY
@@ -46,6 +47,8 @@ class EnvSlice(Host):
         # here are a tenth of a CartPole step. An env that is not in `due` has both flags clear.
         runners, due, last, words, stepping, rewards, infos, shape, dtype = self._locals
         rows: Any = shape is not None and self.out.bank[0]
+        if self._job.log_dir and self._note_together(ids, actions):
+            runners = self.envs
         held: dict[int, dict] = {}
         hold = infos.flat
         for env, action in zip(ids, actions):  # noqa: B905
@@ -85,6 +88,14 @@ class EnvSlice(Host):
                     infos.write(env, info)
                 except Exception as error:
                     self._step_failed(env, error)
+
+    def _note_together(self, ids: Sequence[int], actions: Any) -> bool:
+        """Log a whole batch of actions, if it allows that. A reset empties a log again."""
+        numeric = type(actions) is ndarray and actions.dtype.kind in "iuf"
+        if not numeric or len(self.envs) < len(self.ids):
+            return False
+        note_actions(map(self.runners.__getitem__, ids), actions)
+        return True
 
     def step_timed(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
         """`step`, noting what each env takes. An autoreset counts as a reset only."""
