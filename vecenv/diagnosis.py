@@ -45,8 +45,8 @@ def find_cause(slowdown: Slowdown, earlier: Usage, used: Usage, seconds: float) 
 
 
 def is_held_back(earlier: Usage, used: Usage, seconds: float) -> bool:
-    """Whether a worker now spends much of all its time, in steps or not, in line for a CPU."""
-    return used.queued_seconds >= seconds / 5 and _contention(used) >= 2 * _contention(earlier)
+    """Whether a process now spends much of all its time, in steps or not, in line for a CPU."""
+    return used.queued_seconds >= seconds / 5 and _contention(used) >= 1.5 * _contention(earlier)
 
 
 def _contention(used: Usage) -> float:

@@ -69,7 +69,7 @@ class Throughput:
     """How long the caller waits for each step.
 
     A cheap env on a crowded CPU loses its time before a step begins, where no step timer sees it.
-    Resets and calls lengthen the waits too, so this is only ever a reason to look for starvation.
+    Much else lengthens the waits too, so this is only ever a reason to look for starvation.
     """
 
     def __init__(self, first: Readings, patience: float) -> None:
@@ -77,6 +77,7 @@ class Throughput:
         """Counted seconds of waiting since the waits became long."""
         self._most = patience / 3
         self._last = self._onset = first.seconds, first.engine_seconds, first.steps
+        self._resetting = float(first.reset_seconds.sum())
         self._waits: collections.deque[float] = collections.deque(maxlen=_PAST_LOOKS)
         self._paces: collections.deque[float] = collections.deque(maxlen=_PAST_LOOKS)
 
@@ -85,6 +86,9 @@ class Throughput:
         if not (steps := now.steps - self._last[2]):
             return
         self._last = now.seconds, now.engine_seconds, now.steps
+        earlier, self._resetting = self._resetting, float(now.reset_seconds.sum())
+        if self._resetting - earlier > waited / 2:
+            return
         matters = len(self._waits) > 2 and waited >= _LEAST_SHARE * seconds
         if matters and waited / steps >= SLOWER * _usual_of(self._waits):
             self.slow += min(waited, self._most)
@@ -112,7 +116,8 @@ class Pace:
         self.tracks = [Track(worker) for worker in first.workers]
         self.seconds = first.seconds
         self._starts = [worker.env_ids.start for worker in first.workers]
-        self._sizes = [len(worker.env_ids) for worker in first.workers]
+        # On a cluster's node, the first rows belong to the envs of other nodes.
+        self._sizes = np.diff([0, *self._starts[1:], len(first.timed_steps)])
         self._step_seconds = np.array(first.step_seconds, float)
         self._steps = np.array(first.timed_steps, float)
         self._reset_seconds = np.add.reduceat(first.reset_seconds, self._starts)

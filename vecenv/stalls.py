@@ -13,7 +13,7 @@ from typing import NamedTuple
 from vecenv.diagnosis import Case, explain, find_cause, is_held_back, workers_to_overlap
 from vecenv.pace import SLOWER, Pace, Throughput, Track
 from vecenv.readings import Readings
-from vecenv.usage import Usage, read_usage
+from vecenv.usage import Usage, read_one, read_usage
 from vecenv.workers.topology import read_topology
 
 PATIENCE_SECONDS = 3.0
@@ -52,13 +52,14 @@ class Monitor:
         first = read()
         self._pace = Pace(first, PATIENCE_SECONDS)
         self._throughput = Throughput(first, PATIENCE_SECONDS)
-        self._num_envs = len(first.timed_steps)
+        self._num_envs = sum(len(worker.env_ids) for worker in first.workers)
         self.origins = self._mark(self._pace.tracks)
         """By pid, where each worker stood when its envs were ready."""
         self._onsets: dict[int, Mark] = {}
         """The same for when it was first suspected."""
         self._long_waits: dict[int, Mark] = {}
         """The same for when the caller's waits became long."""
+        self._caller_origin = self._caller_onset = read_one(os.getpid())
         self._quiet: dict[int, tuple[float, float]] = {}
         """By worker, since when and for how long it must be well before it is reported again."""
         self._witnesses: dict[int, Mark] | None = {}
@@ -120,17 +121,21 @@ class Monitor:
         if throughput.slow <= pace.patience / 3:  # That may be one long reset.
             self._long_waits = {}
         elif not onsets:
-            self._long_waits = self._mark(pace.tracks)
+            self._long_waits, self._caller_onset = self._mark(pace.tracks), read_one(os.getpid())
         # Slow steps, if those are what it is, tell more, and get a while to be confirmed.
         if not onsets or throughput.slow < pace.patience * (2 if self._onsets else 1):
             return {}
         cases, marks = {}, self._mark(pace.tracks)
+        onset = self._caller_onset
+        caller = onset.since(self._caller_origin), read_one(os.getpid()).since(onset)
         for k, track in enumerate(pace.tracks):
             now = marks[track.worker.pid]
             earlier, used, elapsed = self._compare(track, onsets.get(track.worker.pid, now), now)
             slowdown = throughput.slowdown(track.worker.env_ids, self._num_envs)
             costly = elapsed and slowdown.after >= SLOWER * slowdown.before
-            if costly and is_held_back(earlier, used, elapsed) and not self._is_quiet(k):
+            # It may be the caller that gets no CPU when the results are ready.
+            held = is_held_back(earlier, used, elapsed) or is_held_back(*caller, elapsed)
+            if costly and held and not self._is_quiet(k):
                 cases[k] = Case(slowdown, "starved", used, elapsed)
         throughput.accept()
         return cases

@@ -42,13 +42,14 @@ def read_usage(pids: Collection[int]) -> dict[int, Usage]:
         family = [pid]
         for member in family:
             family += children.pop(member, [])
-        cpu, queued, memory, stopped, runnable = zip(*map(_read_one, family), strict=True)
+        cpu, queued, memory, stopped, runnable = zip(*map(read_one, family), strict=True)
         first_stopped = next(filter(None, stopped), None)
         totals[pid] = Usage(sum(cpu), sum(queued), sum(memory), first_stopped, any(runnable))
     return totals
 
 
-def _read_one(pid: int) -> Usage:
+def read_one(pid: int) -> Usage:
+    """One process alone. All is 0 if it is gone."""
     try:
         process = psutil.Process(pid)
         with process.oneshot():

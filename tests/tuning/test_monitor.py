@@ -2,6 +2,7 @@
 
 import collections
 import math
+import os
 import random
 
 import numpy as np
@@ -29,6 +30,7 @@ class Run:
         topology = Topology((Cpu(0, 0, 0), Cpu(0, 1, 1)), quota)
         monkeypatch.setattr(stalls, "read_topology", lambda: topology)
         monkeypatch.setattr(stalls, "read_usage", self.read_usage)
+        monkeypatch.setattr(stalls, "read_one", lambda pid: self.read_usage([pid])[pid])
         monkeypatch.setattr(stalls, "monotonic", lambda: self.now)
         monkeypatch.setattr(stalls, "thread_time", lambda: 0.0)
         self.monitor = stalls.Monitor(self.read)
@@ -125,6 +127,19 @@ def test_time_lost_before_cheap_steps_begin_is_starvation_and_a_quota_is_named(m
     (text,) = texts(caught)
     assert rates_in(text) == pytest.approx((1000, 50), rel=0.1)
     assert "starved by other processes, or by the quota of 1.5 CPUs" in text
+
+
+@pytest.mark.parametrize("caller_is_queued", [True, False])
+def test_long_waits_are_starvation_only_if_somebody_queues(monkeypatch, caught, caller_is_queued):
+    run = Run(monkeypatch, 2, 2)
+    run.play(2, lambda env: 0.002)
+    run.cpu[os.getpid()] = 1.0
+    for _ in range(100):
+        run.cpu[os.getpid()] += 0.005
+        run.play(0.1, lambda env: 0.002, late=0.018)
+        run.queued.update(dict.fromkeys(run.pids, 0.0))
+        run.queued[os.getpid()] += 0.09 * caller_is_queued
+    assert [record.message.causes for record in caught] == [("starved",)] * caller_is_queued
 
 
 def rates_in(text):

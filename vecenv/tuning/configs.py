@@ -44,8 +44,8 @@ class Candidates:
         default = self.default
         changes = [
             default,
-            default._replace(num_workers=2 * self._cores),
             default._replace(num_workers=0),
+            default._replace(num_workers=2 * self._cores),
             default._replace(batch_size=default.num_envs // 2),
         ]
         return list(dict.fromkeys(map(self._plain, changes)))
