@@ -46,8 +46,8 @@ class LegacyAutoreset(VectorWrapper):
                 "autoreset_mode=AutoresetMode.SAME_STEP."
             )
 
-    @property
-    def metadata(self) -> dict[str, Any]:  # type: ignore[override, misc]
+    @property  # type: ignore[misc]
+    def metadata(self) -> dict[str, Any]:  # type: ignore[override]
         return {**self.env.metadata, "autoreset_mode": AutoresetMode.SAME_STEP}
 
     @property
