@@ -19,7 +19,7 @@ test-newest: $(NEWEST)/installed
 
 # What depends on Gymnasium's version, and whatever needs NetHack.
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/pytest -k "nethack or not (faults or tuning or training or envpool or install)"
+	$(OLDEST)/bin/pytest -k "nethack or not (faults or tuning or training or envpool or install or cluster)"
 
 lint: $(NEWEST)/installed
 	$(NEWEST)/bin/ruff check
@@ -31,10 +31,11 @@ clean:
 
 $(DEMO)/installed: PACKAGES = -e ".[mujoco]"
 $(OLDEST)/installed: PACKAGES = -e ".[$(EXTRAS),nle]" $(TORCH)
-$(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,sb3,lint]" $(TORCH) \
+$(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,sb3,ray,lint]" $(TORCH) \
 	"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client
 
 %/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet $(PACKAGES)
+	$*/bin/python -m compileall -q vecenv
 	touch $@

@@ -35,7 +35,6 @@ def random_actions(single_space: Space, size: int | None) -> Iterator[Any]:
 
 def timed(advance: Callable[[], Any], steps_each: int) -> Round:
     def run(seconds: float) -> float:
-
         calls, start = 0, perf_counter()
         while (elapsed := perf_counter() - start) < seconds or not calls:
             advance()

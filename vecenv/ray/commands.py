@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +53,10 @@ class Commands:
         for leaf, batch in zip(self._tree.leaves, leaves, strict=True):
             own = batch[rows] if type(batch) is np.ndarray else [batch[row] for row in rows]
             picked.append(own if leaf.dtype is not None else _batch(leaf.space, tuple(own)))
-        return sealed(Step(ticket, envs, self._tree.build(picked), together))
+        step = Step(ticket, envs, self._tree.build(picked), together)
+        if self._tree.is_leaf and type(own) is np.ndarray and own.dtype.kind in "biuf":
+            return pickle.dumps(step, pickle.HIGHEST_PROTOCOL)  # In a fraction of the time.
+        return sealed(step)
 
     def narrowed(self, pickled: bytes, envs: list[int]) -> bytes:
         """A reset or step, for only those of its envs that are still waiting for it."""

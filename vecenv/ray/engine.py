@@ -30,6 +30,8 @@ from vecenv.shm.widths import ENV_ID, check_fits
 from vecenv.stats import Stats
 from vecenv.workers.failures import Failure
 
+_FRESH_SECONDS = 0.003  # So soon after a look, another that waits for nothing isn't worth its cost.
+
 _Post = tuple[NodeLink, Any, bytes]
 """A node, the envs that a command is for, and the command."""
 
@@ -190,7 +192,10 @@ class ClusterEngine(Fleet):
 
     def advance(self, missing: int, timeout: float | None) -> None:
         self._check()
-        self._listen(timeout if missing else 0)
+        if missing:
+            self._listen(timeout)
+        elif monotonic() - self._listened > _FRESH_SECONDS:
+            self._listen(0)
 
     def collect(self, envs: np.ndarray | None = None) -> Results:
         chosen = self._all if envs is None else envs

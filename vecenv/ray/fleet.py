@@ -8,6 +8,7 @@ import multiprocessing.util
 import warnings
 from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import Any
 
 import numpy as np
 import ray
@@ -70,7 +71,7 @@ class Fleet:
         self._returns: dict[int, Sealed | Failure | WorkerLost] = {}
         self._seeds: dict[int, int] = {}
         self._settings: dict[int, dict[str, Sealed]] = {}
-        self._waited = 0.0
+        self._waited = self._listened = 0.0
 
     def _start(self, observation_mode: ObservationMode, mode: AutoresetMode, copy: bool) -> None:
         self._mode, self._all_spaces = mode, observation_mode == "different"
@@ -136,18 +137,19 @@ class Fleet:
 
     def _listen(self, timeout: float | None) -> None:
         """Take in a reply from each node that has one, after waiting a while for the first."""
-        with system.deferred_interrupts():
-            for link in self._links:
-                # Asked only now, since the next step has usually done the asking by this time.
-                if link.busy and not link.replies:
+        # Asked only now, since the next step has usually done the asking by this time.
+        if unasked := [link for link in self._links if link.busy and not link.replies]:
+            with system.deferred_interrupts():
+                for link in unasked:
                     link.send()
         heads = {link.replies[0]: link for link in self._links if link.replies}
         start, seconds = monotonic(), POLL_SECONDS if timeout is None else timeout
-        ready = []
+        ready: list[Any] = []
         if heads:
             wanted = 1 if seconds > 0 else len(heads)
             ready, _ = ray.wait([*heads], num_returns=wanted, timeout=min(seconds, POLL_SECONDS))
-        self._waited += monotonic() - start
+        self._listened = monotonic()
+        self._waited += self._listened - start
         notices: list[str | Warning] = []
         try:
             with system.deferred_interrupts():

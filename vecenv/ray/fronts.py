@@ -39,7 +39,7 @@ class _OnRay:
         return self._engine.nodes
 
 
-class AsyncVectorEnv(_OnRay, vector.AsyncVectorEnv):
+class AsyncVectorEnv(_OnRay, vector.AsyncVectorEnv):  # type: ignore[misc]
     """`vecenv.AsyncVectorEnv`, with its envs shared out over the cluster that `ray.init` joined.
 
     It also takes `num_nodes`, `cpus_per_node` and `gpus_per_node`, and waits `reserve_timeout`

@@ -8,7 +8,9 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import psutil
 
 from vecenv.workers.placement import place
 from vecenv.workers.sweep import MARKER_PREFIX
@@ -40,6 +42,13 @@ def machine_id() -> str:
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return socket.gethostname()
+
+
+def pin_threads(cpus: Any) -> None:
+    """Keep an actor, Ray's threads included, off the cores of other actors' workers."""
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(OSError):  # It has just ended.
+            os.sched_setaffinity(thread.id, cpus)
 
 
 class Surroundings(NamedTuple):

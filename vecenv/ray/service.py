@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.engine import WorkerInfo
+from vecenv.ray.hosts import pin_threads
 from vecenv.ray.messages import AskStats, Call, Command, Reply, Reset, Start, Step
 from vecenv.ray.shard import Shard
 from vecenv.shm.records import Infos
@@ -27,6 +28,8 @@ class Service:
     def __init__(self, job: Start, interrupted: Callable[[], bool]) -> None:
         job.surroundings.adopt()
         self.shard = Shard(job, interrupted)
+        if job.share.options.affinity is not None:
+            pin_threads(job.share.options.affinity)
         self._interrupted = interrupted
         self._batch_size = job.batch_size
         self._all = np.array(job.share.envs)
@@ -108,15 +111,15 @@ class Service:
 
     def _try_stream(self, reply: Reply) -> bool:
         shard, everything = self.shard, len(self._tickets) + 1
-        wanted = min(self._batch_size, np.count_nonzero(self._tickets))
-        shard.advance(0, 0)
+        wanted = min(self._batch_size, int(np.count_nonzero(self._tickets)))
         ready = shard.slots.first_ready(everything)
         if len(ready) < wanted:
             left = self._ship_by - monotonic()
-            if left > 0:
-                shard.advance(wanted - len(ready), left)
-            elif not len(ready):
-                shard.advance(wanted, _LINGER_SECONDS)
+            if left <= 0:  # The time is up, unless there is nothing to send.
+                shard.advance(0, 0)
+                ready = shard.slots.first_ready(everything)
+            if left > 0 or not len(ready):
+                shard.advance(wanted - len(ready), left if left > 0 else _LINGER_SECONDS)
             ready = shard.slots.first_ready(everything)
         if len(ready) < wanted and not (len(ready) and monotonic() >= self._ship_by):
             return False

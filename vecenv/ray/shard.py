@@ -49,8 +49,6 @@ class Shard(Dispatcher):
         # The factories are in the recipe, and are never unpickled here.
         stand_ins = [object] * len(self.envs)
         super().__init__(stand_ins, job.share.options, job.autoreset_mode, mode, stream=True)
-        pace = self._observer._monitor._pace
-        pace._sizes[0] += self.num_envs - sum(pace._sizes)
         take_wake = self._crew.take_wake
         self._crew.take_wake = lambda block, seconds=None: take_wake(
             block and not interrupted(), seconds
@@ -145,14 +143,14 @@ class Shard(Dispatcher):
     def pack(self, envs: np.ndarray, tickets: np.ndarray, reply: messages.Reply) -> None:
         """Put these envs' results in a reply. Where `collect` would raise, that goes in too."""
         tree, opaque = self._buffers.tree, self._reader.opaque
-        observations, *rest = self._reader.read(envs, HOME, True)
+        results = self._reader.read(envs, HOME, True)
         reply.parcel = messages.Parcel(
             envs,
             tickets,
-            {leaf.path: leaf.pick(observations) for leaf in tree.arrays},
+            {leaf.path: leaf.pick(results.observations) for leaf in tree.arrays},
             [leaf.path for leaf in tree.opaque],
             {env: opaque[env] for env in envs.tolist() if env in opaque} if opaque else {},
-            *rest,
+            *results[1:],
         )
         if self._failures:
             failed = self._failures.keys() & envs.tolist()
