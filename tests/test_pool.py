@@ -1,6 +1,8 @@
 """`Pool`: batches, order, fairness and misuse."""
 
 import multiprocessing
+import os
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -8,6 +10,7 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
@@ -342,3 +345,16 @@ def test_use_after_close_is_refused(pool):
     for use in (pool.recv, pool.async_reset, pool.render, lambda: pool.send([1], [2])):
         with pytest.raises(ClosedEnvironmentError):
             use()
+
+
+def test_starting_many_envs_does_not_search_the_machine_for_engines(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vizdoom", sys.modules.get("vizdoom", object()))
+    children, parent = psutil.Process.children, os.getpid()
+
+    def only_in_the_parent(process, **keywords):
+        assert os.getpid() == parent
+        return children(process, **keywords)
+
+    monkeypatch.setattr(psutil.Process, "children", only_in_the_parent)
+    with vecenv.Pool(echoes(8), 4, **quick(2)) as pool:
+        assert len(circulate(pool, 4)) == 4

@@ -41,6 +41,16 @@ def pin(cpus: Iterable[int]) -> None:
         os.sched_setaffinity(0, cpus)
 
 
+def may_have_children() -> bool:
+    """A quick look, where psutil's reads every process on the machine. It reaps nothing."""
+    if hasattr(os, "waitid"):
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+    return True
+
+
 def set_priority(nice: int) -> None:
     if not hasattr(os, "setpriority"):
         raise OSError("This system has no nice values; leave nice= out.")

@@ -99,7 +99,8 @@ class HostedSlice(Host):
         self._store_scalars([np.zeros(len(self._whole), bool)] * 3)
         while True:
             self._words[ACTIVITY] = activity(RESET, self._first)
-            self.changed, start = True, perf_counter()
+            self.changed.append(self._first)
+            start = perf_counter()
             fresh = self._fresh_seeds.pop(self._first, None)
             try:
                 observations, info = self.runners[self._first].reset(

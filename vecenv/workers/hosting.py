@@ -34,8 +34,8 @@ class Host:
         self.envs: dict[int, Any] = {}
         self.runners: dict[int, Any] = {}
         """What to call `reset` and `step` on: the env, or its recorder."""
-        self.changed = False
-        """Set when an env was built or started, and so may own new files and processes."""
+        self.changed: list[int] = []
+        """The envs just built or started, which may own new files and processes."""
         self._reply: Reply | None = None
         self._words = words
         self._job = job
@@ -78,7 +78,7 @@ class Host:
     def _build(self, env: int) -> None:
         job = self._job
         self._words[ACTIVITY] = activity(BUILD, env)
-        self.changed = True
+        self.changed.append(env)
         if job.log_dir:
             recording.discard_log(job.log_dir, env)
         if self._inherited is not None:
@@ -137,7 +137,7 @@ class Host:
                 if env in self._fresh_seeds and env not in self._started and not message.setting:
                     # Gymnasium refuses to render an env that was never reset.
                     self._started.add(env)
-                    self.changed = True
+                    self.changed.append(env)
                     self.runners[env].reset(seed=self._fresh_seeds[env])
                 if self._job.log_dir:
                     self.runners[env].note_call(call)

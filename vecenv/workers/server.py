@@ -230,10 +230,8 @@ class Worker:
         if self._attached and (loose := self._out.take_loose()):
             host.reply.loose = loose
         if host.changed:
-            host.changed = False
-            if not self._local and (
-                new := set(leftovers.of_envs(host.envs.values())) - self._noted
-            ):
+            changed, host.changed = map(host.envs.get, host.changed), []
+            if not self._local and (new := set(leftovers.of_envs(changed)) - self._noted):
                 self._noted |= new
                 host.reply.leftovers = list(new)
         number = words[REPLIED]

@@ -159,7 +159,7 @@ class EnvSlice(Host):
                 arguments = {**arguments, "seed": fresh}
         if env not in self._started:
             self._started.add(env)
-            self.changed = True
+            self.changed.append(env)
         start = perf_counter()
         observation, info = self.runners[env].reset(**arguments)
         taken = perf_counter() - start
