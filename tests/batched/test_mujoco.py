@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -220,3 +221,23 @@ def test_the_envpool_front_gives_the_same_with_and_without_it(batch_size):
             assert_same(found, plain.recv())
             actions = rng.uniform(-1, 1, (batch_size, 3))
             fast.send(actions, found[4]["env_id"]), plain.send(actions, found[4]["env_id"])
+
+
+class Timed(gym.Wrapper):
+    def seconds(self):
+        return sum(timer.duration for timer in self.unwrapped.data.timer)
+
+
+@pytest.mark.parametrize("own_clock", [False, True])
+def test_workers_stop_mujocos_timers_unless_the_user_set_a_clock(own_clock):
+    def make():
+        if own_clock:
+            import mujoco
+
+            mujoco.set_mjcb_time(time.perf_counter)
+        return Timed(gym.make("Hopper-v5"))
+
+    with vecenv.AsyncVectorEnv([make] * 2, num_workers=1) as envs:
+        envs.reset(seed=0)
+        envs.step(envs.action_space.sample())
+        assert [seconds > 0 for seconds in envs.call("seconds")] == [own_clock] * 2

@@ -12,7 +12,6 @@ from copy import deepcopy
 from time import perf_counter
 from typing import Any
 
-import threadpoolctl
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
@@ -20,6 +19,7 @@ from vecenv import system
 from vecenv.pickling import dumps
 from vecenv.workers.leftovers import prepare_for_vizdoom
 from vecenv.workers.placement import Seat, place
+from vecenv.workers.process_state import limit_threads, stop_mujoco_timers
 from vecenv.workers.topology import read_topology
 
 Round = Callable[[float], float]
@@ -113,7 +113,9 @@ def _bare_loop(pickled: bytes, seat: Seat, pipe: Any) -> None:
     prepare_for_vizdoom()
     with contextlib.ExitStack() as stack:
         envs = [stack.enter_context(pickle.loads(pickled)()) for _ in seat.envs]
-        threadpoolctl.threadpool_limits(1)
+        # As in a worker, or this would be no limit.
+        limit_threads(1)
+        stop_mujoco_timers()
         for seed, env in zip(seat.envs, envs, strict=True):
             env.reset(seed=seed)
         actions = random_actions(envs[0].action_space, None)

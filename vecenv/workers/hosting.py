@@ -20,6 +20,7 @@ from vecenv.workers.boot import Terminated
 from vecenv.workers.failures import capture
 from vecenv.workers.graphics import mend_mujoco_viewer
 from vecenv.workers.messages import Build, Call, Reply, Report
+from vecenv.workers.process_state import stop_mujoco_timers
 
 
 class Host:
@@ -39,7 +40,7 @@ class Host:
         self._reply: Reply | None = None
         self._words = words
         self._job = job
-        self._inherited = inherited
+        self._inherited, self._local = inherited, local
         self._seal: Callable[[Any], Sealed] = Kept if local else seal
         self._restarts = job.restarts
         self._fresh_seeds: dict[int, int | None] = {}
@@ -86,6 +87,8 @@ class Host:
         else:  # Unpickled for each env, so that what a factory closes over is never shared.
             instance = pickle.loads(job.recipe.factories[env])()
         mend_mujoco_viewer()
+        if not self._local:
+            stop_mujoco_timers()
         self._adopt(env, instance)
         settings = job.settings.setdefault(env, {})
         if job.log_dir:
