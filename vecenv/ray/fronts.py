@@ -51,5 +51,5 @@ class Pool(_OnRay, pool.Pool):
     """`vecenv.Pool`, with the further keywords of `vecenv.ray.AsyncVectorEnv`.
 
     A node sends its results once it has a batch of them or has nothing else to do, and otherwise
-    after 20 ms. That is the longest that a slow env holds back those of other workers.
+    after 50 ms. That is the longest that a slow env holds back those of other workers.
     """

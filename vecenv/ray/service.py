@@ -20,8 +20,8 @@ from vecenv.stalls import StallWarning
 HEARTBEAT_SECONDS = 1.0
 """A node replies this often even with nothing to say, so that silence means trouble."""
 
-# A message costs as much as several MuJoCo steps, so finished envs wait this long for company.
-_LINGER_SECONDS = 0.02
+# A message costs milliseconds of CPU, so finished envs wait this long for company.
+_LINGER_SECONDS = 0.05
 
 
 class Service:
