@@ -7,19 +7,38 @@ DEMO := .venv-demo
 EXTRAS := atari,mujoco,vizdoom,examples,test
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-newest test-oldest lint clean
+# Modules are compiled when first imported, which is quicker than having pip compile them all.
+unexport PYTHONDONTWRITEBYTECODE
+
+# These judge how busy the cores are, so nothing runs beside them.
+ALONE := tests/tuning/test_stalls.py tests/tuning/test_stats.py tests/training/test_openmp.py
+# These mostly wait, and go well beside the rest.
+WAITING := tests/faults tests/tuning tests/cluster
+# What depends on Gymnasium's version, and whatever needs NetHack.
+ON_OLDEST := nethack or batched or test_vector or test_wrappers or test_infos or test_properties \
+	or test_registration or test_legacy or equals_sync
+LANES := test-most test-waiting test-oldest
+
+.PHONY: demo test test-alone $(LANES) lint clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/vecenv bench Hopper-v5 --rounds 3 --seconds 0.5
 
-test: test-newest test-oldest
+test:
+	$(MAKE) -j2 --output-sync --keep-going $(LANES)
+	$(MAKE) test-alone
 
-test-newest: $(NEWEST)/installed
-	$(NEWEST)/bin/pytest
+test-most: $(NEWEST)/installed
+	$(NEWEST)/bin/pytest $(addprefix --ignore=,$(WAITING) $(ALONE))
 
-# What depends on Gymnasium's version, and whatever needs NetHack.
+test-waiting: $(NEWEST)/installed
+	$(NEWEST)/bin/pytest $(WAITING) $(addprefix --ignore=,$(ALONE))
+
+test-alone: $(NEWEST)/installed
+	$(NEWEST)/bin/pytest $(ALONE)
+
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/pytest -k "nethack or not (faults or tuning or training or envpool or install or cluster)"
+	$(OLDEST)/bin/pytest --ignore=tests/cluster -k "$(ON_OLDEST)"
 
 lint: $(NEWEST)/installed
 	$(NEWEST)/bin/ruff check
@@ -36,6 +55,5 @@ $(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,sb3,ray,
 
 %/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet $(PACKAGES)
-	$*/bin/python -m compileall -q vecenv
+	$*/bin/pip install --quiet --no-compile $(PACKAGES)
 	touch $@
