@@ -44,7 +44,7 @@ def stillborn_vizdoom_files(since: float) -> list[str]:
 
 
 def of_envs(envs: Iterable[Any]) -> list[str]:
-    """What these envs, and the engines under this process, would leave behind if it were killed now."""
+    """What these envs and this process's engines would leave behind if it were killed now."""
     paths = []
     if "vizdoom" in sys.modules and system.may_have_children():
         paths += [path for child in psutil.Process().children() for path in vizdoom_files(child)]
