@@ -15,8 +15,8 @@ ALONE := tests/tuning/test_stalls.py tests/tuning/test_stats.py tests/training/t
 # These mostly wait, and go well beside the rest.
 WAITING := tests/faults tests/tuning tests/cluster
 # What depends on Gymnasium's version, and whatever needs NetHack.
-ON_OLDEST := nethack or batched or test_vector or test_wrappers or test_infos or test_properties \
-	or test_registration or test_legacy or equals_sync
+ON_OLDEST := nethack or test_vector or test_wrappers or test_infos or test_properties \
+	or test_registration or test_legacy or test_hosted or whole_episodes_equal_gymnasiums
 LANES := test-most test-waiting test-oldest
 
 .PHONY: demo test test-alone $(LANES) lint clean

@@ -12,7 +12,8 @@ manager, client = start_new_kernel()
 
 def finish(request):
     reply = client.get_shell_msg(timeout=60)
-    assert reply["parent_header"]["msg_id"] == request
+    while reply["parent_header"]["msg_id"] != request:  # A slow start is asked about twice.
+        reply = client.get_shell_msg(timeout=60)
     print(reply["content"].get("ename", reply["content"]["status"]))
 
 try:
