@@ -1,59 +1,58 @@
-"""Draw vecenv against EnvPool from `vecenv bench --json` files, and print the same as a table.
+"""Draw vecenv against EnvPool from `vecenv bench` reports, one a line, and print the ratios.
 
-python benchmarks/chart.py benchmarks/results/*.json --out docs/images/envpool.png
+python -m benchmarks.chart benchmarks/results/envpool.jsonl --out docs/images/envpool.png
 """
 
 import argparse
-import json
 import statistics
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-
-def best(results, prefix, sync_only):
-    names = [name for name in results if name.startswith(prefix)]
-    names = [name for name in names if not (sync_only and name.endswith(("async", "Pool")))]
-    return max(names, key=lambda name: results[name]["steps_per_second"])
+from benchmarks.tables import load, spread
 
 
-def ratios(results, sync_only):
-    ours, theirs = best(results, "vecenv", sync_only), best(results, "EnvPool", sync_only)
-    rounds = zip(results[ours]["rounds"], results[theirs]["rounds"], strict=True)
-    return ours, theirs, [a / b for a, b in rounds]
+def best(reports, prefix, sync_only):
+    """The library's fastest mode, and its steps a second."""
+    rates = {
+        name: statistics.median(report["results"][name]["steps_per_second"] for report in reports)
+        for name in reports[0]["results"]
+        if name.startswith(prefix) and not (sync_only and name.endswith(("async", "Pool")))
+    }
+    return max(rates.items(), key=lambda item: item[1])
+
+
+def compare(row, reports, sync_only):
+    (ours, our_rate), (theirs, their_rate) = (
+        best(reports, prefix, sync_only) for prefix in ("vecenv", "EnvPool")
+    )
+    ratios = [report["results"][ours]["times"][theirs] for report in reports]
+    print(f"  {row}: {our_rate:,.0f} ({ours}), {their_rate:,.0f} ({theirs}), {spread(ratios)}")
+    return statistics.median(ratios)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("reports", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
-    reports = [json.loads(path.read_text()) for path in args.files]
+    rows = load(args.reports)
 
-    figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.55 * len(reports)), layout="constrained")
-    labels = [f"{report['env']} x{report['num_envs']}" for report in reports]
+    figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.55 * len(rows)), layout="constrained")
     for sync_only, shift, label in ((False, -0.2, "better mode of each"), (True, 0.2, "both sync")):
-        rows = [ratios(report["results"], sync_only) for report in reports]
-        medians = [statistics.median(rounds) for _, _, rounds in rows]
+        print(label)
+        ratios = [compare(row, reports, sync_only) for row, reports in rows.items()]
         places = [row + shift for row in range(len(rows))]
-        bars = axes.barh(places, [m - 1 for m in medians], 0.38, left=1, label=label)
-        axes.bar_label(bars, [f"{median:.2f}" for median in medians], padding=3)
-        print(f"{label}:")
-        for name, report, (ours, theirs, _), median in zip(
-            labels, reports, rows, medians, strict=True
-        ):
-            rates = [
-                f"{report['results'][n]['steps_per_second']:,.0f} ({n})" for n in (ours, theirs)
-            ]
-            print(f"| {name} | {' | '.join(rates)} | {median:.2f} |")
+        bars = axes.barh(places, [ratio - 1 for ratio in ratios], 0.38, left=1, label=label)
+        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3)
     axes.set_xscale("log")
     axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"], minor=False)
     axes.minorticks_off()
-    axes.margins(x=0.12)
+    axes.set_xlim(0.7, 1.4 * axes.get_xlim()[1])
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(range(len(labels)), labels)
+    axes.set_yticks(range(len(rows)), rows)
     axes.invert_yaxis()
-    machine = reports[0]["machine"]
+    machine = next(iter(rows.values()))[0]["machine"]
     axes.set_xlabel(f"steps a second, as a multiple of EnvPool {machine['versions']['envpool']}'s")
     axes.set_title(f"vecenv on {machine['cores']} cores ({machine['processor']})")
     axes.legend()
