@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # These judge how busy the cores are, so nothing runs beside them.
 ALONE := tests/tuning/test_stalls.py tests/tuning/test_stats.py tests/training/test_openmp.py
 # These mostly wait, and go well beside the rest.
-WAITING := tests/faults tests/tuning tests/cluster
+WAITING := tests/faults tests/tuning tests/cluster tests/install
 # What depends on Gymnasium's version, and whatever needs NetHack.
 ON_OLDEST := nethack or test_vector or test_wrappers or test_infos or test_properties \
 	or test_registration or test_legacy or test_hosted or whole_episodes_equal_gymnasiums

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing.resource_tracker
 import os
+import signal
 import uuid
 
 import hypothesis
@@ -14,6 +15,8 @@ from tests.support import leaks
 os.environ.setdefault("MUJOCO_GL", "egl")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+# A shell's background job ignores SIGINT, and so would the scripts that the Ctrl-C tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded",
