@@ -39,8 +39,8 @@ from vecenv.workers.process_state import limit_threads, seed_global_generators
 from vecenv.workers.slices import EnvSlice
 
 # First-ready results are published in pieces of about this much work: each env by itself unless
-# it is so cheap that a reply would cost more than the wait.
-_PIECE_NS = 1_000_000
+# it is so cheap that a reply, or a batched slice's NumPy calls, would cost more than the wait.
+_PIECE_NS = 4_000_000
 
 # Timing each env of a command costs about 2 us an env, so it is done only this often.
 _SAMPLE_NS = 20_000_000
