@@ -29,7 +29,9 @@ class Observer:
     ) -> None:
         self.waited, self.steps, self.next_review = 0.0, 0, math.inf
         self._links, self._pid, self._waiter, self._local = links, pid, waiter, local
-        self._truce = OpenMPTruce(0 if local else len(links))
+        self._steps_seen = 0
+        paused = weakref.WeakMethod(self._paused)
+        self._truce = OpenMPTruce(0 if local else len(links), lambda: (paused() or bool)())
         self._busy, self._served = 0.0, 0
 
     def start(self, timings: np.ndarray) -> None:
@@ -49,6 +51,13 @@ class Observer:
             self._truce.review(each)
         self._busy, self._served = busy, served
         self._monitor.look()
+
+    def _paused(self) -> bool:
+        """Whether no step came since it was last asked. If so, the next step gets a review."""
+        seen, self._steps_seen = self._steps_seen, self.steps
+        if paused := seen == self._steps_seen:
+            self.next_review = 0.0
+        return paused
 
     def stats(self) -> Stats:
         return summarise(self.readings(), self._monitor.origins)

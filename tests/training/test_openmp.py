@@ -13,15 +13,22 @@ import gymnasium, torch, vecenv
 def parked():
     return sum(thread.name == "vecenv" for thread in threading.enumerate())
 
-def spin_seconds():
+def spin_seconds(step=lambda: None):
     "The CPU time that other threads use in 20 pauses, each just after a parallel region."
     total = 0.0
     for _ in range(20):
+        step()
         numbers.add_(1)
         before = time.process_time() - time.thread_time()
         time.sleep(0.02)
         total += time.process_time() - time.thread_time() - before
     return total
+
+def repeat_until(condition, action):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        action()
 
 torch.set_num_threads(2)
 numbers = torch.zeros(1 << 18)
@@ -29,18 +36,18 @@ spinning = spin_seconds()
 slow = lambda env: gymnasium.wrappers.TransformReward(env, lambda r: time.sleep(0.002) or r)
 with vecenv.make_vec("CartPole-v1", 2, wrappers=[slow], num_workers=2) as envs:
     envs.reset()
-    deadline = time.monotonic() + 30
-    while not parked() and time.monotonic() < deadline:
-        numbers.add_(1)
-        envs.step([0, 0])
-    time.sleep(0.2)
-    assert parked() == 1
-    assert spin_seconds() < spinning / 3
+    step = lambda: (numbers.add_(1), envs.step([0, 0]))
+    for _ in range(2):
+        repeat_until(parked, step)
+        assert spin_seconds(step) < spinning / 3
+        repeat_until(lambda: not parked(), lambda: time.sleep(0.01))
+        assert spin_seconds() > spinning / 3
+    repeat_until(parked, step)
 assert parked() == 0 and torch.get_num_threads() == 2
 """
 
 
-def test_torchs_idle_threads_sleep_while_envs_are_open():
+def test_torchs_idle_threads_sleep_while_envs_step_and_spin_in_a_pause():
     pytest.importorskip("torch")
     cpus = sorted(os.sched_getaffinity(0))[:2]
     if len(cpus) < 2:
