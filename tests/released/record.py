@@ -1,0 +1,93 @@
+"""Makes the files in `recordings/`. Run it with the release whose recordings are to be kept:
+
+python tests/released/record.py tests/released/recordings/v1
+"""
+
+import contextlib
+import pickle
+import struct
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+import vecenv
+import vecenv.envpool
+from vecenv.sb3 import SubprocVecEnv
+
+HEADER, ENTRY = len(b"vecenv recording\n") + 4, struct.Struct("<cQ")
+
+
+class ScriptsOwn(gym.wrappers.ClipAction):
+    """Travels by value. It has no code, which would tie the file to one version of Python."""
+
+
+def make_vec_with_wrappers(**options):
+    with vecenv.make_vec("Pendulum-v1", 2, wrappers=[ScriptsOwn], **options) as envs:
+        envs.reset(seed=0)
+        for _ in range(3):
+            envs.step(np.ones((2, 1), np.float32))
+        envs.step([None, None])
+
+
+def batched_mujoco(**options):
+    with vecenv.make_vec("HalfCheetah-v5", 2, **options) as envs:
+        envs.reset(seed=0)
+        for _ in range(3):
+            envs.step(np.ones((2, 6), np.float32))
+        envs.step(np.ones((2, 5)))
+
+
+def set_attr(**options):
+    with vecenv.make_vec("CartPole-v1", 2, **options) as envs:
+        envs.reset(seed=0)
+        for _ in range(3):
+            envs.step([0, 1])
+        envs.get_attr("gravity")
+        envs.set_attr("gravity", "strong")
+        envs.step([0, 1])
+
+
+def envpool_task(task_id, **options):
+    with vecenv.envpool.make_gymnasium(task_id, num_envs=2, **options) as envs:
+        envs.reset()
+        for _ in range(3):
+            envs.step([0, 1])
+        envs.step([99, 99])
+
+
+def sb3(**options):
+    with SubprocVecEnv([partial(gym.make, "CartPole-v1")] * 2, **options) as envs:
+        envs.seed(0)
+        envs.reset()
+        envs.has_attr("gravity")
+        envs.get_attr("gravity")
+        envs.env_is_wrapped(gym.wrappers.TimeLimit)
+        for _ in range(3):
+            envs.step(np.array([0, 1]))
+        envs.set_attr("note", 1)
+        envs.env_method("set_wrapper_attr", "gravity", "strong")
+        envs.step(np.array([0, 1]))
+
+
+def without_paths(data):
+    """The first entry lists the folders of `sys.path`, which belong to one machine."""
+    kind, length = ENTRY.unpack_from(data, HEADER)
+    start = HEADER + ENTRY.size
+    setup = pickle.dumps(pickle.loads(data[start : start + length]) | {"sys_path": []})
+    return data[:HEADER] + ENTRY.pack(kind, len(setup)) + setup + data[start + length :]
+
+
+if __name__ == "__main__":
+    runs = {run.__name__: run for run in (make_vec_with_wrappers, batched_mujoco, set_attr, sb3)}
+    runs["envpool_classic"] = partial(envpool_task, "CartPole-v1")
+    runs["envpool_atari"] = partial(envpool_task, "Pong-v5")
+    for name, run in runs.items():
+        with tempfile.TemporaryDirectory() as folder:
+            with contextlib.suppress(Exception):
+                run(record_dir=folder, num_workers=1)
+            (path,) = Path(folder).glob("env0-*")
+            Path(sys.argv[1], f"{name}.vecenv").write_bytes(without_paths(path.read_bytes()))
