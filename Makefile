@@ -11,12 +11,12 @@ TORCH := torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE
 
 # These judge how busy the cores are, so nothing runs beside them.
-ALONE := tests/tuning/test_stalls.py tests/tuning/test_stats.py tests/training/test_openmp.py
+ALONE := tests/monitor/test_stalls.py tests/monitor/test_stats.py tests/monitor/test_openmp.py
 # These mostly wait, and go well beside the rest.
-WAITING := tests/faults tests/tuning tests/cluster tests/install
+WAITING := tests/engine tests/workers tests/storage tests/simulators/test_faults.py tests/tools tests/ray tests/install
 # What depends on Gymnasium's version, and whatever needs NetHack.
 ON_OLDEST := nethack or test_vector or test_wrappers or test_infos or test_properties \
-	or test_registration or test_legacy or test_hosted or whole_episodes_equal_gymnasiums
+	or test_registration or test_hosted or whole_episodes_equal_gymnasiums
 LANES := test-most test-waiting test-oldest
 
 .PHONY: demo test test-alone $(LANES) lint clean
@@ -38,7 +38,7 @@ test-alone: $(NEWEST)/installed
 	$(NEWEST)/bin/pytest $(ALONE)
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/pytest --ignore=tests/cluster -k "$(ON_OLDEST)"
+	$(OLDEST)/bin/pytest --ignore=tests/ray -k "$(ON_OLDEST)"
 
 lint: $(NEWEST)/installed
 	$(NEWEST)/bin/ruff check

@@ -14,9 +14,9 @@ import gymnasium as gym
 import psutil
 
 import vecenv
-from vecenv import system
 from vecenv.cli.bench import measure, summarise
-from vecenv.cli.contenders import limit, random_actions, stepping
+from vecenv.system.cpus import allowed_cpus
+from vecenv.tools.rounds import limit, random_actions, stepping
 
 cartpole = functools.partial(gym.make, "CartPole-v1")
 cheetah = functools.partial(gym.make, "HalfCheetah-v5")
@@ -84,7 +84,7 @@ def long_run():
 def busy():
     """Against Gymnasium's Async, with a busy process on every core."""
     with contextlib.ExitStack() as stack:
-        for cpu in system.allowed_cpus():
+        for cpu in allowed_cpus():
             code = f"import os\nos.sched_setaffinity(0, [{cpu}])\nwhile True: pass"
             hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", code]))
             stack.callback(hog.kill)

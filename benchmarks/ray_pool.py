@@ -13,10 +13,10 @@ import gymnasium as gym
 import numpy as np
 
 import vecenv
-from tests.cluster.simulated import loopback_settings, simulated_cluster
+from tests.ray.simulated import loopback_settings, simulated_cluster
 from vecenv.cli.bench import machine, measure, summarise
-from vecenv.cli.contenders import pooling, stepping
-from vecenv.workers.topology import read_topology
+from vecenv.system.cpus import read_topology
+from vecenv.tools.rounds import pooling, stepping
 
 
 class Blank(gym.Env):

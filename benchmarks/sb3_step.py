@@ -11,7 +11,7 @@ from functools import partial
 import gymnasium as gym
 
 from vecenv.cli.bench import machine, measure, summarise
-from vecenv.cli.contenders import random_actions, timed
+from vecenv.tools.rounds import random_actions, timed
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ import numpy as np
 
 import vecenv
 from vecenv.cli import targets
-from vecenv.cli.contenders import random_actions
 from vecenv.shm.channel import BUSY_NS
+from vecenv.tools.rounds import random_actions
 
 
 def profile(envs, seconds):

@@ -18,8 +18,8 @@ import gymnasium as gym
 
 import vecenv
 from vecenv.cli.bench import machine, measure
-from vecenv.tuning import Config
-from vecenv.tuning.rounds import running
+from vecenv.tools.tuning import Config
+from vecenv.tools.tuning.rounds import running
 
 
 class Waiting(gym.Wrapper):

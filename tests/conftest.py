@@ -1,9 +1,12 @@
 """Every test runs in a folder of its own, and must leave no process, shared file or descriptor."""
 
+import functools
 import gc
 import multiprocessing.resource_tracker
 import os
+import resource
 import signal
+import sys
 import uuid
 
 import hypothesis
@@ -11,12 +14,14 @@ import psutil
 import pytest
 
 from tests.support import leaks
+from tests.support.fronts import FRONTS
 
 os.environ.setdefault("MUJOCO_GL", "egl")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 # A shell's background job ignores SIGINT, and so would the scripts that the Ctrl-C tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -40,3 +45,22 @@ def leak_check(tmp_path, monkeypatch):
     if before.leaks(token):
         gc.collect()
         assert leaks.eventually(lambda: not before.leaks(token)), before.leaks(token)
+
+
+@pytest.fixture(params=FRONTS)
+def front(request):
+    """Each front on two workers. They are forked, which is ten times as quick, unless overruled."""
+    return functools.partial(FRONTS[request.param], num_workers=2, context="fork")
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """On a busy machine, torch's threads spend far longer waiting for each other than working."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        yield
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

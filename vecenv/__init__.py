@@ -15,12 +15,12 @@ if _typing.TYPE_CHECKING:
         utils,
     )
 
-    from vecenv.checking import check
     from vecenv.errors import SlotOwnershipError, StepTimeout, VecEnvError, WorkerCrashed
+    from vecenv.monitor.stalls import StallWarning
     from vecenv.pool import Pool
     from vecenv.registration import make_vec
-    from vecenv.stalls import StallWarning
-    from vecenv.tuning import tune
+    from vecenv.tools.checking import check
+    from vecenv.tools.tuning import tune
     from vecenv.vector import AsyncVectorEnv
 
 __all__ = [
@@ -48,13 +48,13 @@ _HOMES = {
     "AsyncVectorEnv": "vecenv.vector",
     "Pool": "vecenv.pool",
     "SlotOwnershipError": "vecenv.errors",
-    "StallWarning": "vecenv.stalls",
+    "StallWarning": "vecenv.monitor.stalls",
     "StepTimeout": "vecenv.errors",
     "VecEnvError": "vecenv.errors",
     "WorkerCrashed": "vecenv.errors",
-    "check": "vecenv.checking",
+    "check": "vecenv.tools.checking",
     "make_vec": "vecenv.registration",
-    "tune": "vecenv.tuning",
+    "tune": "vecenv.tools.tuning",
 }
 
 

@@ -49,3 +49,7 @@ class InvalidResult(VecEnvError, ValueError):
 
 class RemoteTraceback(Exception):
     """Carries a worker's traceback, as the `__cause__` of an env's exception."""
+
+
+class Terminated(BaseException):
+    """Raised in a worker by SIGTERM, so that it leaves a stuck env and closes the others."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vecenv.arguments import reset_arguments
-from vecenv.front import Calls
+from vecenv.fronts.arguments import reset_arguments
+from vecenv.fronts.base import Calls
 from vecenv.vector import AsyncVectorEnv
 from vecenv.workers import kinds
 

@@ -12,14 +12,15 @@ from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from vecenv.arguments import factories, reset_arguments
-from vecenv.dispatcher import Dispatcher
-from vecenv.engine import Engine
-from vecenv.front import Front
-from vecenv.infos import vector_info
-from vecenv.options import EngineKeywords, Options, whole_number
+from vecenv.engine.dispatcher import Dispatcher
+from vecenv.engine.options import EngineKeywords, Options
+from vecenv.engine.protocol import Engine
+from vecenv.fronts.arguments import factories, reset_arguments
+from vecenv.fronts.base import Front
+from vecenv.fronts.infos import vector_info
 from vecenv.shm.results import Results
 from vecenv.shm.widths import ENV_ID, checked_ids
+from vecenv.validation import whole_number
 from vecenv.vector import StepResult
 
 if TYPE_CHECKING:

@@ -11,8 +11,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, VectorizeMode, _find_spec, load_env_creator
 
+from vecenv.engine.options import ENGINE_KEYWORDS
 from vecenv.hosted import HostedVectorEnv
-from vecenv.options import ENGINE_KEYWORDS, whole_number
+from vecenv.validation import whole_number
 from vecenv.vector import AsyncVectorEnv
 from vecenv.workers import kinds
 

@@ -13,16 +13,16 @@ from gymnasium import Env, Wrapper
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
-from vecenv import _sb3_calls
-from vecenv.arguments import factories, reset_arguments
-from vecenv.dispatcher import Dispatcher
-from vecenv.engine import Engine, WorkerInfo
-from vecenv.extras import require
-from vecenv.infos import per_env
-from vecenv.options import EngineKeywords, Options
+from vecenv.engine.dispatcher import Dispatcher
+from vecenv.engine.options import EngineKeywords, Options
+from vecenv.engine.protocol import Engine, WorkerInfo
+from vecenv.fronts.arguments import factories, reset_arguments
+from vecenv.fronts.infos import per_env
+from vecenv.monitor.stats import Stats
 from vecenv.shm.results import Final, Results
 from vecenv.shm.spaces import SpaceTree
-from vecenv.stats import Stats
+from vecenv.validation import require
+from vecenv.workers import calls
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -167,11 +167,11 @@ class SubprocVecEnv(VecEnv):
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         """Read an attribute of each env, through its wrappers. A method is not called."""
-        return self._run("get_attr", indices, _sb3_calls.get_attr, attr_name)
+        return self._run("get_attr", indices, calls.get_attr, attr_name)
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has this attribute. Its value need not be picklable."""
-        return all(self._run("has_attr", None, _sb3_calls.has_attr, attr_name))
+        return all(self._run("has_attr", None, calls.has_attr, attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         """Give the outermost wrapper of each env this one value, even if it is a list."""
@@ -182,14 +182,14 @@ class SubprocVecEnv(VecEnv):
     ) -> list[Any]:
         """Call a method of each env, through its wrappers."""
         arguments = method_name, method_args, method_kwargs
-        return self._run("env_method", indices, _sb3_calls.call_method, *arguments)
+        return self._run("env_method", indices, calls.call_method, *arguments)
 
     def env_is_wrapped(self, wrapper_class: type[Wrapper], indices: Indices = None) -> list[bool]:
         """Whether each env has a wrapper of this class, or of a subclass."""
         if not isinstance(wrapper_class, type):
             raise TypeError(f"wrapper_class must be a class; found {wrapper_class!r}.")
-        name = _sb3_calls.class_name(wrapper_class)
-        return self._run("env_is_wrapped", indices, _sb3_calls.is_wrapped, name)
+        name = calls.class_name(wrapper_class)
+        return self._run("env_is_wrapped", indices, calls.is_wrapped, name)
 
     def get_images(self) -> list[np.ndarray | None]:
         """Each env's frame."""

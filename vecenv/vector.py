@@ -16,13 +16,13 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
-from vecenv.arguments import factories, reset_arguments
-from vecenv.description import ObservationMode
-from vecenv.dispatcher import Dispatcher
-from vecenv.engine import Engine
-from vecenv.front import Front
-from vecenv.infos import vector_info
-from vecenv.options import EngineKeywords, Options
+from vecenv.engine.description import ObservationMode
+from vecenv.engine.dispatcher import Dispatcher
+from vecenv.engine.options import EngineKeywords, Options
+from vecenv.engine.protocol import Engine
+from vecenv.fronts.arguments import factories, reset_arguments
+from vecenv.fronts.base import Front
+from vecenv.fronts.infos import vector_info
 from vecenv.shm.spaces import SpaceTree
 
 if TYPE_CHECKING:

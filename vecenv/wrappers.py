@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
-from vecenv.infos import batched
+from vecenv.fronts.infos import batched
 from vecenv.shm.records import Infos
 from vecenv.vector import AsyncVectorEnv, StepResult
 

@@ -16,9 +16,9 @@ from rich.progress import Progress
 from rich.table import Column, Table
 
 from vecenv.cli import UsageError, targets
-from vecenv.cli.contenders import Round
 from vecenv.cli.lineup import PEERS, Lineup, line_up
-from vecenv.workers.topology import read_topology
+from vecenv.system.cpus import processor_name, read_topology
+from vecenv.tools.rounds import Round
 
 _PACKAGES = ("vecenv", "gymnasium", "numpy", "mujoco", "ale-py", "vizdoom", "nle", "envpool")
 
@@ -116,13 +116,15 @@ def summarise(rates: dict[str, list[float]]) -> dict[str, dict[str, Any]]:
 
 
 def machine() -> dict[str, Any]:
-    processor, versions = platform.processor(), {"python": platform.python_version()}
-    with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as info:
-        processor = next(line for line in info if "model name" in line).partition(":")[2].strip()
+    versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return {"processor": processor, "cores": read_topology().usable_cores, "versions": versions}
+    return {
+        "processor": processor_name(),
+        "cores": read_topology().usable_cores,
+        "versions": versions,
+    }
 
 
 def _tables(report: dict[str, Any]) -> list[Table]:

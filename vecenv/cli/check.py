@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from vecenv.checking import check
 from vecenv.cli import UsageError, targets
+from vecenv.tools.checking import check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,11 +13,11 @@ import gymnasium
 
 import vecenv
 import vecenv.envpool
-from vecenv.cli.contenders import Round, limit, pooling, random_actions, stepping, timed
 from vecenv.cli.targets import Target
 from vecenv.envpool.tasks.atari import IDS as ATARI_GAMES
 from vecenv.registration import SpecFactory
-from vecenv.workers.mujoco_tasks import TASKS
+from vecenv.slices.batched.mujoco_tasks import TASKS
+from vecenv.tools.rounds import Round, limit, pooling, random_actions, stepping, timed
 
 Lineup = dict[str, Callable[[], contextlib.AbstractContextManager[Round]]]
 PEERS = ("limit", "sync", "async", "envpool", "ale")

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import recording
 from vecenv.cli import UsageError
 from vecenv.errors import VecEnvError
+from vecenv.storage import moved, recording
 from vecenv.workers import registry
 
 
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """1 if the env raised, and 0 if it got through. A crash ends this process."""
     count = _count_entries(args.file)
+    moved.install()
     entries = recording.read(args.file)
     setup = pickle.loads(next(entries)[1])
     _say(f"Recorded: {setup['failure']}")

@@ -15,15 +15,9 @@ import gymnasium
 
 from vecenv.cli import UsageError
 from vecenv.envpool.tasks import find_task, list_all_envs
-from vecenv.extras import require
 from vecenv.registration import SpecFactory, find_spec
-
-# The start of an id, the module that registers it, and the extra that brings that.
-_REGISTRARS = (
-    ("ALE/", "ale_py", "atari"),
-    ("NetHack", "nle", "nle"),
-    ("Vizdoom", "vizdoom.gymnasium_wrapper", "vizdoom"),
-)
+from vecenv.simulators import SIMULATORS
+from vecenv.validation import require
 
 
 class Target(NamedTuple):
@@ -68,9 +62,9 @@ def resolve(args: argparse.Namespace) -> Target:
                 return Target(name, keywords, functools.partial(factory, **keywords))
         if name not in gymnasium.registry and name in list_all_envs():
             return Target(name, keywords, find_task(name, keywords).env_fn(0))
-        for start, registrar, extra in _REGISTRARS:
-            if name.startswith(start) or (extra == "atari" and "NoFrameskip" in name):
-                require(registrar, extra)
+        for simulator in SIMULATORS:
+            if registrar := simulator.registrar(name):
+                require(*registrar)
         return Target(name, keywords, SpecFactory(find_spec(name), keywords))
     except (ImportError, TypeError, ValueError, gymnasium.error.Error) as error:
         raise UsageError(f"cannot find {name}: {' '.join(str(error).split())}") from error

@@ -10,8 +10,8 @@ import sys
 
 from vecenv.cli import UsageError, targets
 from vecenv.registration import SpecFactory
-from vecenv.tuning import tune
-from vecenv.tuning.rounds import Policy
+from vecenv.tools.tuning import tune
+from vecenv.tools.tuning.rounds import Policy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

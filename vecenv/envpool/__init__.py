@@ -10,7 +10,7 @@ from vecenv.envpool.gymnasium_pool import GymnasiumEnvPool
 from vecenv.envpool.settings import Settings
 from vecenv.envpool.spec import EnvSpec
 from vecenv.envpool.tasks import list_all_envs
-from vecenv.extras import require
+from vecenv.validation import require
 
 __all__ = [
     "EnvPool",

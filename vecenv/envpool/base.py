@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from vecenv.engine import WorkerInfo
+from vecenv.engine.protocol import WorkerInfo
 from vecenv.envpool.settings import Settings
 from vecenv.envpool.spec import EnvSpec
 from vecenv.errors import SlotOwnershipError
-from vecenv.infos import vector_info
+from vecenv.fronts.infos import vector_info
+from vecenv.monitor.stats import Stats
 from vecenv.pool import Pool
 from vecenv.shm.widths import ENV_ID, checked_ids
-from vecenv.stats import Stats
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from vecenv.engine.options import ENGINE_KEYWORDS
 from vecenv.envpool.tasks import find_task
 from vecenv.envpool.tasks.mujoco import MujocoTask
-from vecenv.options import ENGINE_KEYWORDS
-from vecenv.system import allowed_cpus
+from vecenv.system.cpus import allowed_cpus, read_topology
+from vecenv.validation import whole_number
 from vecenv.workers import kinds
-from vecenv.workers.topology import read_topology
 
 _ENGINE_OPTIONS = ENGINE_KEYWORDS | {"ordered"}
 _ONLY_VALUES = {"max_num_players": 1, "gym_reset_return_info": True, "from_pixels": False}
@@ -27,10 +26,12 @@ class Settings:
 
     def __init__(self, task_id: str, keywords: dict[str, Any]) -> None:
         rest = dict(keywords)
-        self.num_envs = num_envs = _integer("num_envs", rest.pop("num_envs", 1), 1)
-        self.batch_size = _integer("batch_size", rest.pop("batch_size", 0), 0, num_envs) or num_envs
-        num_threads = _integer("num_threads", rest.pop("num_threads", 0), 0)
-        offset = _integer("thread_affinity_offset", rest.pop("thread_affinity_offset", -1), -1)
+        self.num_envs = num_envs = whole_number("num_envs", rest.pop("num_envs", 1), 1)
+        self.batch_size = (
+            whole_number("batch_size", rest.pop("batch_size", 0), 0, num_envs) or num_envs
+        )
+        num_threads = whole_number("num_threads", rest.pop("num_threads", 0), 0)
+        offset = whole_number("thread_affinity_offset", rest.pop("thread_affinity_offset", -1), -1)
         seed, env_seed = _seeds(rest.pop("seed", 42), rest.pop("env_seed", []), num_envs)
         # Gymnasium's seeds have no sign.
         self.seeds = [each % 2**32 for each in env_seed or range(seed, seed + num_envs)]
@@ -48,7 +49,7 @@ class Settings:
             self._set_engine_option("affinity", sorted(set(cpus)), "thread_affinity_offset")
 
         self.render_mode = rest.pop("render_mode", None)
-        self.render_env_id = _integer(
+        self.render_env_id = whole_number(
             "render_env_id", rest.pop("render_env_id", 0), 0, num_envs - 1
         )
         view = {name: rest.pop(name, default) for name, default in _VIEW_DEFAULTS.items()}
@@ -61,7 +62,7 @@ class Settings:
         self._render = self._render_arguments(view)
         for name in ("max_episode_steps", "frame_skip", "frame_stack"):
             if self.task.info_spec is not None and name in rest:
-                _integer(name, rest[name], 1)
+                whole_number(name, rest[name], 1)
 
         self.config = {
             "num_envs": num_envs,
@@ -98,7 +99,7 @@ class Settings:
                 raise ValueError(f"vecenv's {self.task.id} does not support the option {name!r}.")
             if not self.render_mode:
                 raise ValueError(f"{name} needs render_mode='rgb_array'.")
-            arguments[self.task.view_options[name]] = _integer(name, value, 0)
+            arguments[self.task.view_options[name]] = whole_number(name, value, 0)
         return arguments
 
 
@@ -110,12 +111,6 @@ def _seeds(seed: Any, env_seed: Any, num_envs: int) -> tuple[int, list[int]]:
         name, seed, env_seed = "seed", 0, seed
     if (name == "seed" or np.size(env_seed)) and np.shape(env_seed) != (num_envs,):
         raise ValueError(f"{name} must hold one seed for each of {num_envs} envs: {env_seed!r}.")
-    return _integer("seed", seed, *_INT32), [_integer(name, each, *_INT32) for each in env_seed]
-
-
-def _integer(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not whole or value < lowest or (highest is not None and value > highest):
-        span = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
-        raise ValueError(f"{name} must be an integer {span}, not {value!r}.")
-    return int(value)
+    return whole_number("seed", seed, *_INT32), [
+        whole_number(name, each, *_INT32) for each in env_seed
+    ]

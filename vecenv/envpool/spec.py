@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecenv.envpool.settings import Settings
-from vecenv.extras import require
+from vecenv.validation import require
 
 Players = namedtuple("Players", "env_id")
 

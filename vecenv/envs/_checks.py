@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import Any
+
+from vecenv.validation import whole_number
 
 
 def check_positive(**values: Any) -> None:
     """Refuse any of the named values that is not an integer of at least 1."""
     for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-            raise ValueError(f"{name} must be an integer of at least 1, not {value!r}.")
+        whole_number(name, value, 1)
 
 
 def check_render_mode(render_mode: str | None) -> None:

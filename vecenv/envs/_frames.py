@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from vecenv.extras import require
+from vecenv.validation import require
 
 
 class FrameStack:

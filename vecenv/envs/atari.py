@@ -10,7 +10,7 @@ import numpy as np
 
 from vecenv.envs._checks import check_positive, check_render_mode
 from vecenv.envs._frames import FrameStack
-from vecenv.extras import require
+from vecenv.validation import require
 
 _NOOP, _FIRE = 0, 1
 _ROWS = 210  # EnvPool drops the rows that a few games have below these

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecenv.envs._checks import check_positive, check_render_mode
-from vecenv.extras import require
+from vecenv.validation import require
 
 Observation = dict[str, np.ndarray]
 

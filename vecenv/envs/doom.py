@@ -14,7 +14,7 @@ from vecenv.envs._checks import check_positive, check_render_mode
 from vecenv.envs._doom_actions import combine, is_delta
 from vecenv.envs._doom_reward import REWARDS, WEAPON_REWARDS, ShapedReward
 from vecenv.envs._frames import FrameStack
-from vecenv.extras import require
+from vecenv.validation import require
 
 INFO_KEYS = (
     *(f"AMMO{slot}" for slot in range(2, 8)),

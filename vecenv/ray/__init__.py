@@ -1,6 +1,6 @@
 """`AsyncVectorEnv` and `Pool` over the nodes of a Ray cluster. docs/ray.md is the manual."""
 
-from vecenv.extras import require as _require
+from vecenv.validation import require as _require
 
 _require("ray", "ray")
 

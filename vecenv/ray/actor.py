@@ -10,11 +10,11 @@ from typing import Any
 import ray
 
 from vecenv.pickling import seal, unseal
-from vecenv.ray.hosts import Host, machine_id
+from vecenv.ray.hosts import Host
 from vecenv.ray.messages import Reply, Start
 from vecenv.ray.service import Service
 from vecenv.ray.shard import Unbuilt
-from vecenv.workers.topology import read_topology
+from vecenv.system.cpus import machine_id, read_topology
 
 MAX_CALLS = 4
 """How many messages a node may have unanswered. Each takes a thread there."""

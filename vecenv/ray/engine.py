@@ -1,4 +1,4 @@
-"""The engine on a Ray cluster. `vecenv.engine.Engine` documents its methods."""
+"""The engine on a Ray cluster. `vecenv.engine.protocol.Engine` documents its methods."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ import numpy as np
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 from gymnasium.vector import AutoresetMode
 
-from vecenv import system
-from vecenv.description import ObservationMode, check_observation_mode
-from vecenv.engine import ResetArguments, WorkerInfo
+from vecenv.engine.description import ObservationMode, check_observation_mode
+from vecenv.engine.options import Options
+from vecenv.engine.protocol import ResetArguments, WorkerInfo
 from vecenv.errors import WorkerLost
-from vecenv.options import Options
+from vecenv.monitor.stats import Stats
 from vecenv.pickling import unseal
 from vecenv.ray import losses
 from vecenv.ray.actor import MAX_CALLS
@@ -25,10 +25,10 @@ from vecenv.ray.fleet import Fleet
 from vecenv.ray.link import NodeInfo, NodeLink, close_all
 from vecenv.ray.messages import Call, Reset
 from vecenv.ray.request import Request
+from vecenv.shm.failures import Failure
 from vecenv.shm.results import Results
 from vecenv.shm.widths import ENV_ID, check_fits
-from vecenv.stats import Stats
-from vecenv.workers.failures import Failure
+from vecenv.system.signals import deferred_interrupts
 
 _FRESH_SECONDS = 0.003  # So soon after a look, another that waits for nothing isn't worth its cost.
 
@@ -146,7 +146,7 @@ class ClusterEngine(Fleet):
 
     def _submit(self, posts: Sequence[_Post], ticket: int, pending: str | None) -> None:
         self._make_room([link for link, _, _ in posts])
-        with system.deferred_interrupts():
+        with deferred_interrupts():
             self.pending = pending
             for link in self._links:
                 link.call = None  # One that Ctrl-C left unanswered is no longer waited for.
@@ -228,7 +228,7 @@ class ClusterEngine(Fleet):
         self._check()
         seconds, waited = monotonic() - self._ready_at, self._waited
         self._make_room(self._links)
-        with system.deferred_interrupts():
+        with deferred_interrupts():
             for link in self._links:
                 link.owes_stats = True
                 if link.running:

@@ -14,11 +14,13 @@ import numpy as np
 import ray
 from gymnasium.vector import AutoresetMode
 
-from vecenv import system
-from vecenv.description import ObservationMode, describe
+from vecenv.engine.description import ObservationMode, describe
+from vecenv.engine.options import Options
+from vecenv.engine.ownership import Slots
+from vecenv.engine.reports import add_advice
+from vecenv.engine.supervisor import logger
 from vecenv.errors import VecEnvError, WorkerLost
-from vecenv.options import Options
-from vecenv.ownership import Slots
+from vecenv.monitor.stalls import _callers_level
 from vecenv.pickling import Sealed, dumps
 from vecenv.ray import losses
 from vecenv.ray.actor import unpacked
@@ -28,14 +30,12 @@ from vecenv.ray.messages import Legacy, Reply, Start
 from vecenv.ray.request import Request
 from vecenv.ray.reservation import Reservation, node_resources
 from vecenv.ray.store import Store
+from vecenv.shm.failures import Failure
+from vecenv.shm.messages import Recipe, Report
 from vecenv.shm.widths import WORD
-from vecenv.stalls import _callers_level
-from vecenv.supervisor import logger
+from vecenv.system.signals import deferred_interrupts
 from vecenv.workers import registry
-from vecenv.workers.failures import Failure
 from vecenv.workers.kinds import kind_of
-from vecenv.workers.messages import Recipe, Report
-from vecenv.workers.reports import add_advice
 
 POLL_SECONDS = 0.5
 _LAUNCH_SECONDS = 60.0  # For Ray to start an actor in a bundle that is already reserved.
@@ -139,7 +139,7 @@ class Fleet:
         """Take in a reply from each node that has one, after waiting a while for the first."""
         # Asked only now, since the next step has usually done the asking by this time.
         if unasked := [link for link in self._links if link.busy and not link.replies]:
-            with system.deferred_interrupts():
+            with deferred_interrupts():
                 for link in unasked:
                     link.send()
         heads = {link.replies[0]: link for link in self._links if link.replies}
@@ -152,7 +152,7 @@ class Fleet:
         self._waited += self._listened - start
         notices: list[str | Warning] = []
         try:
-            with system.deferred_interrupts():
+            with deferred_interrupts():
                 for reference in ready:
                     self._take(heads.pop(reference), notices)
                 for link in heads.values():

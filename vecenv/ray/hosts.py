@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import psutil
-
-from vecenv.workers.placement import place
-from vecenv.workers.sweep import MARKER_PREFIX
-from vecenv.workers.topology import Topology
+from vecenv.engine.placement import place
+from vecenv.engine.sweep import MARKER_PREFIX
+from vecenv.simulators import SIMULATORS
+from vecenv.system.cpus import Topology
 
 # These describe a machine, so a node keeps its own.
 _OWN_VARIABLES = frozenset(
     {"PATH", "HOME", "USER", "LOGNAME", "HOSTNAME", "PWD", "TMPDIR", "DISPLAY", "XAUTHORITY"}
-    | {"PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "MUJOCO_EGL_DEVICE_ID"}
+    | {"PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV"}
+    | {simulator.device_variable for simulator in SIMULATORS}
 )
 _OWN_PREFIXES = ("RAY_", "LD_", "CONDA_", "XDG_", "SSH_", "SLURM_", "KUBERNETES_", MARKER_PREFIX)
 
@@ -36,19 +34,6 @@ class Host(NamedTuple):
 
     def __str__(self) -> str:
         return f"node {self.node_id[:8]} at {self.address}"
-
-
-def machine_id() -> str:
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return socket.gethostname()
-
-
-def pin_threads(cpus: Any) -> None:
-    """Keep an actor, Ray's threads included, off the cores of other actors' workers."""
-    for thread in psutil.Process().threads():
-        with contextlib.suppress(OSError):  # It has just ended.
-            os.sched_setaffinity(thread.id, cpus)
 
 
 class Surroundings(NamedTuple):
@@ -109,5 +94,5 @@ def _divide(
         affinity = sorted(set(affinity) - used or set(affinity))
         if sum(counts) > len(affinity):  # Workers have to share CPUs, but actors may not have to.
             counts = [1] * len(counts)
-    seats = iter(place(topology, sum(counts), sum(counts), affinity).seats)
-    return [sorted({cpu for _ in range(n) for cpu in next(seats).cpus or ()}) for n in counts]
+    assignments = iter(place(topology, sum(counts), sum(counts), affinity).assignments)
+    return [sorted({cpu for _ in range(n) for cpu in next(assignments).cpus or ()}) for n in counts]

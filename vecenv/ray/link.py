@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import ray
 
-from vecenv.engine import WorkerInfo
+from vecenv.engine.protocol import WorkerInfo
 from vecenv.errors import WorkerLost
+from vecenv.monitor.stats import Stats
 from vecenv.ray.hosts import Host
 from vecenv.ray.request import Share
 from vecenv.ray.reservation import Reservation
-from vecenv.stats import Stats
 
 _CLOSE_SECONDS_PER_ENV = 4.0  # An env's time to close, and then to be terminated.
 _CLOSE_MARGIN_SECONDS = 5.0

@@ -14,7 +14,7 @@ from vecenv.ray.hosts import Host
 from vecenv.ray.link import NodeLink
 from vecenv.ray.service import HEARTBEAT_SECONDS
 from vecenv.ray.shard import CLEAN_START
-from vecenv.workers.failures import Failure, _annotate, as_exception
+from vecenv.shm.failures import Failure, _annotate, as_exception
 
 SILENCE_SECONDS = HEARTBEAT_SECONDS + 4.0
 """What a node may take beyond a timeout: it has to end a stuck worker before it can reply."""

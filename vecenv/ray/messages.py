@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv.engine import WorkerInfo
+from vecenv.engine.protocol import WorkerInfo
 from vecenv.errors import WorkerLost
+from vecenv.monitor.stats import Stats
 from vecenv.pickling import Sealed
 from vecenv.ray.hosts import Surroundings
 from vecenv.ray.request import Share
+from vecenv.shm.failures import Failure
+from vecenv.shm.messages import Recipe, Report
 from vecenv.shm.records import Infos, Schema
 from vecenv.shm.results import Final
-from vecenv.stats import Stats
-from vecenv.workers.failures import Failure
-from vecenv.workers.messages import Recipe, Report
 
 Path = tuple[Any, ...]
 

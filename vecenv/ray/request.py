@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from vecenv.options import Options, whole_number
-from vecenv.workers.placement import split
+from vecenv.engine.options import Options
+from vecenv.engine.placement import split
+from vecenv.validation import positive_seconds, whole_number
 
 RESERVE_SECONDS = 30.0
 
@@ -33,12 +33,7 @@ class Request:
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), 1))
         self.gpus_per_node = whole_number("gpus_per_node", self.gpus_per_node, 0)
-        seconds = self.reserve_timeout
-        is_number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)
-        if not (is_number and 0 < seconds < math.inf):
-            raise ValueError(
-                f"reserve_timeout must be a positive number of seconds; found {seconds!r}."
-            )
+        self.reserve_timeout = positive_seconds("reserve_timeout", self.reserve_timeout)
 
     def check(self, num_envs: int, options: Options) -> None:
         """Refuse the options that mean nothing on a cluster."""

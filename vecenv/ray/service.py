@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.engine import WorkerInfo
-from vecenv.ray.hosts import pin_threads
+from vecenv.engine.protocol import WorkerInfo
+from vecenv.monitor.stalls import StallWarning
 from vecenv.ray.messages import AskStats, Call, Command, Reply, Reset, Start, Step
 from vecenv.ray.shard import Shard
 from vecenv.shm.records import Infos
 from vecenv.shm.widths import WORD
-from vecenv.stalls import StallWarning
+from vecenv.system.cpus import pin_threads
 
 HEARTBEAT_SECONDS = 1.0
 """A node replies this often even with nothing to say, so that silence means trouble."""
@@ -28,8 +28,8 @@ class Service:
     def __init__(self, job: Start, interrupted: Callable[[], bool]) -> None:
         job.surroundings.adopt()
         self.shard = Shard(job, interrupted)
-        if job.share.options.affinity is not None:
-            pin_threads(job.share.options.affinity)
+        if isinstance(cpus := job.share.options.affinity, list):
+            pin_threads(cpus)  # Or Ray's threads would run on the cores of other actors' workers.
         self._interrupted = interrupted
         self._batch_size = job.batch_size
         self._all = np.array(job.share.envs)

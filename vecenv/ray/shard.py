@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv.description import ObservationMode
-from vecenv.dispatcher import Dispatcher
+from vecenv.engine.description import ObservationMode
+from vecenv.engine.dispatcher import Dispatcher
+from vecenv.engine.link import Command, Link
+from vecenv.engine.orders import Orders
+from vecenv.engine.ownership import Slots
 from vecenv.errors import WorkerLost
-from vecenv.ownership import Slots
+from vecenv.monitor.stalls import StallWarning
 from vecenv.pickling import Sealed
 from vecenv.ray import messages
 from vecenv.shm import channel as ch
 from vecenv.shm.buffers import HOME, Buffers, Plan
-from vecenv.stalls import StallWarning
-from vecenv.workers.failures import Failure
-from vecenv.workers.link import Command, Link
-from vecenv.workers.messages import Reply, Report
-from vecenv.workers.orders import Orders
+from vecenv.shm.failures import Failure
+from vecenv.shm.messages import Reply, Report
 
 CLEAN_START = (
     "Workers are fresh interpreters on the cluster's nodes, so each node needs the env's packages "

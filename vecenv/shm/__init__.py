@@ -1,1 +1,1 @@
-"""Shared memory: segments, the layout of spaces and infos in them, and signalling."""
+"""What crosses between processes: segments, the layout of data in them, signals and messages."""

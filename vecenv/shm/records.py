@@ -75,7 +75,7 @@ class Group(NamedTuple):
 
 
 class Infos(NamedTuple):
-    """A batch of infos, without loss. `vecenv.infos` formats it."""
+    """A batch of infos, without loss. `vecenv.fronts.infos` formats it."""
 
     size: int
     groups: list[Group]

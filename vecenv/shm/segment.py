@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv import system
 from vecenv.errors import VecEnvError
 from vecenv.shm.widths import WORD, check_fits
+from vecenv.system.files import SHM_DIR, map_file, reserve
 
 CACHE_LINE = 64
 
@@ -59,7 +59,7 @@ class Segment:
     def __init__(self, name: str | None, size: int, *, create: bool = False) -> None:
         self.name = name
         self._shared: SharedMemory | None = None
-        self._path = f"{system.SHM_DIR}/{name}" if name and system.SHM_DIR else None
+        self._path = f"{SHM_DIR}/{name}" if name and SHM_DIR else None
         if name is None:
             mapping: Any = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         else:
@@ -71,7 +71,7 @@ class Segment:
         # Views of `shared.buf` itself would dangle, or make its close() fail.
         if self._path:
             shared.close()
-            return system.map_file(self._path, size)
+            return map_file(self._path, size)
         assert shared.buf is not None
         address = ctypes.addressof(ctypes.c_ubyte.from_buffer(shared.buf))
         mapping: Any = (ctypes.c_ubyte * size).from_address(address)
@@ -81,7 +81,7 @@ class Segment:
     def reserve(self, offset: int, size: int) -> None:
         """Claim the pages of a range. They are placed on the NUMA node of the caller."""
         if self._path and size:
-            system.reserve(self._path, offset, size)
+            reserve(self._path, offset, size)
 
     def reserve_rows(self, region: Region, envs: range) -> None:
         self.reserve(region.offset + envs.start * region.row_bytes, len(envs) * region.row_bytes)
@@ -95,14 +95,14 @@ class Segment:
 
 def free_bytes() -> float:
     """How much more shared memory the system will give."""
-    if system.SHM_DIR is None:
+    if SHM_DIR is None:
         return math.inf
-    usage = shutil.disk_usage(system.SHM_DIR)
+    usage = shutil.disk_usage(SHM_DIR)
     return usage.free if usage.total else math.inf
 
 
 def no_room(needed: int) -> VecEnvError:
     return VecEnvError(
-        f"These envs need {needed:,} bytes of shared memory, and {system.SHM_DIR} has "
+        f"These envs need {needed:,} bytes of shared memory, and {SHM_DIR} has "
         f"{free_bytes():,} free. Enlarge it (in Docker, with --shm-size) or use fewer envs."
     )

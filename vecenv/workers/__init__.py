@@ -1,1 +1,1 @@
-"""Worker processes: their placement, start, loop, death and clean-up."""
+"""The child's side: its start, and its loop."""

@@ -9,47 +9,21 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
-from vecenv import system
-
-
-class Settings(NamedTuple):
-    envs: range
-    cpus: tuple[int, ...] | None
-    spin: bool
-    threads: int
-    nice: int | None
-    environ: dict[str, str]
-    cwd: str
-    sys_path: list[str]
+from vecenv.errors import Terminated
+from vecenv.system.cpus import pin
+from vecenv.system.processes import hold_marker, lead_process_group, set_priority
+from vecenv.system.signals import STACK_SIGNAL, block_interrupts
+from vecenv.workers.settings import Handles, WorkerSettings
 
 
-class Handles(NamedTuple):
-    """What connects one worker process to its parent."""
-
-    marker: str
-    """Names the channel's segment, and marks the worker's descendants."""
-    go: Any
-    done: Any
-    wake: Any
-    gate: Any
-    to_worker: str
-    to_parent: str
-    stack: str
-
-
-class Terminated(BaseException):
-    """Raised by SIGTERM, so that the worker leaves a stuck env and closes the others."""
-
-
-def main(settings: Settings, handles: Handles, inherited: Sequence[Callable] | None) -> None:
-    system.lead_process_group()
+def main(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable] | None) -> None:
+    lead_process_group()
     # The parent started this process with SIGINT blocked. Ignoring it drops a pending one; a
     # handler then takes over, because an env's children would inherit the ignoring.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGINT, lambda *_: None)
-    system.block_interrupts(False)
+    block_interrupts(False)
     stack = open(handles.stack, "r+b", buffering=0)  # noqa: SIM115
     try:
         _watch_signals(stack)
@@ -85,31 +59,31 @@ def _watch_signals(stack: io.FileIO) -> None:
 
     signal.signal(signal.SIGTERM, terminate)
     faulthandler.enable(stack)
-    if system.STACK_SIGNAL is not None:
-        faulthandler.unregister(system.STACK_SIGNAL)
-        faulthandler.register(system.STACK_SIGNAL, stack)
+    if STACK_SIGNAL is not None:
+        faulthandler.unregister(STACK_SIGNAL)
+        faulthandler.register(STACK_SIGNAL, stack)
         faulthandler.register(signal.SIGTERM, stack, chain=True)
         os.register_at_fork(after_in_child=restore_defaults)
 
 
 def _stop_watching_signals() -> None:
     faulthandler.disable()
-    if system.STACK_SIGNAL is not None:
-        faulthandler.unregister(system.STACK_SIGNAL)
+    if STACK_SIGNAL is not None:
+        faulthandler.unregister(STACK_SIGNAL)
         faulthandler.unregister(signal.SIGTERM)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _adopt(settings: Settings, marker: str) -> None:
+def _adopt(settings: WorkerSettings, marker: str) -> None:
     os.environ.clear()
     os.environ.update({**settings.environ, marker: "1"})
-    system.hold_marker(marker)
+    hold_marker(marker)
     os.chdir(settings.cwd)
     sys.path[:] = settings.sys_path
     if settings.cpus is not None:
-        system.pin(settings.cpus)
+        pin(settings.cpus)
     if settings.nice is not None:
-        system.set_priority(settings.nice)
+        set_priority(settings.nice)
 
 
 def _flush_output() -> None:

@@ -7,9 +7,9 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-PLAIN = "vecenv.workers.slices:EnvSlice"
-MUJOCO = "vecenv.workers.mujoco_slice:MujocoSlice"
-HOSTED = "vecenv.workers.hosted_slice:HostedSlice"
+PLAIN = "vecenv.slices.plain:EnvSlice"
+MUJOCO = "vecenv.slices.batched.slice:MujocoSlice"
+HOSTED = "vecenv.slices.hosted:HostedSlice"
 
 
 @dataclasses.dataclass

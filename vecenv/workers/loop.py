@@ -7,22 +7,24 @@ import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 
+from vecenv.errors import Terminated
 from vecenv.shm import channel as ch
 from vecenv.shm.channel import ACTIVITY
 from vecenv.shm.mailbox import Mailbox
 from vecenv.shm.segment import Segment
 from vecenv.shm.waiting import Waiter
-from vecenv.workers import leftovers
-from vecenv.workers.boot import Handles, Settings, Terminated
+from vecenv.simulators import SIMULATORS
 from vecenv.workers.process_state import limit_threads, seed_global_generators
 from vecenv.workers.server import Worker
+from vecenv.workers.settings import Handles, WorkerSettings
 
 
-def run(settings: Settings, handles: Handles, inherited: Sequence[Callable] | None) -> None:
+def run(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable] | None) -> None:
     parent_pid, parent = os.getppid(), multiprocessing.parent_process()
     limit_threads(settings.threads)
     seed_global_generators(None)  # Forked workers would all draw the same numbers.
-    leftovers.prepare_for_vizdoom()
+    for simulator in SIMULATORS:
+        simulator.before_construction()
     size = len(settings.envs)
     with open(handles.to_worker, "rb", 0) as inbox, open(handles.to_parent, "r+b", 0) as outbox:
         segment = Segment(handles.marker, ch.channel_bytes(size))

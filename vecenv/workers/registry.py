@@ -11,9 +11,7 @@ from gymnasium.envs.registration import EnvSpec, parse_env_id
 
 from vecenv.errors import VecEnvError
 from vecenv.pickling import dumps
-
-Registrations = dict[str, bytes | str]
-"""Each id's pickled spec, or the reason why it has none."""
+from vecenv.shm.messages import Registrations
 
 
 def snapshot() -> Registrations:

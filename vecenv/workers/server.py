@@ -27,16 +27,17 @@ from vecenv.shm.channel import (
     SENT,
     SERVED,
 )
+from vecenv.shm.failures import capture
 from vecenv.shm.mailbox import NOTHING
+from vecenv.shm.messages import Attach, Build, Call, Reset, Step
 from vecenv.shm.segment import Segment
 from vecenv.shm.writer import ResultWriter
-from vecenv.workers import leftovers, registry
-from vecenv.workers.boot import Settings
-from vecenv.workers.failures import capture
+from vecenv.simulators import SIMULATORS
+from vecenv.slices.plain import EnvSlice
+from vecenv.workers import registry
 from vecenv.workers.kinds import slice_class
-from vecenv.workers.messages import Attach, Build, Call, Reset, Step
 from vecenv.workers.process_state import limit_threads, seed_global_generators
-from vecenv.workers.slices import EnvSlice
+from vecenv.workers.settings import WorkerSettings
 
 # First-ready results are published in pieces of about this much work: each env by itself unless
 # it is so cheap that a reply, or a batched slice's NumPy calls, would cost more than the wait.
@@ -56,7 +57,7 @@ class Worker:
         ids: range,
         inherited: Sequence[Callable] | None,
         post_wake: Callable[[], None],
-        settings: Settings | None,
+        settings: WorkerSettings | None,
         gate: ch.Semaphore | None = None,
     ) -> None:
         self.slice: EnvSlice
@@ -230,8 +231,9 @@ class Worker:
         if self._attached and (loose := self._out.take_loose()):
             host.reply.loose = loose
         if host.changed:
-            changed, host.changed = map(host.envs.get, host.changed), []
-            if not self._local and (new := set(leftovers.of_envs(changed)) - self._noted):
+            changed, host.changed = [*map(host.envs.get, host.changed)], []
+            files = {path for each in SIMULATORS for path in each.files_of_envs(changed)}
+            if not self._local and (new := files - self._noted):
                 self._noted |= new
                 host.reply.leftovers = list(new)
         number = words[REPLIED]

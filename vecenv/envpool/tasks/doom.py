@@ -13,7 +13,7 @@ import numpy as np
 
 from vecenv.envpool.tasks.task import Task, camel_case, keyword_defaults
 from vecenv.envs.doom import INFO_KEYS, DoomEnv
-from vecenv.extras import require
+from vecenv.validation import require
 
 _ENVPOOL_MAPS = ("D1_basic", "D2_navigation", "D3_battle", "D4_battle2")
 _MULTIPLAYER_MAPS = ("cig", "multi_duel")

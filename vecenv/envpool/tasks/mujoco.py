@@ -11,7 +11,7 @@ import numpy as np
 
 from vecenv.envpool.tasks.mujoco_robots import ROBOTS
 from vecenv.envpool.tasks.task import Task, gym_env_fn, stacked
-from vecenv.extras import require
+from vecenv.validation import require
 
 IDS = {
     f"{name}-v{version}": (name, version)

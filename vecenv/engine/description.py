@@ -1,0 +1,69 @@
+"""The spaces and metadata of a batch of envs, checked against each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gymnasium import Space
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
+
+from vecenv.shm.messages import Report
+
+ObservationMode = str | tuple[Space, Space]
+
+
+class Description(NamedTuple):
+    single_observation_space: Space
+    single_action_space: Space
+    observation_spaces: list[Space]
+    """Each env's, under `observation_mode="different"`."""
+    metadata: dict[str, Any]
+    render_mode: str | None
+
+    def batched_observation_space(self, mode: ObservationMode, size: int) -> Space:
+        if isinstance(mode, tuple):
+            return mode[0]
+        if mode == "different":
+            return batch_differing_spaces(self.observation_spaces)
+        return batch_space(self.single_observation_space, size)
+
+
+def check_observation_mode(mode: Any) -> None:
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, Space) for space in mode):
+            raise TypeError(
+                "As a tuple, observation_mode holds two spaces, (batched, single); found "
+                f"{type(mode[0]).__name__} and {type(mode[1]).__name__}."
+            )
+    elif not isinstance(mode, str) or mode not in ("same", "different"):
+        raise ValueError(
+            'observation_mode must be "same", "different" or a tuple of the batched and the single '
+            f"space; found {mode!r}."
+        )
+
+
+def describe(reports: Sequence[Report], mode: ObservationMode) -> Description:
+    spaces = {env: pair for report in reports for env, pair in report.spaces.items()}
+    single, action = spaces[0]
+    if isinstance(mode, tuple):
+        single = mode[1]
+    for env, (own, own_action) in spaces.items():
+        if mode == "same" and env and own != single:
+            raise RuntimeError(
+                f"The observation space of env {env} is {own}, and that of env 0 is {single}. "
+                'If only their bounds differ, pass observation_mode="different".'
+            )
+        if mode != "same" and own is not single and not is_space_dtype_shape_equiv(own, single):
+            raise RuntimeError(
+                f"The observation space of env {env}, {own}, must have the shape and dtype of "
+                f"{single}."
+            )
+        if env and own_action != action:
+            raise RuntimeError(
+                f"The action space of env {env} is {own_action}, and that of env 0 is {action}. "
+                "They must be equal."
+            )
+    each = [own for own, _ in spaces.values()] if mode == "different" else []
+    return Description(single, action, each, reports[0].metadata, reports[0].render_mode)

@@ -1,0 +1,109 @@
+"""Plans which envs, CPUs and GPU each worker gets. These are pure functions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from vecenv.simulators import SIMULATORS
+from vecenv.system.cpus import Cpu, Topology
+
+
+class Assignment(NamedTuple):
+    envs: range
+    cpus: tuple[int, ...] | None
+    """None leaves the worker unpinned."""
+
+
+class Placement(NamedTuple):
+    assignments: list[Assignment]
+    spin: bool
+    """Whether every worker has a CPU to spare for spinning."""
+
+
+def split(count: int, parts: int) -> list[range]:
+    """Consecutive ranges whose lengths differ by at most one, the longer first."""
+    size, extra = divmod(count, parts)
+    bounds = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def place(
+    topology: Topology,
+    num_envs: int,
+    num_workers: int | None = None,
+    affinity: str | Sequence[int] | None = "auto",
+) -> Placement:
+    """Share all the CPUs out, one set a worker, so that two jobs never pile onto the same few."""
+    chosen = affinity is not None and not isinstance(affinity, str)
+    if chosen:
+        topology = _narrowed(topology, affinity)  # type: ignore[arg-type]
+    cpus = sorted(topology.cpus)
+    workers = min(num_envs, num_workers or topology.usable_cores)
+    crowded = workers > len(cpus)
+    throttled = topology.quota < len(cpus)
+    sets: Sequence[tuple[int, ...] | None]
+    if chosen and crowded:
+        sets = [_ids(cpus)] * workers
+    elif chosen or (affinity == "auto" and topology.can_pin and not crowded and not throttled):
+        sets = [_ids(share) for share in _share(cpus, workers, 0)]
+    else:
+        sets = [None] * workers
+    return Placement(
+        list(map(Assignment, split(num_envs, workers), sets)), not (crowded or throttled)
+    )
+
+
+def _narrowed(topology: Topology, affinity: Sequence[int]) -> Topology:
+    allowed = [cpu.id for cpu in topology.cpus]
+    if not topology.can_pin:
+        raise ValueError("This system cannot pin processes to CPUs; pass affinity=None.")
+    if forbidden := sorted(set(affinity) - set(allowed)):
+        raise ValueError(
+            f"affinity names CPU {forbidden[0]}, but this process may only use {sorted(allowed)}."
+        )
+    return topology._replace(cpus=tuple(cpu for cpu in topology.cpus if cpu.id in affinity))
+
+
+def _share(cpus: list[Cpu], workers: int, level: int) -> list[list[Cpu]]:
+    """Keep NUMA nodes (level 0), then cores (1), whole while there are enough of them."""
+    groups = [list(group) for _, group in itertools.groupby(cpus, lambda cpu: cpu[level])]
+    cores = [len({cpu.core for cpu in group}) for group in groups]
+    # A mask may leave only a sliver of a node. A worker confined to that would hold up the rest.
+    if level == 0 and 2 * min(cores) < min(max(cores), sum(cores) // workers):
+        return _share(cpus, workers, 1)
+    if workers <= len(groups):
+        return [[cpu for g in part for cpu in groups[g]] for part in split(len(groups), workers)]
+    counts = [1] * len(groups)
+    for _ in range(workers - len(groups)):
+        open_groups = [g for g, group in enumerate(groups) if counts[g] < len(group)]
+        counts[min(open_groups, key=lambda g: (counts[g] + 1) / cores[g])] += 1
+    return [
+        share
+        for group, count in zip(groups, counts, strict=True)
+        for share in _share(group, count, level + 1)
+    ]
+
+
+def _ids(cpus: list[Cpu]) -> tuple[int, ...]:
+    return tuple(sorted(cpu.id for cpu in cpus))
+
+
+def device_variables(devices: Sequence[int], environ: Mapping[str, str]) -> list[dict[str, str]]:
+    """For each GPU, numbered as the parent sees them, the variables that select it."""
+    listed = environ.get("CUDA_VISIBLE_DEVICES")
+    visible = None if listed is None else [n.strip() for n in listed.split(",") if n.strip()]
+    variables = []
+    for device in devices:
+        if visible is not None and (device >= len(visible) or visible[device] == "-1"):
+            raise ValueError(
+                f"devices names GPU {device}, but CUDA_VISIBLE_DEVICES is {listed!r}. "
+                "GPUs are numbered from 0 within that list."
+            )
+        name = str(device) if visible is None else visible[device]
+        # EGL ignores CUDA's list and has no use for a UUID.
+        egl = name if name.isdigit() else str(device)
+        own = {each.device_variable: egl for each in SIMULATORS if each.device_variable}
+        variables.append({"CUDA_VISIBLE_DEVICES": name, **own})
+    return variables

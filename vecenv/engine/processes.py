@@ -1,0 +1,195 @@
+"""The worker processes of one engine: starting, watching, replacing and ending them."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
+from time import monotonic
+
+from vecenv.engine import launch, reports
+from vecenv.engine.guardian import Guardian
+from vecenv.engine.link import Command, Link
+from vecenv.engine.options import Options
+from vecenv.engine.placement import place
+from vecenv.engine.sweep import Sweep, remove
+from vecenv.errors import WorkerLost
+from vecenv.shm import channel as ch
+from vecenv.shm.segment import Segment
+from vecenv.system.cpus import read_topology
+from vecenv.system.signals import deferred_interrupts
+
+_ASK_SECONDS = 3.0
+_TERMINATE_SECONDS = 1.0
+_BREAK_IN_SECONDS = 0.25  # A hung worker that has not begun to close by then is in native code.
+
+_Linked = list[tuple[Link, launch.WorkerProcess]]
+
+
+class Crew:
+    """Nothing exists until `start`, and `close` clears up however far that got."""
+
+    local = False
+
+    def __init__(self, env_fns: Sequence[Callable], options: Options) -> None:
+        placement = place(read_topology(), len(env_fns), options.num_workers, options.affinity)
+        self.spin = placement.spin
+        self.links = [
+            Link(index, assignment.envs) for index, assignment in enumerate(placement.assignments)
+        ]
+        self.settings = launch.worker_settings(placement, options)
+        self.recipe, self.method = launch.pack(env_fns, options)
+        self.names: dict[int, str] = {}
+        self.log_dir: str | None = None
+        self._env_fns, self._options = env_fns, options
+        self._context = multiprocessing.get_context(self.method)
+        self._marker = launch.new_name()
+        self._workers: dict[int, launch.WorkerProcess] = {}
+        self._watched: dict[int, tuple[tuple[int, ...], float]] = {}
+        self._held = contextlib.ExitStack()
+        self._closed = False
+
+    def start(self) -> None:
+        options = self._options
+        launch.require_descriptors(len(self.links))
+        self._guardian = Guardian()
+        self._held.callback(self._guardian.dismiss)
+        wake, gate = self._context.Semaphore(0), None
+        if options.max_concurrency and options.max_concurrency < len(self.links):
+            gate = self._context.Semaphore(options.max_concurrency)
+        self._shared: tuple = (wake, gate)
+        self.take_wake: Callable[..., bool] = wake.acquire
+        self._guardian.watch(self._marker, paths=launch.shared_paths(wake, gate))
+        if options.record_dir is not None:
+            os.makedirs(options.record_dir, exist_ok=True)
+            self.log_dir = tempfile.mkdtemp(prefix=".live-", dir=options.record_dir)
+            self._held.callback(shutil.rmtree, self.log_dir, ignore_errors=True)
+            self._guardian.watch(self._marker, paths=[self.log_dir])
+        for link in self.links:
+            self.start_worker(link)
+
+    def start_worker(self, link: Link) -> None:
+        worker = self._workers[link.index] = launch.WorkerProcess(self._guardian)
+        forked = self.method == "fork"
+        inherited = self._env_fns[link.envs.start : link.envs.stop] if forked else None
+        name = f"vecenv-worker-{link.index}"
+        worker.start(self._context, name, self.settings[link.index], self._shared, inherited)
+        link.connect(worker.channel)
+        self._watched.pop(link.index, None)
+
+    def new_segment(self, size: int) -> Segment:
+        name = launch.new_name()
+        self._guardian.watch(self._marker, paths=launch.shared_paths(name))
+        segment = Segment(name, size, create=True)
+        self._held.callback(segment.unlink)
+        return segment
+
+    def process(self, link: Link) -> BaseProcess | None:
+        return self._workers[link.index].process
+
+    def cpus(self, link: Link) -> tuple[int, ...] | None:
+        return self.settings[link.index].cpus
+
+    def note_leftovers(self, link: Link, paths: list[str]) -> None:
+        self._workers[link.index].note_leftovers(paths)
+
+    def inspect(self, link: Link) -> WorkerLost | None:
+        """The error, if this worker is dead or has spent too long on one piece of work."""
+        worker, words = self._workers[link.index], link.words
+        if worker.has_ended():
+            return reports.crash(link, worker, self.names)
+        progress = (words[ch.SERVED], words[ch.REPLIED], words[ch.ACTIVITY])
+        operation, _ = ch.read_activity(progress[2])
+        now = monotonic()
+        # Timed from when the parent first saw it, so the worker's step needs no clock.
+        seen, since = self._watched.get(link.index, ((), now))
+        if progress[0] == words[ch.SENT]:
+            self._watched.pop(link.index, None)
+            return None
+        # A call or a turn at the gate may take any time, as long as the worker is running.
+        untimed = operation in (ch.CALL, ch.QUEUED)
+        if seen != progress or (untimed and not (worker.leader and worker.leader.is_stopped())):
+            self._watched[link.index] = progress, now
+            return None
+        if operation == ch.IDLE:  # Ctrl-C may have come between a command and its wake-up.
+            link.channel.post_go()
+        starting = operation in (ch.START, ch.BUILD, ch.ATTACH)
+        option = "start_timeout" if starting else "step_timeout"
+        limit = getattr(self._options, option)
+        if limit is None or now - since < limit:
+            return None
+        return reports.timeout(link, worker, self.names, option, limit, progress[2])
+
+    def kill(self, link: Link) -> None:
+        """End a worker and its descendants. Its replies can still be read until `release`."""
+        worker = self._workers[link.index]
+        sweep = self._sweep([worker])
+        if not worker.has_ended():  # It hangs. Its other envs may yet be closed.
+            sweep.resume()
+            _end([(link, worker)], _BREAK_IN_SECONDS, _TERMINATE_SECONDS, terminate=True)
+        sweep.finish(worker.leftovers)
+        if link.words[ch.HOLDS_GATE]:
+            link.words[ch.HOLDS_GATE] = 0
+            self._shared[1].release()
+
+    def release(self, link: Link) -> None:
+        worker = self._workers[link.index]
+        remove(worker.leftovers)  # Its last replies may have named more.
+        worker.release()
+
+    def _sweep(self, workers: list[launch.WorkerProcess]) -> Sweep:
+        return Sweep({worker.marker: worker.leader for worker in workers}, self._guardian.born)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Ask the workers to close their envs, then terminate them, then kill what is left."""
+        workers = list(self._workers.values())
+        if self._closed or not workers:
+            self._held.close()
+            return
+        sweep = self._sweep(workers)
+        try:
+            sweep.resume()
+            pairs = zip(self.links, workers, strict=False)
+            live = [(link, worker) for link, worker in pairs if not worker.has_ended()]
+            if timeout is None:
+                _end(live, _ASK_SECONDS, _ASK_SECONDS, terminate=False)
+            elif timeout:
+                _end(live, timeout, 0.0, terminate=False)
+            per_env = _TERMINATE_SECONDS if timeout is None else 0.0
+            _end(live, _TERMINATE_SECONDS, per_env, terminate=True)
+        finally:
+            with deferred_interrupts(), self._held:
+                self._closed = True
+                sweep.finish(path for worker in workers for path in worker.leftovers)
+                for worker in workers:
+                    worker.release()
+                self._shared = ()
+
+
+def _end(workers: _Linked, seconds: float, per_env: float, *, terminate: bool) -> None:
+    """Ask or terminate the workers, and wait for them to exit.
+
+    Each has `seconds`, and `per_env` from whenever it goes on to close another env.
+    """
+    deadlines = {link: monotonic() + seconds for link, _ in workers}
+    notes = {link: link.words[ch.ACTIVITY] for link, _ in workers}
+    for link, worker in workers:
+        if not terminate:
+            link.post(Command(ch.CLOSE))
+        elif worker.process is not None and not worker.has_ended():
+            worker.process.terminate()
+    while running := [(link, worker) for link, worker in workers if not worker.has_ended()]:
+        now = monotonic()
+        for link, _ in running:
+            before, notes[link] = notes[link], link.words[ch.ACTIVITY]
+            if notes[link] != before and ch.read_activity(notes[link])[0] == ch.CLOSE:
+                deadlines[link] = max(deadlines[link], now + per_env)
+        if all(now >= deadlines[link] for link, _ in running):
+            return
+        sentinels = [worker.process.sentinel for _, worker in running if worker.process]
+        multiprocessing.connection.wait(sentinels, 0.02)

@@ -1,0 +1,118 @@
+"""Turns a dead or stuck worker into an error that says what happened and what to do."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import time
+
+from vecenv.engine.launch import WorkerProcess
+from vecenv.engine.link import Link
+from vecenv.errors import StepTimeout, WorkerCrashed, WorkerLost
+from vecenv.shm.channel import ACTIVITY, OPERATION_NAMES, read_activity
+from vecenv.system.signals import STACK_SIGNAL
+
+CLEAN_START = (
+    "Workers are fresh interpreters, so changes that this process made to imported modules don't "
+    'carry over; make them inside the factory, or pass context="fork".'
+)
+_OWN_FRAME = re.compile(r'File ".*[/\\]vecenv[/\\]workers[/\\]')
+
+
+def crash(link: Link, worker: WorkerProcess, names: dict[int, str]) -> WorkerCrashed:
+    code = worker.exit_code()
+    error = WorkerCrashed()
+    hint = ""
+    if code is None:
+        what = "ended"
+        hint = "Its exit code is lost: this process ignores SIGCHLD, or reaps its children itself."
+    elif code < 0:
+        error.signal = f"signal {-code}"
+        with contextlib.suppress(ValueError):
+            error.signal = signal.Signals(-code).name
+        what = f"died of {error.signal}"
+        if error.signal == "SIGKILL":
+            hint = "SIGKILL often comes from the out-of-memory killer: see `dmesg`."
+    else:
+        error.exit_code = code
+        what = f"exited with code {code}"
+    _describe(error, link, worker, names, what, hint, link.words[ACTIVITY])
+    return error
+
+
+def timeout(
+    link: Link, worker: WorkerProcess, names: dict[int, str], option: str, seconds: float, note: int
+) -> StepTimeout:
+    """Describe a worker that is still alive."""
+    assert worker.leader is not None
+    pid = worker.leader.pid
+    error = StepTimeout()
+    error.timeout = seconds
+    hint = f"If it is only slow, raise {option}."
+    if worker.leader.is_stopped():
+        hint = "The worker had been stopped, by SIGSTOP or a debugger."
+    with contextlib.suppress(ProcessLookupError):
+        if STACK_SIGNAL is not None:
+            os.kill(pid, STACK_SIGNAL)
+            os.kill(pid, signal.SIGCONT)
+            _await_stack(worker)
+    _describe(error, link, worker, names, f"exceeded {option}={seconds:g} s", hint, note)
+    return error
+
+
+def _await_stack(worker: WorkerProcess) -> None:
+    written = ""
+    for _ in range(50):
+        time.sleep(0.01)
+        before, written = written, worker.stack()
+        if written and written == before:
+            return
+
+
+def _describe(
+    error: WorkerLost,
+    link: Link,
+    worker: WorkerProcess,
+    names: dict[int, str],
+    what: str,
+    hint: str,
+    note: int,
+) -> None:
+    assert worker.process is not None
+    operation, env = read_activity(note)
+    error.env_id, error.operation = env, OPERATION_NAMES[operation]
+    error.worker, error.pid = link.index, worker.process.pid or -1
+    error.lost_env_ids = tuple(other for other in link.envs if other != env)
+    error.stack = worker.stack().strip()
+    who = f"worker {link.index} (pid {error.pid})"
+    first, last = link.envs[0], link.envs[-1]
+    hosted = f"env {first}" if first == last else f"envs {first}-{last}"
+    when = "while idle" if error.operation == "idle" else f"in {error.operation}"
+    if env is None:
+        headline = f"{who} {what} {when}; it hosted {hosted}."
+    else:
+        name = f" ({names[env]})" if env in names else ""
+        others = f"also hosted {hosted}" if error.lost_env_ids else "hosted no other env"
+        headline = f"env {env}{name} {what} {when}; {who} {others}."
+    error.args = ("\n".join(filter(None, [headline, _shown(error.stack), hint])),)
+
+
+def _shown(stack: str) -> str:
+    """The env's part of a stack dump. A traceback, as after `sys.exit`, is shown whole."""
+    threads = [block for block in stack.split("\n\n") if "most recent call first" in block]
+    if not threads:
+        return stack
+    serving = next((block for block in threads if _OWN_FRAME.search(block)), threads[-1])
+    frames = []
+    for line in serving.splitlines():
+        if _OWN_FRAME.search(line):
+            break
+        if line.startswith("  "):
+            frames.append(line)
+    return "\n".join(["Stack, innermost call first:", *frames]) if frames else ""
+
+
+def add_advice(error: WorkerLost, advice: str) -> None:
+    error.args = (f"{error}\n{advice}",)

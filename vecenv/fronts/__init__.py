@@ -1,0 +1,1 @@
+"""What all fronts share: their base, their arguments and the formats of infos."""

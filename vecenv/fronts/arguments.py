@@ -1,0 +1,79 @@
+"""Checks on the arguments that the fronts share."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv.engine.protocol import ResetArguments
+
+
+def factories(env_fns: Iterable[Callable]) -> list[Callable]:
+    if callable(env_fns) or not isinstance(env_fns, Iterable):
+        raise TypeError(
+            f"env_fns must be a list of functions, one for each env; found {env_fns!r}."
+        )
+    listed = list(env_fns)
+    if not listed:
+        raise ValueError("env_fns is empty: there must be at least one env.")
+    for env, env_fn in enumerate(listed):
+        if not callable(env_fn):
+            raise TypeError(
+                f"env_fns[{env}] must be a function that builds an env, such as "
+                f"`lambda: gym.make(...)`; found {env_fn!r}."
+            )
+    return listed
+
+
+def reset_arguments(
+    seed: Any, options: dict[str, Any] | None, num_envs: int, envs: Sequence[int] | None = None
+) -> ResetArguments:
+    """Each env's seed and options. The caller's arguments are left as they are."""
+    seeds = _seeds(seed, num_envs)
+    if isinstance(options, dict) and "reset_mask" in options:
+        if envs is not None:
+            raise ValueError('Choose the envs with env_id or with options["reset_mask"], not both.')
+        envs = _masked(options["reset_mask"], num_envs)
+        options = {key: value for key, value in options.items() if key != "reset_mask"} or None
+    chosen = range(num_envs) if envs is None else sorted(envs)
+    return {env: (seeds[env], options) for env in chosen}
+
+
+def _seeds(seed: Any, num_envs: int) -> Sequence[int | None]:
+    if seed is None:
+        return [None] * num_envs
+    if not isinstance(seed, Iterable) or getattr(seed, "ndim", 1) == 0:
+        first = _seed(seed)
+        return range(first, first + num_envs)
+    seeds = [None if item is None else _seed(item) for item in seed]
+    if len(seeds) != num_envs:
+        raise ValueError(
+            f"A list of seeds needs one for each of {num_envs} envs; found {len(seeds)}."
+        )
+    return seeds
+
+
+def _seed(seed: Any) -> int:
+    if getattr(seed, "ndim", None) == 0:
+        seed = seed.item()
+    if not isinstance(seed, numbers.Integral):
+        raise TypeError(f"A seed must be an integer or None; found {seed!r}.")
+    if seed < 0:
+        raise ValueError(f"A seed cannot be negative; found {seed}.")
+    return int(seed)
+
+
+def _masked(mask: Any, num_envs: int) -> list[int]:
+    name = 'options["reset_mask"]'
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"{name} must be a NumPy array; found a {type(mask).__name__}.")
+    if mask.shape != (num_envs,):
+        raise ValueError(f"{name} must have shape ({num_envs},); found {mask.shape}.")
+    if mask.dtype != bool:
+        raise TypeError(f"{name} must have dtype bool; found {mask.dtype}.")
+    if not mask.any():
+        raise ValueError(f"{name} selects no env: at least one entry must be True.")
+    return np.flatnonzero(mask).tolist()

@@ -1,0 +1,121 @@
+"""What `AsyncVectorEnv` and `Pool` have in common: spaces, calls to envs, and closing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gymnasium.error import ClosedEnvironmentError
+from gymnasium.vector import AutoresetMode
+
+from vecenv.engine.protocol import Engine, WorkerInfo
+from vecenv.monitor.stats import Stats
+from vecenv.shm.widths import checked_ids
+from vecenv.workers.calls import call_or_read, set_attr
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Calls = Mapping[int, tuple[Callable, tuple]]
+
+
+class Front:
+    num_envs: int
+    closed: bool = False
+    _engine: Engine
+
+    def _adopt(self, engine: Engine, num_envs: int, autoreset_mode: AutoresetMode) -> None:
+        self._engine = engine
+        self.num_envs = num_envs
+        self.autoreset_mode = autoreset_mode
+        described = engine.description
+        self.single_observation_space = described.single_observation_space
+        self.single_action_space = described.single_action_space
+        self.metadata = {**described.metadata, "autoreset_mode": autoreset_mode}
+        self.render_mode = described.render_mode
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        """Each worker's `pid`, `cpus`, `env_ids`, `kind` and `restarts`."""
+        return self._engine.workers
+
+    def stats(self) -> Stats:
+        """Where the time has gone so far."""
+        self._require_open("stats")
+        return self._engine.stats()
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, or read the attribute if it is not callable."""
+        return self._run(self._calls(None, name, args, kwargs))
+
+    def call_at(self, env_id: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`call`, for one env or a sequence of them. Results are in that order."""
+        return self._run(self._calls(env_id, name, args, kwargs))
+
+    def get_attr(self, name: str, env_id: Any = None) -> tuple[Any, ...]:
+        """Read an attribute of all or chosen envs. As in Gymnasium, a method is called."""
+        return self.call_at(env_id, name)
+
+    def set_attr(self, name: str, values: Any, env_id: Any = None) -> None:
+        """Set an attribute of all or chosen envs. A list or tuple holds one value for each."""
+        envs = self._chosen(env_id)
+        if not isinstance(values, list | tuple):
+            calls = dict.fromkeys(envs, (set_attr, (name, values)))
+        elif len(values) == len(envs):
+            calls = {env: (set_attr, (name, v)) for env, v in zip(envs, values, strict=True)}
+        else:
+            raise ValueError(
+                f"A list or tuple needs one value for each of {len(envs)} envs; found "
+                f"{len(values)}. To give them all the same list, repeat it."
+            )
+        self._run(calls, setting=name)
+
+    def render(self) -> tuple[Any, ...]:
+        """Each env's frame."""
+        return self.call("render")
+
+    def _chosen(self, env_id: Any) -> Sequence[int]:
+        return (
+            range(self.num_envs) if env_id is None else checked_ids(env_id, self.num_envs).tolist()
+        )
+
+    def _calls(self, env_id: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Calls:
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"call({name!r}) would bypass the vector env; use its own {name}().")
+        return dict.fromkeys(self._chosen(env_id), (call_or_read, (name, args, kwargs)))
+
+    def _run(self, calls: Calls, setting: str | None = None) -> tuple[Any, ...]:
+        self._require_idle("call" if setting is None else "set_attr")
+        self._engine.call(calls, setting)
+        self._engine.wait(None)
+        return tuple(self._engine.collect_call().values())
+
+    def _require_idle(self, method: str) -> None:
+        self._require_open(method)
+
+    def _require_open(self, method: str) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError(f"{method}() was called after close().")
+
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Close the envs and end the workers, whatever state they are in.
+
+        Each env has three seconds to close; with `timeout`, all together have that long. Workers
+        that are still there are then terminated, and a second later killed. `terminate=True` skips
+        the first wait.
+        """
+        if self.closed:
+            return
+        try:
+            self.close_extras(timeout=timeout, terminate=terminate)
+        finally:
+            self.closed = True
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        self._engine.close(0 if terminate else timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

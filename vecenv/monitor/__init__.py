@@ -1,0 +1,1 @@
+"""Watches an engine at work: stats, and the diagnosis of stalls."""

@@ -1,0 +1,95 @@
+"""What the parent and a worker put in the side channel."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+
+from vecenv.pickling import Sealed
+from vecenv.shm.buffers import Plan
+from vecenv.shm.failures import Failure
+from vecenv.shm.writer import LooseResults
+
+Registrations = dict[str, bytes | str]
+"""Each Gymnasium id's pickled spec, or the reason why it has none."""
+
+
+class Recipe(NamedTuple):
+    """How to build envs as the parent would. A recording starts with one."""
+
+    factories: dict[int, bytes]
+    """By env. Empty where the factories are inherited."""
+    registrations: Registrations
+
+
+class Build(NamedTuple):
+    recipe: Recipe
+    all_spaces: bool
+    """Whether to report every env's spaces, and not only those that differ from the first's."""
+    restarts: int
+    """How many this worker has had. After any, its envs have lost their episodes."""
+    max_restarts: int
+    seeds: dict[int, int]
+    """The last seed that each env was given."""
+    settings: dict[int, dict[str, Sealed]]
+    """The `set_attr` calls that each env has had, by name."""
+    record_dir: str | None
+    log_dir: str | None
+    kind: str
+
+
+class Attach(NamedTuple):
+    plan: Plan
+    dense: Any
+    """A segment's name, or within one process the segment."""
+    sparse: Any
+    opaque: dict[int, Sealed]
+
+
+class Step(NamedTuple):
+    """Sent only if there is something to say."""
+
+    envs: list[int] | None
+    """Overrides the tickets, for a command that is sent again after a restart."""
+    actions: dict[int, dict[int, Sealed]] | None
+    """By leaf and then env, those that don't fit their slots."""
+
+
+class Reset(NamedTuple):
+    arguments: dict[int, tuple[int | None, Sealed | None]]
+    """The seed and options of each env to reset."""
+
+
+class Call(NamedTuple):
+    calls: dict[int, Sealed]
+    """For each env, a function of an env and its further arguments."""
+    setting: str | None
+    """The name under which a rebuilt env is to get this call again."""
+
+
+class Report(NamedTuple):
+    """What a worker found out by building its envs."""
+
+    spaces: dict[int, tuple[spaces.Space, spaces.Space]]
+    """Observation and action spaces, by env."""
+    metadata: dict[str, Any]
+    render_mode: str | None
+    names: dict[int, str]
+    kind: str
+
+
+@dataclasses.dataclass
+class Reply:
+    """Sent only if there is something to say."""
+
+    loose: LooseResults | None = None
+    failures: list[Failure] = dataclasses.field(default_factory=list)
+    recovered: list[tuple[int, Failure]] = dataclasses.field(default_factory=list)
+    """Failures after which the env was rebuilt, each after the number of that restart."""
+    returns: dict[int, Sealed] = dataclasses.field(default_factory=dict)
+    report: Sealed | None = None
+    kind: str | None = None
+    """How the slice is stepped, if a call has changed that."""
+    leftovers: list[str] = dataclasses.field(default_factory=list)

@@ -1,0 +1,48 @@
+"""The interface behind which each simulator's needs sit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+
+class Simulator:
+    """Every hook is called whatever the env is, and does nothing where its simulator is absent."""
+
+    device_variable: str | None = None
+    """The environment variable from which it takes the number of its GPU."""
+
+    def registrar(self, env_id: str) -> tuple[str, str] | None:
+        """For one of its ids: the module that registers it, and the extra that brings that."""
+        return None
+
+    def before_construction(self) -> None:
+        """Runs once in a worker, before any env is built."""
+
+    def after_construction(self, in_worker: bool) -> None:
+        """Runs after each env is built. Outside a worker, the process is the user's."""
+
+    def files_of_envs(self, envs: Sequence[Any]) -> list[str]:
+        """What these envs, just built or started, would leave behind if this process died now."""
+        return []
+
+    def files_of_process(self, process: psutil.Process) -> list[str]:
+        """What one of a worker's descendants would leave behind if it were killed."""
+        return []
+
+    def orphaned_files(self, since: float) -> list[str]:
+        """Files, made after this time, whose process died before it could name them."""
+        return []
+
+    def save_state(self, core: Any) -> dict[str, Any]:
+        """What an unwrapped env carries into its next episode, besides `np_random`."""
+        return {}
+
+    def load_state(self, core: Any, state: dict[str, Any]) -> None:
+        """Put back its own keys of a state."""
+
+    def seeding_advice(self, core: Any) -> str | None:
+        """What makes an unwrapped env reproducible, if `reset(seed=)` is known not to."""
+        return None

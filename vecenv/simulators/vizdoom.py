@@ -1,0 +1,73 @@
+"""ViZDoom, whose engine is a child process with three files in shared memory."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+from vecenv.simulators.base import Simulator
+from vecenv.system.files import SHM_DIR, is_unused
+from vecenv.system.processes import may_have_children
+
+_PREFIX = f"{SHM_DIR}/ViZDoom"
+
+
+class ViZDoom(Simulator):
+    def registrar(self, env_id: str) -> tuple[str, str] | None:
+        return ("vizdoom.gymnasium_wrapper", "vizdoom") if env_id.startswith("Vizdoom") else None
+
+    def before_construction(self) -> None:
+        """Make `./_vizdoom` as soon as ViZDoom is imported.
+
+        Each engine makes it if it is missing, and the loser of a race between two exits.
+        """
+        if "vizdoom" in sys.modules:
+            _FolderMaker.find_spec("vizdoom")
+        else:
+            sys.meta_path.insert(0, _FolderMaker)
+
+    def files_of_envs(self, envs: Sequence[Any]) -> list[str]:
+        if "vizdoom" not in sys.modules or not may_have_children():
+            return []
+        engines = psutil.Process().children()
+        return [path for engine in engines for path in self.files_of_process(engine)]
+
+    def files_of_process(self, process: psutil.Process) -> list[str]:
+        with contextlib.suppress(psutil.Error, ValueError, IndexError):
+            words = process.cmdline()
+            instance = words[words.index("+viz_instance_id") + 1]
+            if SHM_DIR and instance.isalnum():
+                return [f"{_PREFIX}{kind}{instance}" for kind in ("SM", "MQCtr", "MQDoom")]
+        return []
+
+    def orphaned_files(self, since: float) -> list[str]:
+        """The queues of engines that died while starting, and took their owner along.
+
+        No process is left to tell their names, so they are known by having no user and no screen.
+        """
+        paths = []
+        for path in glob.glob(f"{_PREFIX}MQ*") if SHM_DIR else ():
+            instance = path.removeprefix(f"{_PREFIX}MQCtr").removeprefix(f"{_PREFIX}MQDoom")
+            with contextlib.suppress(OSError):
+                status = os.stat(path)
+                # A process's starting time is only good to a second.
+                recent = status.st_uid == os.geteuid() and status.st_ctime > since - 1
+                if recent and not os.path.exists(f"{_PREFIX}SM{instance}") and is_unused(path):
+                    paths.append(path)
+        return paths
+
+
+class _FolderMaker:
+    """An import hook that finds nothing, and only makes the folder."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+        if name == "vizdoom":
+            with contextlib.suppress(OSError):
+                os.makedirs("_vizdoom", exist_ok=True)

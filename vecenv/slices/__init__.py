@@ -1,0 +1,1 @@
+"""The ways of stepping one worker's share of the envs."""

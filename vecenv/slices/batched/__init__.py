@@ -1,0 +1,1 @@
+"""Steps the envs that it knows for a whole slice at once."""

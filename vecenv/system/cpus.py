@@ -1,0 +1,105 @@
+"""What this process may use: its CPUs, how they are grouped, and its cgroup's quota."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import platform
+import socket
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import psutil
+
+CAN_PIN = hasattr(os, "sched_setaffinity")
+
+yield_cpu: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+class Cpu(NamedTuple):
+    node: int
+    core: int
+    """The same for SMT siblings."""
+    id: int
+
+
+class Topology(NamedTuple):
+    cpus: tuple[Cpu, ...]
+    quota: float = math.inf
+    """In CPUs."""
+    can_pin: bool = True
+
+    @property
+    def usable_cores(self) -> int:
+        return math.ceil(min(len(self.cpus), self.quota))
+
+
+def allowed_cpus() -> list[int]:
+    """The CPUs that this process may run on."""
+    return sorted(os.sched_getaffinity(0)) if CAN_PIN else list(range(os.cpu_count() or 1))
+
+
+def pin(cpus: Iterable[int]) -> None:
+    if CAN_PIN:
+        os.sched_setaffinity(0, cpus)
+
+
+def pin_threads(cpus: Iterable[int]) -> None:
+    """`pin`, for the threads that this process already has, too."""
+    for thread in psutil.Process().threads() if CAN_PIN else ():
+        with contextlib.suppress(OSError):  # It has just ended.
+            os.sched_setaffinity(thread.id, cpus)
+
+
+def machine_id() -> str:
+    """The same for processes that share CPUs, even from different containers."""
+    return _text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
+
+
+def processor_name() -> str:
+    names = (line for line in _text(Path("/proc/cpuinfo")).splitlines() if "model name" in line)
+    return next(names, "").partition(":")[2].strip() or platform.processor()
+
+
+def read_topology(root: Path = Path("/")) -> Topology:
+    cpus = tuple(_read_cpu(root, cpu) for cpu in allowed_cpus())
+    return Topology(cpus, min(_quotas(root), default=math.inf), CAN_PIN)
+
+
+def _read_cpu(root: Path, cpu: int) -> Cpu:
+    folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+    node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
+    siblings = _text(folder / "topology/thread_siblings_list").replace("-", ",")
+    return Cpu(node, int(siblings.split(",")[0] or cpu), cpu)
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The limit of this process's cgroup and of each above it, in cgroup v1 or v2."""
+    mounts = root / "sys/fs/cgroup"
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container may see its own group as the root of the mount, which the last turn reads.
+        group = PurePosixPath(path.lstrip("/"))
+        for level in (group, *group.parents):
+            if controllers:
+                # "cpu" is usually, but not always, there as a link to "cpu,cpuacct".
+                folder = mounts / ("cpu" if (mounts / "cpu").is_dir() else controllers) / level
+                limit = [_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+            else:
+                limit = _text(mounts / level / "cpu.max").split()
+            with contextlib.suppress(ValueError):  # No such file, or "max".
+                quota, period = map(int, limit)
+                if quota > 0:
+                    yield quota / period
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

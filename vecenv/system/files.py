@@ -1,0 +1,107 @@
+"""Shared, mapped and scratch files."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import signal
+import sys
+import tempfile
+import weakref
+from typing import Any
+
+LINUX = sys.platform == "linux"
+SHM_DIR = "/dev/shm" if LINUX else None
+
+if os.name == "posix":
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+    _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+_MAP_FIXED = 0x10  # On Linux, macOS and the BSDs. Python doesn't export it.
+
+
+def spare_descriptors() -> float:
+    """How many more files this process may open."""
+    if not LINUX:
+        return float("inf")
+    return os.sysconf("SC_OPEN_MAX") - len(os.listdir("/proc/self/fd"))
+
+
+def is_unused(path: str) -> bool:
+    """Whether it is certain that no process, even in another container, has opened or mapped it."""
+    if not LINUX:
+        return False
+    import fcntl
+
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb", 0) as file:
+            # A broken lease sends a signal, and the default one would end this process.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # Granted only to a sole user.
+    except OSError:
+        return False
+    return True
+
+
+def map_file(path: str, size: int, offset: int = 0) -> Any:
+    """Map part of a file, shared and writable, for as long as the result is referenced.
+
+    On Linux the mapping holds no descriptor. Python's `mmap` keeps one, which would count against
+    `ulimit -n` and outlive `close()` for as long as the caller keeps an observation.
+    """
+    with open(path, "r+b", buffering=0) as file:
+        if not LINUX:
+            return mmap.mmap(file.fileno(), size, offset=offset)
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        address = _libc.mmap(None, size, access, mmap.MAP_SHARED, file.fileno(), offset)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), f"Cannot map {size} bytes of {path}")
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
+    return memory
+
+
+def make_private(address: int, contents: bytes) -> None:
+    """Replace shared pages, from a page boundary on, with private ones that hold `contents`."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    if (
+        _libc.mmap(address, len(contents), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+        != address
+    ):
+        raise OSError(ctypes.get_errno(), f"Cannot map {len(contents)} bytes")
+    ctypes.memmove(address, contents, len(contents))
+
+
+def reserve(path: str, offset: int, size: int) -> None:
+    """Back part of a file with real pages: a full disk is then an OSError, not a later SIGBUS."""
+    with open(path, "r+b", buffering=0) as file:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), offset, size)
+        elif os.fstat(file.fileno()).st_size < offset + size:
+            file.truncate(offset + size)
+
+
+class ScratchFile:
+    """An empty file that other processes can open by `path`; in memory, where that is possible."""
+
+    def __init__(self) -> None:
+        # /proc belongs to root for a process that changed its user, and is then closed to workers.
+        self.on_disk = not (
+            hasattr(os, "memfd_create") and os.stat("/proc/self/fd").st_uid == os.geteuid()
+        )
+        if self.on_disk:
+            fd, self.path = tempfile.mkstemp(prefix="vecenv")
+        else:
+            fd = os.memfd_create("vecenv")
+            self.path = f"/proc/{os.getpid()}/fd/{fd}"
+        self.file = open(fd, "r+b", buffering=0)  # noqa: SIM115
+
+    def close(self) -> None:
+        self.file.close()
+        if self.on_disk:
+            with contextlib.suppress(OSError):
+                os.unlink(self.path)

@@ -1,0 +1,75 @@
+"""Priorities, process groups, and the marks by which descendants are found."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+
+
+def may_have_children() -> bool:
+    """A quick look, where psutil's reads every process on the machine. It reaps nothing."""
+    if hasattr(os, "waitid"):
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+    return True
+
+
+def set_priority(nice: int) -> None:
+    if not hasattr(os, "setpriority"):
+        raise OSError("This system has no nice values; leave nice= out.")
+    try:
+        os.setpriority(os.PRIO_PROCESS, 0, nice)
+    except PermissionError:
+        raise PermissionError(
+            f"nice={nice} is a higher priority than this user may take."
+        ) from None
+
+
+def lead_process_group() -> None:
+    """Leave the terminal's process group, and give this process's children one to be found by.
+
+    Not a new session: Linux schedules each session as a group, which defeats `yield_cpu`.
+    """
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+        # A terminal stops a whole background group when one member, such as ffmpeg, touches it.
+        for number in (signal.SIGTTIN, signal.SIGTTOU):
+            signal.signal(number, signal.SIG_IGN)
+        with open(os.devnull, "rb") as nothing:
+            if nothing.fileno() != 0 and os.isatty(0):
+                os.dup2(nothing.fileno(), 0)
+
+
+def process_group(pid: int) -> int | None:
+    return os.getpgid(pid) if hasattr(os, "getpgid") else None
+
+
+def has_vanished(pid: int) -> bool:
+    """Whether a child was reaped. Every worker is checked often, and psutil would be slow."""
+    try:
+        if os.name == "posix":
+            os.kill(pid, 0)
+    except OSError:
+        return True
+    return False
+
+
+def hold_marker(marker: str) -> None:
+    """Open a descriptor by which `holds_marker` knows this process's forks."""
+    if hasattr(os, "memfd_create"):
+        os.memfd_create(marker)
+
+
+def holds_marker(pid: int, prefix: str) -> set[str]:
+    """The markers starting with `prefix` that a process holds."""
+    found = set()
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                target = os.readlink(f"/proc/{pid}/fd/{fd}")
+                if target.startswith(f"/memfd:{prefix}"):
+                    found.add(target.removeprefix("/memfd:").split()[0])
+    return found

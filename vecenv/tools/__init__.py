@@ -1,0 +1,1 @@
+"""Benchmarks, tuning and checks, as functions. The commands are in `vecenv.cli`."""

@@ -1,0 +1,181 @@
+"""Plays instances of an env in a child process, one call at a time, so that a crash has a place.
+
+The child is an ordinary worker: it starts as clean as one, and nothing outlives it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import multiprocessing
+import os
+import pickle
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import gymnasium
+import psutil
+
+from vecenv.engine.sweep import GUARDIAN_MODULE, MARKER_PREFIX, Leader, Sweep
+from vecenv.errors import WorkerCrashed
+from vecenv.pickling import dumps
+from vecenv.simulators import SIMULATORS
+from vecenv.tools.checking.values import fingerprints, misfit
+from vecenv.vector import AsyncVectorEnv
+
+_GRACE_SECONDS = 2.0  # For an env's processes to end after its close().
+_FRAME_EVERY = 10
+_START_SECONDS = 120.0
+# These last until their parent exits, by design.
+_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", GUARDIAN_MODULE)
+
+
+class Event(NamedTuple):
+    """One reset or step."""
+
+    parts: dict[str, bytes]
+    """Fingerprints of what it returned. Infos are left out: they often hold times."""
+    ended: bool
+    misfit: str | None
+
+
+class Breakdown(Exception):
+    """The env raised, crashed or hung. The message is a finding's detail."""
+
+    def __init__(self, message: str, remedy: str) -> None:
+        super().__init__(message)
+        self.remedy = remedy
+
+
+class _Raised(NamedTuple):
+    summary: str
+    place: str
+
+
+class Probe:
+    """The parent's handle on one child."""
+
+    def __init__(self, envs: AsyncVectorEnv, timeout: float) -> None:
+        self._envs, self._timeout = envs, timeout
+
+    def do(self, operation: str, *arguments: Any) -> Any:
+        """Call a method of `_Stage`."""
+        try:
+            self._envs.call_async("attempt", operation, *arguments)
+            (result,) = self._envs.call_wait(self._timeout)
+        except multiprocessing.TimeoutError:
+            raise Breakdown(
+                f"It hung in {operation}: no answer for {self._timeout:g} s.",
+                "If it is only slow, allow the check a longer timeout. If not, run it with "
+                'step_timeout=... and on_failure="restart".',
+            ) from None
+        except WorkerCrashed as error:
+            what = f"died of {error.signal}" if error.signal else f"exited ({error.exit_code})"
+            frames = [line for line in str(error).splitlines() if line.startswith("  File")]
+            frames = [line for line in frames if f"{os.sep}vecenv{os.sep}checking" not in line]
+            raise Breakdown(
+                "\n".join([f"Its process {what} in {operation}.", *frames[:4]]),
+                'Run it with on_failure="restart" to carry on, and record_dir=... to replay it.',
+            ) from None
+        if isinstance(result, _Raised):
+            raise Breakdown(
+                f"It raised in {operation}: {result.summary}\n{result.place}",
+                "Mend the env or its arguments; num_workers=0 lets a debugger in. It must accept "
+                "every action of its action_space.",
+            )
+        return result
+
+
+@contextlib.contextmanager
+def probing(env_fn: Callable[[], gymnasium.Env], timeout: float) -> Iterator[Probe]:
+    stage = functools.partial(_Stage, env_fn)
+    envs = AsyncVectorEnv([stage], affinity=None, start_timeout=_START_SECONDS)
+    try:
+        yield Probe(envs, timeout)
+    finally:
+        envs.close(timeout=0.5)
+
+
+class _Stage(gymnasium.Env):
+    """What the worker takes for its env."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(1)
+
+    def __init__(self, env_fn: Callable[[], gymnasium.Env]) -> None:
+        self._env_fn = env_fn
+        self._players: list[_Player] = []
+
+    def attempt(self, operation: str, *arguments: Any) -> Any:
+        try:
+            if operation in ("construction", "survey"):
+                return getattr(self, operation)()
+            return getattr(self._players[arguments[0]], operation)(*arguments[1:])
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f'  File "{frame.filename}", line {frame.lineno} in {frame.name}'
+            return _Raised(f"{type(error).__name__}: {error}", place)
+
+    def construction(self) -> str | None:
+        """Add an instance, and return its simulator's advice on seeding, if it has any."""
+        env_fn = self._env_fn
+        with contextlib.suppress(Exception):  # As in a worker, each gets a factory of its own.
+            env_fn = pickle.loads(dumps(env_fn))
+        env = env_fn()
+        if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step")):
+            raise TypeError(f"A factory must return a Gymnasium env; this one gave {env!r}.")
+        for simulator in SIMULATORS:
+            simulator.after_construction(in_worker=True)
+        self._players.append(_Player(env))
+        core = getattr(env, "unwrapped", env)
+        return next(filter(None, (each.seeding_advice(core) for each in SIMULATORS)), None)
+
+    def survey(self) -> list[str]:
+        """The processes that descend from this one and stay, orphans and daemons too."""
+        marker = [name for name in os.environ if name.startswith(MARKER_PREFIX)][-1]
+        sweep = Sweep({marker: Leader(os.getpid())}, psutil.Process().create_time())
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while (left := list(_commands(sweep.look()))) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return left
+
+
+def _commands(processes: list[psutil.Process]) -> Iterator[str]:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            command = " ".join(" ".join(process.cmdline()).split())
+            if not any(helper in command for helper in _HELPERS):
+                yield f"{command:.100}"
+
+
+class _Player:
+    def __init__(self, env: gymnasium.Env) -> None:
+        self._env = env
+        self._actions = copy.deepcopy(env.action_space)
+        self._steps = 0
+
+    def reset(self, seed: int | None) -> Event:
+        if seed is not None:
+            self._actions.seed(seed)
+        self._steps = 0
+        observation, _ = self._env.reset(seed=seed)
+        return self._event(False, observation=observation)
+
+    def step(self) -> Event:
+        self._steps += 1
+        observation, reward, terminated, truncated, _ = self._env.step(self._actions.sample())
+        results = {"reward": reward, "terminated": terminated, "truncated": truncated}
+        return self._event(bool(terminated or truncated), observation=observation, **results)
+
+    def _event(self, ended: bool, **results: Any) -> Event:
+        problem = misfit("observation", self._env.observation_space, results["observation"])
+        parts = {k: v for name, value in results.items() for k, v in fingerprints(name, value)}
+        draws = getattr(self._env, "render_mode", None) in ("rgb_array", "depth_array")
+        if draws and self._steps % _FRAME_EVERY == 0:
+            parts.update(fingerprints("the rendered frame", self._env.render()))
+        return Event(parts, ended, problem)
+
+    def close(self) -> None:
+        self._env.close()

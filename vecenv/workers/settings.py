@@ -1,0 +1,30 @@
+"""What a worker process is started with."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+
+class WorkerSettings(NamedTuple):
+    envs: range
+    cpus: tuple[int, ...] | None
+    spin: bool
+    threads: int
+    nice: int | None
+    environ: dict[str, str]
+    cwd: str
+    sys_path: list[str]
+
+
+class Handles(NamedTuple):
+    """What connects one worker process to its parent."""
+
+    marker: str
+    """Names the channel's segment, and marks the worker's descendants."""
+    go: Any
+    done: Any
+    wake: Any
+    gate: Any
+    to_worker: str
+    to_parent: str
+    stack: str
