@@ -19,8 +19,8 @@ from time import perf_counter
 import gymnasium as gym
 
 import vecenv
-from vecenv.cli.bench import machine, measure, summarise
 from vecenv.envs import AtariEnv
+from vecenv.tools.bench import machine, measure, summarise
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TASKS = {

@@ -14,9 +14,10 @@ import gymnasium as gym
 import psutil
 
 import vecenv
-from vecenv.cli.bench import measure, summarise
 from vecenv.system.cpus import allowed_cpus
-from vecenv.tools.rounds import limit, random_actions, stepping
+from vecenv.tools.bench import measure, summarise
+from vecenv.tools.limit import limit
+from vecenv.tools.rounds import random_actions, stepping
 
 cartpole = functools.partial(gym.make, "CartPole-v1")
 cheetah = functools.partial(gym.make, "HalfCheetah-v5")

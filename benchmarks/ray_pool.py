@@ -14,8 +14,8 @@ import numpy as np
 
 import vecenv
 from tests.ray.simulated import loopback_settings, simulated_cluster
-from vecenv.cli.bench import machine, measure, summarise
 from vecenv.system.cpus import read_topology
+from vecenv.tools.bench import machine, measure, summarise
 from vecenv.tools.rounds import pooling, stepping
 
 
@@ -49,7 +49,7 @@ def compare(name, args, cpus):
     def start(module, **options):
         if args.sync:
             return stepping(module.AsyncVectorEnv(env_fns, **options))
-        return pooling(module.Pool(env_fns, size, **options), args.num_envs, size, seed=0)
+        return pooling(module.Pool(env_fns, size, **options), size, seed=0)
 
     lineup = {
         "local": partial(start, vecenv, num_workers=cpus * args.nodes),

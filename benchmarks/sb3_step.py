@@ -10,7 +10,7 @@ from functools import partial
 
 import gymnasium as gym
 
-from vecenv.cli.bench import machine, measure, summarise
+from vecenv.tools.bench import machine, measure, summarise
 from vecenv.tools.rounds import random_actions, timed
 
 

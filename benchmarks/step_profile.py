@@ -6,7 +6,7 @@ from time import perf_counter_ns
 import numpy as np
 
 import vecenv
-from vecenv.cli import targets
+from vecenv.cli.arguments import add_target, find_target
 from vecenv.shm.channel import BUSY_NS
 from vecenv.tools.rounds import random_actions
 
@@ -29,11 +29,11 @@ def profile(envs, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    targets.add_arguments(parser, default="HalfCheetah-v5")
+    add_target(parser, default="HalfCheetah-v5")
     parser.add_argument("--num-envs", type=int, default=16)
     parser.add_argument("--batched", action="store_true", help="build the envs with make_vec")
     args = parser.parse_args()
-    target = targets.resolve(args)
+    target = find_target(args)
     with (
         vecenv.make_vec(target.name, args.num_envs, **target.keywords)
         if args.batched

@@ -17,9 +17,9 @@ import warnings
 import gymnasium as gym
 
 import vecenv
-from vecenv.cli.bench import machine, measure
+from vecenv.tools.bench import machine, measure
 from vecenv.tools.tuning import Config
-from vecenv.tools.tuning.rounds import running
+from vecenv.tools.tuning.search import running
 
 
 class Waiting(gym.Wrapper):

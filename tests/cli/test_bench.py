@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from vecenv.cli import main
-from vecenv.cli.bench import measure, summarise
+from vecenv.tools.bench import measure, summarise
 
 SHORT = ["--num-envs", "4", "--rounds", "2", "--seconds", "0.02"]
 COUNTING = """
@@ -36,6 +36,23 @@ def test_a_factory_gets_its_keywords_and_the_table_its_ratios(tmp_path, capsys, 
     assert (tmp_path / "built with 7").exists()
     assert "x Gymnasium Sync" in capsys.readouterr().out
     assert json.loads((tmp_path / "out").read_text())["keywords"] == {"limit": 7}
+
+
+def test_every_contender_but_the_limit_sleeps_for_the_policy(capsys, tmp_path):
+    options = [
+        "--num-workers=1",
+        "--peers=limit,sync,envpool",
+        "--batch-size=2",
+        "--policy-seconds=0.05",
+    ]
+    assert main(["bench", *SHORT, *options, "--json=out"]) == 0
+    report = json.loads((tmp_path / "out").read_text())
+    assert report["policy_seconds"] == 0.05
+    assert "limit: a bare loop" in capsys.readouterr().out
+    fastest = {name: max(result["rounds"]) for name, result in report["results"].items()}
+    assert fastest.pop("limit") > 4 / 0.05
+    for name, rate in fastest.items():
+        assert rate <= (2 if name.endswith((" Pool", " async")) else 4) / 0.05, name
 
 
 def test_envpool_and_ale_join_for_an_atari_task(capsys):

@@ -9,7 +9,7 @@ import pytest
 
 import vecenv.envpool as envpool
 from tests.envs.oracle import real_envpool
-from vecenv.envpool.settings import Settings
+from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.tasks import atari, dm_control, doom, gymnasium, mujoco
 
 # One task of each kind. Every other id is in the slow form.
@@ -112,7 +112,7 @@ def test_every_mujoco_option_reaches_gymnasiums_env(task_id):
             continue
         value = not default if isinstance(default, bool) else default + 1
         try:
-            settings = Settings(task_id, {name: value})
+            settings = PoolSettings(task_id, {name: value})
         except ValueError as error:
             assert name in str(error)
             continue

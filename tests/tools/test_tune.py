@@ -15,14 +15,15 @@ from tests.support.envs import Echo
 from tests.support.timed import Paced
 from vecenv.cli import main
 from vecenv.system.cpus import Cpu, Topology
+from vecenv.tools import rounds
 from vecenv.tools.tuning import Config, Trial, Tuning, search
-from vecenv.tools.tuning.rounds import running
+from vecenv.tools.tuning.search import running
 
 DEFAULT, POOL, CROWD = Config(8, 2), Config(8, 2, batch_size=4), Config(8, 8)
 
 
 def tuning(*results):
-    return Tuning([Trial(config, rounds, True) for config, rounds in results], DEFAULT)
+    return Tuning([Trial(config, rates, True) for config, rates in results], DEFAULT)
 
 
 def test_a_steady_lead_wins_even_when_the_machine_drifts():
@@ -120,7 +121,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     Simulation(monkeypatch, lambda config: 100)
     screen = io.StringIO()
     terminal = Console(file=screen, force_terminal=True, force_interactive=True, width=100)
-    monkeypatch.setattr(search, "Console", lambda **_: terminal)
+    monkeypatch.setattr(rounds, "Console", lambda **_: terminal)
     vecenv.tune(Paced, 32)
     assert "Trying 32 envs, 16 workers" in screen.getvalue() and "%" in screen.getvalue()
 

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import sys
 from collections.abc import Sequence
 
-_COMMANDS = ("bench", "tune", "check", "replay")
+from vecenv.cli import bench, check, replay, tune
+from vecenv.cli.arguments import UsageError
 
-
-class UsageError(Exception):
-    """A mistake on the command line, shown as one line."""
+_COMMANDS = {"bench": bench, "tune": tune, "check": check, "replay": replay}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vecenv")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name in _COMMANDS:
-        module = importlib.import_module(f"vecenv.cli.{name}")
+    for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)

@@ -3,128 +3,67 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import importlib.metadata
 import json
-import platform
-import statistics
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Column, Table
 
-from vecenv.cli import UsageError, targets
-from vecenv.cli.lineup import PEERS, Lineup, line_up
-from vecenv.system.cpus import processor_name, read_topology
-from vecenv.tools.rounds import Round
+from vecenv.cli.arguments import UsageError, add_target, find_target, positive
+from vecenv.system.cpus import read_topology
+from vecenv.tools.bench import PEERS, CannotStart, line_up, machine, measure, summarise
 
-_PACKAGES = ("vecenv", "gymnasium", "numpy", "mujoco", "ale-py", "vizdoom", "nle", "envpool")
+_LIMIT = "limit: a bare loop over the envs on each core, with no policy and no waiting."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    targets.add_arguments(parser, default="CartPole-v1")
-    count, option = targets.positive(int), parser.add_argument
+    add_target(parser, default="CartPole-v1")
+    count, seconds, option = positive(int), positive(float), parser.add_argument
     option("--num-envs", type=count, help="default: 8 for each core")
     option("--num-workers", type=int, help="default: one for each core")
     option("--batch-size", type=count, help="also measure Pool, with batches of this size")
     option("--rounds", type=count, default=5, help="default: 5")
-    option("--seconds", type=targets.positive(float), default=1.0, help="of a round; default: 1")
+    option("--seconds", type=seconds, default=1.0, help="of a round; default: 1")
+    option("--policy-seconds", type=seconds, default=0.0, help="a sleep per batch, as for a GPU")
     option("--peers", default=",".join(PEERS), help="what to compare with; default: %(default)s")
     option("--json", nargs="?", const="-", metavar="FILE", help="write JSON here, or print it")
 
 
 def run(args: argparse.Namespace) -> int:
-    target = targets.resolve(args)
-    num_envs = args.num_envs or 8 * read_topology().usable_cores
-    rates = measure(_lineup(target, num_envs, args), args.rounds, args.seconds)
-    report = {
-        "format": 1,
-        "env": target.name,
-        "keywords": target.keywords,
-        "num_envs": num_envs,
-        "batch_size": args.batch_size,
-        "seconds": args.seconds,
-        "machine": machine(),
-        "results": summarise(rates),
-    }
-    if args.json != "-":
-        Console().print(*_tables(report))
-    if args.json:
-        text = json.dumps(report, indent=1, default=repr)
-        print(text) if args.json == "-" else Path(args.json).write_text(text + "\n")
-    return 0
-
-
-def _lineup(target: targets.Target, num_envs: int, args: argparse.Namespace) -> Lineup:
+    target = find_target(args)
+    num_envs, size = args.num_envs or 8 * read_topology().usable_cores, args.batch_size
     peers = [peer for peer in args.peers.split(",") if peer]
     if unknown := set(peers) - set(PEERS):
         raise UsageError(f"--peers takes any of {', '.join(PEERS)}; found {unknown.pop()!r}.")
     if args.num_workers is not None and args.num_workers < 0:
         raise UsageError("--num-workers cannot be negative.")
-    size = args.batch_size
     if size and num_envs % size:
         raise UsageError(f"--batch-size must divide the {num_envs} envs, so that rounds can drain.")
-    return line_up(target, num_envs, args.num_workers, size, peers)
-
-
-def measure(lineup: Lineup, rounds: int, seconds: float) -> dict[str, list[float]]:
-    """Each one's rate in each round. They take turns, so that a slow spell falls on all alike."""
-    console = Console(stderr=True)
-    # Without a thread to redraw it, which would compete with what is being timed.
-    bar = Progress(
-        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    )
-    with contextlib.ExitStack() as stack, bar:
-        task = bar.add_task("", total=len(lineup) * (rounds + 1))
-        running: dict[str, Round] = {}
-        for name, start in lineup.items():
-            bar.update(task, description=f"Starting {name}", refresh=True)
-            try:
-                running[name] = stack.enter_context(start())
-                running[name](seconds / 2)
-            except Exception as error:
-                if not running:
-                    raise UsageError(f"{type(error).__name__}: {error}") from error
-                running.pop(name, None)
-                console.print(f"{name} cannot run this env: {error!r}", markup=False)
-            bar.advance(task)
-        rates: dict[str, list[float]] = {name: [] for name in running}
-        for number in range(rounds):
-            for name in reversed(running) if number % 2 else running:
-                bar.update(task, description=f"Round {number + 1}: {name}", refresh=True)
-                rates[name].append(running[name](seconds))
-                bar.advance(task)
-    return rates
-
-
-def summarise(rates: dict[str, list[float]]) -> dict[str, dict[str, Any]]:
-    """Medians. A ratio is the median of the ratios within each round."""
-    return {
-        name: {
-            "steps_per_second": statistics.median(own),
-            "rounds": own,
-            "times": {
-                other: statistics.median(a / b for a, b in zip(own, theirs, strict=True))
-                for other, theirs in rates.items()
-                if other != name
-            },
-        }
-        for name, own in rates.items()
+    lineup = line_up(target, num_envs, args.num_workers, size, peers, args.policy_seconds)
+    try:
+        rates = measure(lineup, args.rounds, args.seconds)
+    except CannotStart as error:
+        raise UsageError(str(error)) from error
+    report = {
+        "format": 1,
+        "env": target.name,
+        "keywords": target.keywords,
+        "num_envs": num_envs,
+        "batch_size": size,
+        "seconds": args.seconds,
+        "policy_seconds": args.policy_seconds,
+        "machine": machine(),
+        "results": summarise(rates),
     }
-
-
-def machine() -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return {
-        "processor": processor_name(),
-        "cores": read_topology().usable_cores,
-        "versions": versions,
-    }
+    if args.json != "-":
+        Console().print(*_tables(report))
+        if "limit" in rates:
+            print(_LIMIT)
+    if args.json:
+        text = json.dumps(report, indent=1, default=repr)
+        print(text) if args.json == "-" else Path(args.json).write_text(text + "\n")
+    return 0
 
 
 def _tables(report: dict[str, Any]) -> list[Table]:

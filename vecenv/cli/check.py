@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import argparse
 
-from vecenv.cli import UsageError, targets
+from vecenv.cli.arguments import UsageError, add_target, find_target, positive
 from vecenv.tools.checking import check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    targets.add_arguments(parser)
+    add_target(parser)
     option = parser.add_argument
     option("--steps", type=int, default=300, help="of each run; default: 300")
-    option(
-        "--timeout",
-        type=targets.positive(float),
-        default=60.0,
-        help="seconds for one call into the env; default: 60",
-    )
+    option("--timeout", type=positive(float), default=60.0, help="seconds per call; default: 60")
 
 
 def run(args: argparse.Namespace) -> int:
-    target = targets.resolve(args)
+    target = find_target(args)
     try:
         findings = check(target.env_fn, steps=args.steps, timeout=args.timeout)
     except ValueError as error:

@@ -6,19 +6,10 @@ A recording holds pickles, so replaying one runs its code.
 from __future__ import annotations
 
 import argparse
-import faulthandler
-import pickle
-import sys
-import traceback
-from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-
-from vecenv.cli import UsageError
+from vecenv.cli.arguments import UsageError
 from vecenv.errors import VecEnvError
-from vecenv.storage import moved, recording
-from vecenv.workers import registry
+from vecenv.tools.replay import count_entries, replay
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,100 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """1 if the env raised, and 0 if it got through. A crash ends this process."""
-    count = _count_entries(args.file)
-    moved.install()
-    entries = recording.read(args.file)
-    setup = pickle.loads(next(entries)[1])
-    _say(f"Recorded: {setup['failure']}")
-    sys.path.extend(folder for folder in setup["sys_path"] if folder not in sys.path)
-    registry.install(setup["registrations"])
-    if not faulthandler.is_enabled():
-        faulthandler.enable(2)
-    episode = _Episode(setup["factory"], entries, count - 1, args.pdb)
     try:
-        episode.play()
-    except Exception:
-        traceback.print_exc()
-        _say(f"env {setup['env_id']} raised in {episode.place}.")
-        return 1
-    finally:
-        if episode.env is not None:
-            episode.env.close()
-    _say(
-        f"Replayed {episode.steps} steps, and nothing failed. The cause lay outside the episode: "
-        "a signal, a lack of memory, another env in the process, or an earlier episode."
-    )
-    return 0
-
-
-def _say(line: str) -> None:
-    print(line, flush=True)  # A crash would lose what is still buffered.
-
-
-def _count_entries(path: str) -> int:
-    """Check the whole file before any of its code runs."""
-    count = 0
-    try:
-        for count, (kind, _) in enumerate(recording.read(path), 1):
-            if kind not in recording.KINDS or (kind == recording.SETUP) != (count == 1):
-                raise UsageError(f"{path} is damaged: entry {count} is of kind {kind!r}.")
+        count = count_entries(args.file)
     except (OSError, VecEnvError) as error:
         raise UsageError(str(error)) from None
-    if not count:
-        raise UsageError(f"{path} is cut short: it has no entries.")
-    return count
-
-
-class _Episode:
-    def __init__(
-        self, factory: bytes, entries: Iterator[tuple[bytes, bytes]], count: int, debug: bool
-    ) -> None:
-        self.env: Any = None
-        self.steps = 0
-        self.place = "construction"
-        self._factory, self._entries, self._left, self._debug = factory, entries, count, debug
-
-    def play(self) -> None:
-        self.env = self._invoke(pickle.loads(self._factory))
-        for kind, data in self._entries:
-            self._left -= 1
-            if kind == recording.FORM:
-                self._form = pickle.loads(data)
-            elif kind == recording.RESET:
-                self._reset(pickle.loads(data))
-            elif kind == recording.CALL:
-                self._call(*pickle.loads(data))
-            else:
-                self._step(pickle.loads(data) if kind == recording.ACTION else self._action(data))
-
-    def _reset(self, entry: dict[str, Any]) -> None:
-        self.place = "reset"
-        recording.restore_random_state(self.env, entry)
-        self._invoke(self.env.reset, **entry["arguments"])
-
-    def _call(self, function: Any, arguments: tuple) -> None:
-        self.place = f"a call after step {self.steps}"
-        try:
-            self._invoke(function, self.env, *arguments)
-        except Exception as error:  # In the run, too, only that call failed.
-            _say(f"Going on after {error!r} in {self.place}.")
-
-    def _action(self, data: bytes) -> Any:
-        dtype, shape, is_array = self._form
-        action = np.frombuffer(data, dtype).reshape(shape).copy()
-        return action if is_array else action[()]
-
-    def _step(self, action: Any) -> None:
-        self.steps += 1
-        self.place = f"step {self.steps}"
-        self._invoke(self.env.step, action)
-
-    def _invoke(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._left:
-            _say(f"Now the last thing recorded: {self.place}.")
-            if self._debug:
-                import pdb
-
-                pdb.set_trace(header="`step` enters the env.")
-        return function(*args, **kwargs)
+    return 0 if replay(args.file, count, args.pdb) else 1

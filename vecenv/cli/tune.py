@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import importlib
-import os
-import sys
 
-from vecenv.cli import UsageError, targets
+from vecenv.cli.arguments import UsageError, add_target, find_target, import_from_here, positive
 from vecenv.registration import SpecFactory
+from vecenv.tools.bench import Target
+from vecenv.tools.rounds import Policy
 from vecenv.tools.tuning import tune
-from vecenv.tools.tuning.rounds import Policy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    targets.add_arguments(parser)
-    seconds, option = targets.positive(float), parser.add_argument
-    option("--num-envs", type=targets.positive(int), help="default: try several counts")
+    add_target(parser)
+    seconds, option = positive(float), parser.add_argument
+    option("--num-envs", type=positive(int), help="default: try several counts")
     option("--seconds", type=seconds, default=30.0, help="the time budget; default: 30")
     option = parser.add_mutually_exclusive_group().add_argument
     option("--policy", metavar="MODULE:FUNCTION", help="maps observations to actions, in batches")
@@ -25,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    target = targets.resolve(args)
+    target = find_target(args)
     policy = None if args.policy is None else _find_policy(args.policy)
     try:
         tuning = tune(
@@ -45,14 +43,13 @@ def _find_policy(name: str) -> Policy:
     module, _, function = name.rpartition(":")
     if not module:
         raise UsageError(f"--policy is written MODULE:FUNCTION; found {name!r}.")
-    sys.path.append(os.getcwd())  # As `python -m` has it.
     try:
-        return getattr(importlib.import_module(module), function)
+        return getattr(import_from_here(module), function)
     except (ImportError, AttributeError) as error:
         raise UsageError(f"cannot find {name}: {error}") from error
 
 
-def _code(target: targets.Target) -> str:
+def _code(target: Target) -> str:
     arguments = [f"{key}={value!r}" for key, value in target.keywords.items()]
     if isinstance(target.env_fn, SpecFactory):
         return f"lambda: gym.make({', '.join([repr(target.name), *arguments])})"

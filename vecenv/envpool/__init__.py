@@ -7,7 +7,7 @@ from typing import Any
 
 from vecenv.envpool.base import EnvPool
 from vecenv.envpool.gymnasium_pool import GymnasiumEnvPool
-from vecenv.envpool.settings import Settings
+from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.spec import EnvSpec
 from vecenv.envpool.tasks import list_all_envs
 from vecenv.validation import require
@@ -38,7 +38,7 @@ def make(task_id: str, env_type: str, **options: Any) -> EnvPool:
 
 def make_gymnasium(task_id: str, **options: Any) -> GymnasiumEnvPool:
     """A pool whose steps return (observations, rewards, terminated, truncated, info)."""
-    return GymnasiumEnvPool(Settings(task_id, options))
+    return GymnasiumEnvPool(PoolSettings(task_id, options))
 
 
 make_gym = make_gymnasium
@@ -49,11 +49,11 @@ def make_dm(task_id: str, **options: Any) -> EnvPool:
     require("dm_env", "dm-control")
     from vecenv.envpool.dm_pool import DMEnvPool
 
-    return DMEnvPool(Settings(task_id, options))
+    return DMEnvPool(PoolSettings(task_id, options))
 
 
 def make_spec(task_id: str, **options: Any) -> EnvSpec:
     """The configuration and spaces that `make` would give. Builds one env, in this process."""
-    settings = Settings(task_id, options)
+    settings = PoolSettings(task_id, options)
     with contextlib.closing(settings.env_fn(0)()) as env:
         return EnvSpec(settings, env.observation_space, env.action_space)

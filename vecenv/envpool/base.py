@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from vecenv.engine.protocol import WorkerInfo
-from vecenv.envpool.settings import Settings
+from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.spec import EnvSpec
 from vecenv.errors import SlotOwnershipError
 from vecenv.fronts.infos import vector_info
@@ -44,7 +44,7 @@ class EnvPool:
 
     closed = True  # Until it has started: Gymnasium 1.2's finalizer closes whatever is open.
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PoolSettings) -> None:
         self.num_envs = num_envs = settings.num_envs
         self.config = settings.config
         self.is_async = settings.batch_size < num_envs

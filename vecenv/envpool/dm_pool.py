@@ -9,14 +9,14 @@ import gymnasium as gym
 import numpy as np
 
 from vecenv.envpool.base import Batch, EnvPool
-from vecenv.envpool.settings import Settings
+from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.spec import Players
 
 
 class DMEnvPool(EnvPool, dm_env.Environment):
     """A pool that returns one `TimeStep` of batches. Its observation is like `observation_spec`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PoolSettings) -> None:
         super().__init__(settings)
         try:
             self._observation_spec = self.spec.observation_spec()

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecenv.envpool.base import Batch, EnvPool
-from vecenv.envpool.settings import Settings
+from vecenv.envpool.settings import PoolSettings
 
 
 class GymnasiumEnvPool(EnvPool, VectorEnv, gym.Env):  # type: ignore[misc]
@@ -22,7 +22,7 @@ class GymnasiumEnvPool(EnvPool, VectorEnv, gym.Env):  # type: ignore[misc]
 
     is_vector_env = True
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PoolSettings) -> None:
         if settings.config.get("zero_discount_on_life_loss"):
             message = "zero_discount_on_life_loss has no effect: only make_dm returns discounts."
             warnings.warn(message, stacklevel=3)

@@ -21,7 +21,7 @@ _VIEW_DEFAULTS = {"render_width": 0, "render_height": 0, "render_camera_id": -1}
 _INT32 = (-(2**31), 2**31 - 1)
 
 
-class Settings:
+class PoolSettings:
     """Everything that `make` was asked for. `config` is what EnvPool shows under that name."""
 
     def __init__(self, task_id: str, keywords: dict[str, Any]) -> None:

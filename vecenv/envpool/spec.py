@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from vecenv.envpool.settings import Settings
+from vecenv.envpool.settings import PoolSettings
 from vecenv.validation import require
 
 Players = namedtuple("Players", "env_id")
@@ -19,7 +19,7 @@ class EnvSpec:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: PoolSettings,
         observation_space: gym.Space,
         action_space: gym.Space,
     ) -> None:

@@ -1,35 +1,41 @@
-"""Ways of stepping the same envs, each of which can be timed for a round."""
+"""Timed rounds of stepping, which contenders run in turns. `bench` and `tune` both use these."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import multiprocessing
-import pickle
-import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
-from time import perf_counter
-from typing import Any
+from time import perf_counter, sleep
+from typing import Any, TypeVar
 
 from gymnasium import Space
 from gymnasium.vector.utils import batch_space
-
-from vecenv.engine.placement import Assignment, place
-from vecenv.pickling import dumps
-from vecenv.simulators import SIMULATORS
-from vecenv.system.cpus import pin, read_topology
-from vecenv.workers.process_state import limit_threads
+from rich.console import Console
+from rich.progress import Progress
 
 Round = Callable[[float], float]
 """Runs for about so many seconds, and returns env steps a second."""
+Policy = Callable[[Any], Any]
+"""Maps a batch of observations to a batch of actions."""
+Key = TypeVar("Key")
 
 
-def random_actions(single_space: Space, size: int | None) -> Iterator[Any]:
-    """Seeded actions or batches of them, drawn beforehand so that sampling is not timed."""
+def random_actions(single_space: Space, size: int | None, pause: float = 0.0) -> Iterator[Any]:
+    """Seeded actions or batches of them, each after a sleep of `pause` seconds.
+
+    They are drawn beforehand, so that sampling is not timed.
+    """
     space = deepcopy(single_space) if size is None else batch_space(single_space, size)
     space.seed(0)
-    return itertools.cycle([space.sample() for _ in range(1009 if (size or 1) < 1000 else 101)])
+    actions = itertools.cycle([space.sample() for _ in range(1009 if (size or 1) < 1000 else 101)])
+
+    def paused() -> Iterator[Any]:
+        for action in actions:
+            sleep(pause)
+            yield action
+
+    return paused() if pause else actions
 
 
 def timed(advance: Callable[[], Any], steps_each: int) -> Round:
@@ -44,95 +50,90 @@ def timed(advance: Callable[[], Any], steps_each: int) -> Round:
 
 
 @contextlib.contextmanager
-def stepping(envs: Any, seed: int | None = 0) -> Iterator[Round]:
-    """For a vector env."""
+def stepping(
+    envs: Any, policy: Policy | None = None, *, pause: float = 0.0, seed: int | None = 0
+) -> Iterator[Round]:
+    """Rounds of a vector env, which this closes. Without a policy, see `random_actions`."""
     with contextlib.closing(envs):
-        envs.reset(seed=seed)
-        actions = random_actions(envs.single_action_space, envs.num_envs)
-        yield timed(lambda: envs.step(next(actions)), envs.num_envs)
-
-
-@contextlib.contextmanager
-def pooling(pool: Any, num_envs: int, batch_size: int, **reset: Any) -> Iterator[Round]:
-    """For anything with `send` and `recv`. No work stays in flight to disturb the next round."""
-    with contextlib.closing(pool):
-        actions = random_actions(pool.single_action_space, batch_size)
-        pool.async_reset(**reset)
-        batches = num_envs // batch_size
-        held = [pool.recv()[4]["env_id"] for _ in range(batches)]
-
-        def run(seconds: float) -> float:
-            calls, start = batches, perf_counter()
-            for ids in held:
-                pool.send(next(actions), ids)
-            while perf_counter() - start < seconds:
-                pool.send(next(actions), pool.recv()[4]["env_id"])
-                calls += 1
-            held[:] = [pool.recv()[4]["env_id"] for _ in range(batches)]
-            return calls * batch_size / (perf_counter() - start)
-
-        yield run
-
-
-@contextlib.contextmanager
-def limit(env_fn: Callable, num_envs: int) -> Iterator[Round]:
-    """One bare pinned loop per core, over its share of the envs, that shares nothing."""
-    context = multiprocessing.get_context("spawn")
-    pipes, processes = [], []
-    try:
-        for assignment in place(read_topology(), num_envs).assignments:
-            pipe, far_end = context.Pipe()
-            process = context.Process(target=_bare_loop, args=(dumps(env_fn), assignment, far_end))
-            with far_end:
-                process.start()
-            pipes.append(pipe)
-            processes.append(process)
-
-        def run(seconds: float) -> float:
-            for pipe in pipes:
-                pipe.send(seconds)
-            return sum(pipe.recv() for pipe in pipes)
-
-        yield run
-    finally:
-        for pipe in pipes:
-            with pipe, contextlib.suppress(OSError):
-                pipe.send(None)
-        for process in processes:
-            process.join(10)
-            process.kill()
-            process.join()
-            process.close()
-
-
-def _bare_loop(pickled: bytes, assignment: Assignment, pipe: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if assignment.cpus:
-        pin(assignment.cpus)
-    for simulator in SIMULATORS:
-        simulator.before_construction()
-    with contextlib.ExitStack() as stack:
-        envs = [stack.enter_context(pickle.loads(pickled)()) for _ in assignment.envs]
-        # As in a worker, or this would be no limit.
-        limit_threads(1)
-        for simulator in SIMULATORS:
-            simulator.after_construction(in_worker=True)
-        for seed, env in zip(assignment.envs, envs, strict=True):
-            env.reset(seed=seed)
-        actions = random_actions(envs[0].action_space, None)
-        ended = [False] * len(envs)
+        if policy is None:
+            envs.reset(seed=seed)
+            actions = random_actions(envs.single_action_space, envs.num_envs, pause)
+            yield timed(lambda: envs.step(next(actions)), envs.num_envs)
+            return
+        observations = envs.reset(seed=seed)[0]
 
         def advance() -> None:
-            # A reset counts as a step, as it does under next-step autoreset.
-            for i, env in enumerate(envs):
-                if ended[i]:
-                    env.reset()
-                    ended[i] = False
-                else:
-                    _, _, terminated, truncated, _ = env.step(next(actions))
-                    ended[i] = terminated or truncated
+            nonlocal observations
+            observations = envs.step(policy(observations))[0]
 
-        run = timed(advance, len(envs))
-        with contextlib.suppress(EOFError, OSError):
-            while (seconds := pipe.recv()) is not None:
-                pipe.send(run(seconds))
+        yield timed(advance, envs.num_envs)
+
+
+@contextlib.contextmanager
+def pooling(
+    pool: Any, size: int, policy: Policy | None = None, *, pause: float = 0.0, **reset: Any
+) -> Iterator[Round]:
+    """The same for anything that sends and receives batches of `size`.
+
+    Each round fills the pool and drains it, so that no work in flight disturbs the next. With
+    random actions that is timed, as the stepping of the other contenders is. With a policy it is
+    not, since a training run does it once.
+    """
+    with contextlib.closing(pool):
+        if policy is None:
+            actions = random_actions(pool.single_action_space, size, pause)
+        batches = range(pool.num_envs // size)
+        pool.async_reset(**reset)
+        held = [pool.recv() for _ in batches]
+
+        def decide(batch: Any) -> tuple[Any, Any]:
+            return next(actions) if policy is None else policy(batch[0]), batch[4]["env_id"]
+
+        def lap() -> None:
+            for _ in batches:
+                pool.send(*decide(pool.recv()))
+
+        def whole_round(seconds: float) -> float:
+            calls, start = len(batches), perf_counter()
+            while held:
+                pool.send(*decide(held.pop(0)))
+            while perf_counter() - start < seconds:
+                pool.send(*decide(pool.recv()))
+                calls += 1
+            held.extend(pool.recv() for _ in batches)
+            return calls * size / (perf_counter() - start)
+
+        def steady_round(seconds: float) -> float:
+            # All are decided before any is sent, so that no env gets a head start on the clock.
+            for decision in [decide(batch) for batch in held]:
+                pool.send(*decision)
+            rate = timed(lap, len(batches) * size)(seconds)
+            held[:] = [pool.recv() for _ in batches]
+            return rate
+
+        yield whole_round if policy is None else steady_round
+
+
+@contextlib.contextmanager
+def progress_bar(total: float) -> Iterator[Callable[[str, float], None]]:
+    """Yields `show(text, completed)`. Only a terminal gets the bar."""
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    # Without a thread to redraw it, which would compete with what is being timed.
+    with Progress(console=console, auto_refresh=False, transient=True, disable=hidden) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda text, done: bar.update(task, description=text, completed=done, refresh=True)
+
+
+def take_turns(
+    contenders: Mapping[Key, Round], seconds: float, goes_on: Callable[[int], bool]
+) -> dict[Key, list[float]]:
+    """Each one's rate in each round, for as long as `goes_on(rounds so far)`.
+
+    The order reverses every round, so that a slow spell falls on all alike.
+    """
+    rates: dict[Key, list[float]] = {key: [] for key in contenders}
+    for number in itertools.takewhile(goes_on, itertools.count()):
+        for key in reversed(rates) if number % 2 else rates:
+            rates[key].append(contenders[key](seconds))
+    return rates

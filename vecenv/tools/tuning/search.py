@@ -5,20 +5,28 @@ from __future__ import annotations
 import contextlib
 import statistics
 import warnings
-from collections.abc import Callable
-from time import monotonic
+from collections.abc import Callable, Iterator
+from time import monotonic, perf_counter
+from typing import Any
 
 from gymnasium import Env
-from rich.console import Console
-from rich.progress import Progress
 
 from vecenv.monitor.stalls import StallWarning
+from vecenv.pool import Pool
 from vecenv.system.cpus import read_topology
-from vecenv.tools.rounds import Round
+from vecenv.tools.rounds import (
+    Policy,
+    Round,
+    pooling,
+    progress_bar,
+    random_actions,
+    stepping,
+    take_turns,
+)
 from vecenv.tools.tuning.configs import Candidates, Config
 from vecenv.tools.tuning.results import Trial, Tuning
-from vecenv.tools.tuning.rounds import Policy, running
 from vecenv.validation import positive_seconds, whole_number
+from vecenv.vector import AsyncVectorEnv
 
 _FINALISTS = 4
 _TRIAL_ROUNDS = 3
@@ -54,17 +62,41 @@ def tune(
     count = None if num_envs is None else whole_number("num_envs", num_envs, 1)
     thinking = 0.0 if policy_seconds is None else positive_seconds("policy_seconds", policy_seconds)
     budget = positive_seconds("seconds", seconds)
-    console = Console(stderr=True)
-    # Without a thread to redraw it, which would compete with what is being timed.
-    bar = Progress(
-        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    )
-    with bar, warnings.catch_warnings(), contextlib.ExitStack() as stack:
+    with progress_bar(budget) as show, warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.simplefilter("ignore", StallWarning)
-        search = _Search(lambda c: running(env_fn, c, policy, thinking), budget, stack, bar)
+        search = _Search(lambda c: running(env_fn, c, policy, thinking), budget, stack, show)
         candidates = Candidates(read_topology(), count)
         search.climb(candidates)
         return Tuning(search.final(), candidates.default, search.failures)
+
+
+@contextlib.contextmanager
+def running(
+    env_fn: Callable[[], Env],
+    config: Config,
+    policy: Policy | None = None,
+    policy_seconds: float = 0.0,
+) -> Iterator[Round]:
+    """Rounds of one config, with the policy or a stand-in for it in the loop."""
+    size = config.batch_size
+    front = Pool if size else AsyncVectorEnv
+    with front([env_fn] * config.num_envs, **config.keywords) as envs:
+        if policy is None:
+            actions = random_actions(envs.single_action_space, size or config.num_envs)
+            policy = _busy_policy(actions, policy_seconds)
+        with pooling(envs, size, policy, seed=0) if size else stepping(envs, policy) as run:
+            yield run
+
+
+def _busy_policy(actions: Iterator[Any], seconds: float) -> Policy:
+    def think(_: Any) -> Any:
+        # Not a sleep: a policy on the CPU holds a core, which the workers then lack.
+        end = perf_counter() + seconds
+        while perf_counter() < end:
+            pass
+        return next(actions)
+
+    return think if seconds else lambda _: next(actions)
 
 
 class _Search:
@@ -73,11 +105,10 @@ class _Search:
         start: Callable[[Config], contextlib.AbstractContextManager[Round]],
         seconds: float,
         stack: contextlib.ExitStack,
-        bar: Progress,
+        show: Callable[[str, float], None],
     ) -> None:
         self.failures: dict[Config, str] = {}
-        self._start, self._budget, self._stack, self._bar = start, seconds, stack, bar
-        self._task = bar.add_task("", total=seconds)
+        self._start, self._budget, self._stack, self._show = start, seconds, stack, show
         self._began = monotonic()
         self._round_seconds = _ROUND * seconds
         self._rates: dict[Config, list[float]] = {}
@@ -89,9 +120,6 @@ class _Search:
 
     def _elapsed(self) -> float:
         return monotonic() - self._began
-
-    def _show(self, text: str) -> None:
-        self._bar.update(self._task, description=text, completed=self._elapsed(), refresh=True)
 
     def _speed(self, config: Config) -> float:
         return statistics.median(self._rates[config])
@@ -127,7 +155,7 @@ class _Search:
         return min(cost * scale(c) for c, cost in self._costs.items() if c.num_workers)
 
     def _try(self, config: Config) -> None:
-        self._show(f"Trying {config.num_envs} envs, {config.num_workers} workers")
+        self._show(f"Trying {config.num_envs} envs, {config.num_workers} workers", self._elapsed())
         began = monotonic()
         with contextlib.ExitStack() as stack:
             run = stack.enter_context(self._start(config))
@@ -142,18 +170,19 @@ class _Search:
 
     def final(self) -> list[Trial]:
         """Fresh rounds, since the luck that got a config this far must not count again."""
-        rates: dict[Config, list[float]] = {config: [] for config in self._open}
+        finalists = {config: run for config, (run, _) in self._open.items()}
         # Closing is part of the budget. It takes far less time than starting.
         closing = sum(max(self._closing_seconds, self._costs[c] / 4) for c in self._open)
-        lap = 0.0
-        for number in range(_FINAL_ROUNDS if len(rates) > 1 else 0):
-            began = self._elapsed()
-            if began + lap + closing > self._budget:
-                break
-            for config in reversed(rates) if number % 2 else rates:
-                self._show(f"Final round {number + 1}")
-                rates[config].append(self._open[config][0](self._round_seconds))
-            lap = self._elapsed() - began
+        starts: list[float] = []
+
+        def goes_on(done: int) -> bool:
+            starts.append(now := self._elapsed())
+            self._show(f"Final round {done + 1}", now)
+            lap = now - starts[-2] if done else 0.0
+            in_time = now + lap + closing <= self._budget
+            return len(finalists) > 1 and done < _FINAL_ROUNDS and in_time
+
+        rates = take_turns(finalists, self._round_seconds, goes_on)
         trials = [
             Trial(config, rates.get(config) or first, config in rates)
             for config, first in self._rates.items()

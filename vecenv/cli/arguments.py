@@ -1,4 +1,4 @@
-"""The ENV argument: a Gymnasium id, `module:Id` or `module:factory`, with keyword arguments."""
+"""What the commands' arguments share. ENV is a Gymnasium id, `module:Id` or `module:factory`."""
 
 from __future__ import annotations
 
@@ -9,24 +9,22 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 
-from vecenv.cli import UsageError
 from vecenv.envpool.tasks import find_task, list_all_envs
 from vecenv.registration import SpecFactory, find_spec
 from vecenv.simulators import SIMULATORS
+from vecenv.tools.bench import Target
 from vecenv.validation import require
 
 
-class Target(NamedTuple):
-    name: str
-    keywords: dict[str, Any]
-    env_fn: Callable[[], gymnasium.Env]
+class UsageError(Exception):
+    """A mistake on the command line, shown as one line."""
 
 
-def add_arguments(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+def add_target(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     parser.add_argument(
         "env",
         metavar="ENV",
@@ -51,13 +49,12 @@ def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
     return parse
 
 
-def resolve(args: argparse.Namespace) -> Target:
+def find_target(args: argparse.Namespace) -> Target:
     name, keywords = args.env, dict(map(_keyword, args.keywords))
     module, _, attribute = name.rpartition(":")
     try:
         if module:
-            sys.path.append(os.getcwd())  # As `python -m` has it.
-            factory = getattr(importlib.import_module(module), attribute, None)
+            factory = getattr(import_from_here(module), attribute, None)
             if callable(factory):
                 return Target(name, keywords, functools.partial(factory, **keywords))
         if name not in gymnasium.registry and name in list_all_envs():
@@ -68,6 +65,11 @@ def resolve(args: argparse.Namespace) -> Target:
         return Target(name, keywords, SpecFactory(find_spec(name), keywords))
     except (ImportError, TypeError, ValueError, gymnasium.error.Error) as error:
         raise UsageError(f"cannot find {name}: {' '.join(str(error).split())}") from error
+
+
+def import_from_here(module: str) -> Any:
+    sys.path.append(os.getcwd())  # As `python -m` has it.
+    return importlib.import_module(module)
 
 
 def _keyword(text: str) -> tuple[str, Any]:
