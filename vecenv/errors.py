@@ -22,6 +22,8 @@ class WorkerLost(VecEnvError):
     """The other envs that the worker hosted."""
     recording: str | None = None
     """The file for `vecenv replay`, with `record_dir=`."""
+    node: str | None = None
+    """On a cluster, the id of the worker's node."""
 
 
 class WorkerCrashed(WorkerLost):

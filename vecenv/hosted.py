@@ -7,10 +7,9 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from vecenv.engine.core import Calls
 from vecenv.fronts.arguments import reset_arguments
-from vecenv.fronts.base import Calls
 from vecenv.vector import AsyncVectorEnv
-from vecenv.workers import kinds
 
 _WHOLE = "A hosted VectorEnv runs only as a whole"
 _REMEDY = 'Use vectorization_mode="async" for that.'
@@ -19,12 +18,14 @@ _REMEDY = 'Use vectorization_mode="async" for that.'
 class HostedVectorEnv(AsyncVectorEnv):
     """`vector_fn(num_envs=n)` builds each worker's share. What that cannot honour is refused."""
 
+    _hosted = True
+
     def __init__(self, vector_fn: Callable[..., VectorEnv], num_envs: int, **options: Any) -> None:
         if options.get("record_dir") is not None:
             raise ValueError(f"{_WHOLE}, and record_dir= records single envs. {_REMEDY}")
         if options.get("observation_mode", "same") == "different":
             raise ValueError(f'{_WHOLE}, so observation_mode cannot be "different". {_REMEDY}')
-        super().__init__([kinds.SliceFactory(vector_fn, kinds.HOSTED)] * num_envs, **options)
+        super().__init__([vector_fn] * num_envs, **options)  # type: ignore[list-item]
         metadata = self._engine.description.metadata
         own = AutoresetMode(metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         if own is not self.autoreset_mode:
@@ -46,7 +47,7 @@ class HostedVectorEnv(AsyncVectorEnv):
 
     def render(self) -> tuple[Any, ...]:
         shares = [worker.env_ids for worker in self.workers] or [range(self.num_envs)]
-        frames = self._run({share.start: (_render, (len(share),)) for share in shares})
+        frames = self._run("render", {share.start: (_render, (len(share),)) for share in shares})
         return tuple(frame for share in frames for frame in share)
 
     def set_attr(self, name: str, values: Any, env_id: Any = None) -> None:

@@ -15,7 +15,6 @@ from vecenv.engine.options import ENGINE_KEYWORDS
 from vecenv.hosted import HostedVectorEnv
 from vecenv.validation import whole_number
 from vecenv.vector import AsyncVectorEnv
-from vecenv.workers import kinds
 
 
 @dataclasses.dataclass
@@ -53,8 +52,8 @@ def make_vec(
     The mode None means "async", and "sync" means no workers. With "vector_entry_point", each worker
     hosts the env's own batched class, or what a function given as `id` returns for `num_envs=`.
 
-    Engine options may be keywords or in `vector_kwargs`. So may `fast=False`, which turns batched
-    MuJoCo off. Other keywords go to the env. `make_vec(envs.spec)` builds the same again.
+    Engine options may be keywords or in `vector_kwargs`. Other keywords go to the env.
+    `make_vec(envs.spec)` builds the same again.
     """
     if callable(id) and _mode(vectorization_mode) is VectorizeMode.VECTOR_ENTRY_POINT:
         spec = EnvSpec("Hosted-v0", vector_entry_point=id)
@@ -67,7 +66,7 @@ def make_vec(
     wrappers = stored.pop("wrappers", wrappers) or []
     if not isinstance(wrappers, Sequence) or not all(map(callable, wrappers)):
         raise TypeError(f"wrappers must be a list of functions of an env; found {wrappers!r}.")
-    for name in {*ENGINE_KEYWORDS, "fast"} & kwargs.keys():
+    for name in ENGINE_KEYWORDS & kwargs.keys():
         if name in vector_kwargs and not isinstance(id, EnvSpec):
             raise TypeError(f"{name} was given twice, as a keyword and in vector_kwargs.")
         vector_kwargs[name] = kwargs.pop(name)
@@ -76,7 +75,6 @@ def make_vec(
     arguments = dict(vector_kwargs)
     if mode is VectorizeMode.SYNC and arguments.setdefault("num_workers", 0) != 0:
         raise ValueError('vectorization_mode="sync" means no workers, so num_workers must be 0.')
-    fast = arguments.pop("fast", True)
     envs: AsyncVectorEnv
     if mode is VectorizeMode.VECTOR_ENTRY_POINT:
         if wrappers or spec.additional_wrappers:
@@ -88,10 +86,7 @@ def make_vec(
     elif spec.entry_point is None:
         raise gymnasium.error.Error(f"{spec.id} has no entry point for a single env.")
     else:
-        env_fn: Callable[[], gymnasium.Env] = SpecFactory(spec, env_kwargs, wrappers)
-        if fast and str(spec.entry_point).startswith("gymnasium.envs.mujoco."):
-            env_fn = kinds.SliceFactory(env_fn, kinds.MUJOCO)
-        envs = AsyncVectorEnv([env_fn] * num_envs, **arguments)
+        envs = AsyncVectorEnv([SpecFactory(spec, env_kwargs, wrappers)] * num_envs, **arguments)
 
     recorded: dict[str, Any] = {
         "num_envs": num_envs != 1 and num_envs,

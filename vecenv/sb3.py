@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from gymnasium import Env, Wrapper
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
-from vecenv.engine.dispatcher import Dispatcher
 from vecenv.engine.options import EngineKeywords, Options
-from vecenv.engine.protocol import Engine, WorkerInfo
+from vecenv.engine.protocol import EngineConfig
 from vecenv.fronts.arguments import factories, reset_arguments
+from vecenv.fronts.base import Front
 from vecenv.fronts.infos import per_env
-from vecenv.monitor.stats import Stats
 from vecenv.shm.results import Final, Results
 from vecenv.shm.spaces import SpaceTree
 from vecenv.validation import require
@@ -26,7 +25,7 @@ from vecenv.workers import calls
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 else:
     VecEnv = require("stable_baselines3.common.vec_env", "sb3").VecEnv
 
@@ -35,7 +34,7 @@ __all__ = ["SubprocVecEnv"]
 Indices = int | Iterable[int] | None
 
 
-class SubprocVecEnv(VecEnv):
+class SubprocVecEnv(Front, VecEnv):
     """An SB3 `VecEnv` that steps envs in worker processes, with the results of `DummyVecEnv`.
 
     `start_method` is SB3's name for the engine option `context`. The other engine options are
@@ -58,11 +57,10 @@ class SubprocVecEnv(VecEnv):
         options = Options.from_keywords(
             engine_options, context=context if start_method is None else start_method
         )
-        self.closed = False
         self._early: Results | None = None
         """A step that was collected to make way for a call, until `step_wait` takes it."""
         # SB3 takes the spaces of env 0, and lets the bounds of the others differ.
-        self._engine: Engine = Dispatcher(listed, options, AutoresetMode.SAME_STEP, "different")
+        self._start(listed, EngineConfig(options, AutoresetMode.SAME_STEP, "different"))
         try:
             described = self._engine.description
             self._actions = SpaceTree(described.single_action_space)
@@ -85,21 +83,11 @@ class SubprocVecEnv(VecEnv):
         return self._engine.processes
 
     @property
-    def workers(self) -> list[WorkerInfo]:
-        """Each worker's `pid`, `cpus`, `env_ids`, `kind` and `restarts`."""
-        return self._engine.workers
-
-    @property
     def remotes(self) -> NoReturn:
         raise AttributeError(
             "vecenv has no pipe to each env, and so no `remotes`. Use env_method(), get_attr() "
             "and set_attr(), with indices=."
         )
-
-    def stats(self) -> Stats:
-        """Where the time has gone, by worker and by env."""
-        self._require_open("stats")
-        return self._engine.stats()
 
     def reset(self) -> Any:
         """Reset all envs, with what `seed` and `set_options` stored. A pending step is dropped."""
@@ -118,6 +106,7 @@ class SubprocVecEnv(VecEnv):
         self.reset_infos = per_env(results.infos)
         self._reset_seeds()
         self._reset_options()
+        self._engine.acknowledge()
         return results.observations
 
     def step_async(self, actions: Any) -> None:
@@ -131,7 +120,7 @@ class SubprocVecEnv(VecEnv):
                     "step",
                 )
         tree = self._actions
-        if not tree.is_leaf:  # SB3 gives one dict or tuple an env; the engine takes columns.
+        if not tree.is_leaf:  # SB3 gives one dict or tuple per env; the engine takes columns.
             actions = tree.build([leaf.pick(each) for each in actions] for leaf in tree.leaves)
         self._engine.step(actions)
 
@@ -140,14 +129,16 @@ class SubprocVecEnv(VecEnv):
             self._require_open("step_wait")
             raise NoAsyncCallError("step_wait() was called without step_async().", "step")
         observations, rewards, terminated, truncated, raw, final = self._early or self._collect()
-        self._early = None
         infos = per_env(raw)
         if final is None:
             for info in infos:
                 info["TimeLimit.truncated"] = False
         else:
             self._end_episodes(infos, final, truncated & ~terminated)
-        return observations, rewards.astype(np.float32), terminated | truncated, infos
+        result = observations, rewards.astype(np.float32), terminated | truncated, infos
+        self._early = None
+        self._engine.acknowledge()
+        return result
 
     def _end_episodes(self, infos: list[dict], final: Final, cut_short: np.ndarray) -> None:
         """Put each ending step's info in place of its reset's, which goes to `reset_infos`."""
@@ -160,36 +151,34 @@ class SubprocVecEnv(VecEnv):
             infos[env]["terminal_observation"] = observation
 
     def _collect(self) -> Results:
-        self._engine.wait(None)
-        results = self._engine.collect()
-        self._engine.pending = None
-        return results
+        self._engine.wait()
+        return self._engine.collect()
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         """Read an attribute of each env, through its wrappers. A method is not called."""
-        return self._run("get_attr", indices, calls.get_attr, attr_name)
+        return self._ask("get_attr", indices, calls.get_attr, attr_name)
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has this attribute. Its value need not be picklable."""
-        return all(self._run("has_attr", None, calls.has_attr, attr_name))
+        return all(self._ask("has_attr", None, calls.has_attr, attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         """Give the outermost wrapper of each env this one value, even if it is a list."""
-        self._run("set_attr", indices, setattr, attr_name, value, setting=attr_name)
+        self._ask("set_attr", indices, setattr, attr_name, value, setting=attr_name)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
         """Call a method of each env, through its wrappers."""
         arguments = method_name, method_args, method_kwargs
-        return self._run("env_method", indices, calls.call_method, *arguments)
+        return self._ask("env_method", indices, calls.call_method, *arguments)
 
     def env_is_wrapped(self, wrapper_class: type[Wrapper], indices: Indices = None) -> list[bool]:
         """Whether each env has a wrapper of this class, or of a subclass."""
         if not isinstance(wrapper_class, type):
             raise TypeError(f"wrapper_class must be a class; found {wrapper_class!r}.")
         name = calls.class_name(wrapper_class)
-        return self._run("env_is_wrapped", indices, calls.is_wrapped, name)
+        return self._ask("env_is_wrapped", indices, calls.is_wrapped, name)
 
     def get_images(self) -> list[np.ndarray | None]:
         """Each env's frame."""
@@ -201,7 +190,7 @@ class SubprocVecEnv(VecEnv):
             return [None] * self.num_envs
         return self.env_method("render")
 
-    def _run(
+    def _ask(
         self,
         method: str,
         indices: Indices,
@@ -209,14 +198,10 @@ class SubprocVecEnv(VecEnv):
         *arguments: Any,
         setting: str | None = None,
     ) -> list[Any]:
-        envs = self._chosen(indices)
-        self._make_way(method)
-        values: list[Any] = []
+        envs, values = self._chosen(indices), []
         # One call reaches an env once, and SB3 lets an index repeat.
         for group in [envs] if len(set(envs)) == len(envs) else [[env] for env in envs]:
-            self._engine.call(dict.fromkeys(group, (function, arguments)), setting)
-            self._engine.wait(None)
-            values += self._engine.collect_call().values()
+            values += self._run(method, dict.fromkeys(group, (function, arguments)), setting)
         return values
 
     def _chosen(self, indices: Indices) -> list[int]:
@@ -241,21 +226,4 @@ class SubprocVecEnv(VecEnv):
             )
         if pending == "step":
             self._early = self._collect()
-        elif pending == "call":  # It was interrupted, so nobody wants its values.
-            self._engine.wait(None)
-            self._engine.pending = None
-
-    def _require_open(self, method: str) -> None:
-        if self.closed:
-            raise ClosedEnvironmentError(f"{method}() was called after close().")
-
-    def close(self) -> None:
-        """Close the envs and end the workers, whatever state they are in."""
-        self.closed = True
-        self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+            self._engine.acknowledge()

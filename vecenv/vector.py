@@ -17,32 +17,29 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
 from vecenv.engine.description import ObservationMode
-from vecenv.engine.dispatcher import Dispatcher
 from vecenv.engine.options import EngineKeywords, Options
-from vecenv.engine.protocol import Engine
+from vecenv.engine.protocol import EngineConfig
 from vecenv.fronts.arguments import factories, reset_arguments
-from vecenv.fronts.base import Front
+from vecenv.fronts.base import GymnasiumFront, StepResult
 from vecenv.fronts.infos import vector_info
 from vecenv.shm.spaces import SpaceTree
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
-
-class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
+class AsyncVectorEnv(GymnasiumFront, VectorEnv):  # type: ignore[misc]
     """Steps envs in worker processes, with the results of Gymnasium's `SyncVectorEnv`.
 
     The arguments are those of Gymnasium's `AsyncVectorEnv`, and then the engine options:
     `num_workers`, `affinity`, `step_timeout`, `start_timeout`, `on_failure`, `max_restarts`,
-    `threads`, `devices`, `nice` and `record_dir`.
+    `threads`, `devices`, `nice`, `record_dir` and `fast`.
 
     After a wait has timed out or was interrupted, wait again or `reset()`; a new step is refused.
     After an env has raised, `reset()` it.
     """
 
-    _open_engine: Callable[..., Engine] = Dispatcher
+    _hosted = False
     __class_getitem__: Any = classmethod(GenericAlias)
 
     def __init__(
@@ -73,24 +70,24 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
         )
         # Without shared memory, Gymnasium's buffer changes only in a wait. `_live` does the same.
         self._direct = shared_memory and not copy
-        engine = self._open_engine(
-            self.env_fns, options, mode, observation_mode, copy=not self._direct
+        self._latest: Any = None
+        self._live: Any = None
+        self._promised = False
+        """Whether the caller has yet to make the wait that its `*_async` promised. Only until
+        then is a reset refused, as it is in Gymnasium."""
+        config = EngineConfig(
+            options, mode, observation_mode, not self._direct, hosted=self._hosted
         )
+        self._start(self.env_fns, config)
         try:
-            self._adopt(engine, len(self.env_fns), mode)
-            described = engine.description
-            self.observation_space = described.batched_observation_space(
+            self.observation_space = self._engine.description.batched_observation_space(
                 observation_mode, self.num_envs
             )
             self.action_space = batch_space(self.single_action_space, self.num_envs)
         except BaseException:
-            engine.close()
+            self.close()
             raise
         self._tree = SpaceTree(self.single_observation_space)
-        self._latest: Any = None
-        self._live: Any = None
-        self._held = False
-        """Whether the pending call is one that the caller has yet to wait for."""
 
     @property
     def processes(self) -> list[BaseProcess]:
@@ -119,20 +116,21 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those in `options["reset_mask"]`. Env i gets `seed + i`."""
+        promised = self._promised
         try:
             self.reset_async(seed=seed, options=options)
             return self.reset_wait()
-        except KeyboardInterrupt:
-            self._held = False
+        except BaseException:
+            self._promised = promised
             raise
 
     def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
         self._require_open("reset_async")
         arguments = reset_arguments(seed, options, self.num_envs)
-        if self._held:
-            self._require_idle("reset_async")
+        if self._promised:
+            self._make_way("reset_async")
         self._engine.reset(arguments)
-        self._held = True
+        self._promised = True
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         observations, _, _, _, info = self._collect("reset", timeout)
@@ -140,35 +138,36 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
 
     def step(self, actions: Any) -> StepResult:
         """Give each env its action, exactly as it is, and wait for all the results."""
+        promised = self._promised
         try:
             self.step_async(actions)
             return self.step_wait()
-        except KeyboardInterrupt:
-            self._held = False
+        except BaseException:
+            self._promised = promised
             raise
 
     def step_async(self, actions: Any) -> None:
         if self.closed or self._engine.pending:
-            self._require_idle("step_async")
+            self._make_way("step_async")
         self._engine.step(actions)
-        self._held = True
+        self._promised = True
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         return self._collect("step", timeout)
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._require_idle("call_async")
+        self._make_way("call_async")
         self._engine.call(self._calls(None, name, args, kwargs))
-        self._held = True
+        self._promised = True
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         self._wait("call", timeout)
-        return tuple(self._engine.collect_call().values())
+        return tuple(self._engine.collect_call())
 
-    def _require_idle(self, method: str) -> None:
+    def _make_way(self, method: str) -> None:
         self._require_open(method)
         if pending := self._engine.pending:
-            other = "" if self._held else ", or reset() to abandon it"
+            other = "" if self._promised else ", or reset() to abandon it"
             raise AlreadyPendingCallError(
                 f"{method}() was called while a {pending} is pending. "
                 f"Call {pending}_wait() first{other}.",
@@ -179,7 +178,7 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
         if self.closed or self._engine.pending != kind:
             self._require_open(f"{kind}_wait")
             raise NoAsyncCallError(f"{kind}_wait() was called without {kind}_async().", kind)
-        self._held = False
+        self._promised = False
         if not self._engine.wait(timeout):
             raise multiprocessing.TimeoutError(
                 f"{kind}_wait() timed out after {timeout} s. Wait again, or reset()."
@@ -194,7 +193,7 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
         if self._live is not None or not (self.copy or self._direct):
             self._update_live(observations)
             observations = observations if self.copy else self._live
-        self._engine.pending = None
+        self._engine.acknowledge()
         return observations, rewards, terminated, truncated, info
 
     def _update_live(self, observations: Any) -> None:
@@ -208,7 +207,7 @@ class AsyncVectorEnv(Front, VectorEnv):  # type: ignore[misc]
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         try:
-            if self._held and (pending := self._engine.pending):
+            if self._promised and (pending := self._engine.pending):
                 warnings.warn(f"close() was called while a {pending} is pending.", stacklevel=3)
         finally:
             super().close_extras(timeout, terminate)

@@ -9,9 +9,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
+from vecenv.fronts.base import StepResult
 from vecenv.fronts.infos import batched
 from vecenv.shm.records import Infos
-from vecenv.vector import AsyncVectorEnv, StepResult
+from vecenv.vector import AsyncVectorEnv
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -26,6 +26,8 @@ ENGINE_OPTIONS = {
 
 def accepts_the_same_calls(released, now):
     """Parameters may be added, after the positional ones and with a default."""
+    if "keywords VAR_KEYWORD" in released and "terminate POSITIONAL_OR_KEYWORD =False" in now:
+        released = released[:-1]  # EnvPool.close passed them on, and now names them.
     positional = [each for each in released if "POSITIONAL" in each]
     added = [each for each in now if each not in released]
     return (

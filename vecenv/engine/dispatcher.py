@@ -1,343 +1,233 @@
-"""The engine on this machine. `vecenv.engine.protocol.Engine` documents its methods."""
+"""The backend on this machine: it writes actions to shared memory, and waits for the workers."""
 
 from __future__ import annotations
 
-import copy
-import functools
+import math
 import multiprocessing.util
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from time import monotonic
 from typing import Any
 
 import numpy as np
-from gymnasium.error import ClosedEnvironmentError, ResetNeeded
-from gymnasium.vector import AutoresetMode
+from gymnasium import Space
 
-from vecenv.engine.description import ObservationMode, check_observation_mode
+from vecenv.engine import launch
+from vecenv.engine.in_process import InProcess
+from vecenv.engine.ledger import Ledger
 from vecenv.engine.link import Link
-from vecenv.engine.options import Options
-from vecenv.engine.orders import Orders, Posts
-from vecenv.engine.protocol import ResetArguments, WorkerInfo
-from vecenv.engine.supervisor import POLL_SECONDS, Supervisor
-from vecenv.errors import VecEnvError, WorkerLost
-from vecenv.monitor.observer import Observer
+from vecenv.engine.orders import Orders
+from vecenv.engine.placement import Site
+from vecenv.engine.processes import Processes
+from vecenv.engine.protocol import EngineConfig, Submission, WorkerInfo
+from vecenv.engine.supervisor import Supervisor
+from vecenv.errors import VecEnvError
+from vecenv.monitor.observer import Meter, Observer
 from vecenv.monitor.stats import Stats
-from vecenv.pickling import unseal
-from vecenv.shm import channel as ch
-from vecenv.shm.board import Board
+from vecenv.pickling import Sealed
 from vecenv.shm.buffers import HOME
-from vecenv.shm.channel import PLAIN, PLAIN_BANK, REPLIED, SEEN, SENT, SERVED
-from vecenv.shm.failures import Failure, as_exception
-from vecenv.shm.results import Results
-from vecenv.shm.widths import ENV_ID, check_fits
+from vecenv.shm.channel import FINISHED, SENT
+from vecenv.shm.messages import Report
+from vecenv.shm.results import LastGood, Results
+from vecenv.shm.waiting import Waiter
+from vecenv.system.signals import deferred_interrupts
 
-_ALL = slice(None)
+POLL_SECONDS = 0.05
+"""How long the parent sleeps between looks at its workers' health."""
+
 _open: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
-class Dispatcher(Supervisor):
-    """With `copy=False`, a batch's observations are the shared arrays themselves."""
+def open_dispatcher(
+    env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
+) -> Dispatcher:
+    options = config.options
+    if options.num_workers == 0:
+        return Dispatcher(InProcess(env_fns), config, ledger)
+    recipe, method = launch.pack(env_fns, options)
+    group = Processes(Site(range(len(env_fns))), options, recipe, method, env_fns)
+    return Dispatcher(group, config, ledger)
 
-    def __init__(
-        self,
-        env_fns: Sequence[Callable],
-        options: Options,
-        autoreset_mode: AutoresetMode,
-        observation_mode: ObservationMode = "same",
-        *,
-        copy: bool = True,
-        stream: bool = False,
-    ) -> None:
-        check_fits("The number of envs", len(env_fns), ENV_ID)
-        check_observation_mode(observation_mode)
-        super().__init__(env_fns, options)
-        self.pending: str | None = None
-        self._copy = copy
+
+class Dispatcher:
+    """A `Backend`, which documents the methods."""
+
+    def __init__(self, group: Processes | InProcess, config: EngineConfig, ledger: Ledger) -> None:
+        self.in_process = isinstance(group, InProcess)
+        self._group, self._config, self._ledger = group, config, ledger
+        self._links = links = group.links
+        self._envs, self._everyone = group.site.envs, ledger.slots.everyone
+        self._supervisor = Supervisor(group, config, ledger)
+        self._absorb = self._supervisor.absorb
+        self._orders = Orders(links, self.in_process)
+        self._waiter = Waiter(group.spin)
+        self._meter = Meter(lambda: [link.reading() for link in links], self.in_process)
+        self._observer: Observer | None = None
         self._bank = HOME
-        self._plain = False
-        self._together = 0
-        """The ticket of a streamed step that went out as a plain one."""
-        self._closed = False
-        self._orders = Orders(self._links, self._crew.local)
-        self._pid = functools.partial(_pid, self._crew)
-        self._observer = Observer(self._links, self._pid, self._waiter, self._crew.local)
-        self._awaited: Sequence[Link] = self._links
+        """Where the observations of the latest batch are."""
+        self._next_look = 0.0
+        self._woken = False
         # At exit this runs before multiprocessing joins its children, which atexit cannot promise.
         # It does nothing in a forked child.
-        self._finalizer = multiprocessing.util.Finalize(self, self._crew.close, exitpriority=20)
-        try:
-            self._start(observation_mode, autoreset_mode, lend=copy and not stream)
-        except BaseException:
-            self.close(timeout=0.25)
-            raise
-        self._tickets = self._buffers.tickets.view(self._buffers.dense.memory)
-        self._board = Board(self._buffers.board.view(self._buffers.dense.memory))
-        self._observer.start(self._buffers.timings.view(self._buffers.dense.memory))
-        _open.add(self)
+        self._finalizer = multiprocessing.util.Finalize(self, group.close, exitpriority=20)
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        return [
-            WorkerInfo(
-                self._pid(link),
-                self._crew.cpus(link),
-                link.envs,
-                self._reports[link.index].kind,
-                link.restarts,
-            )
-            for link in self._links
-            if not self._crew.local
-        ]
+        links = [] if self.in_process else self._links
+        return [WorkerInfo(k.pid, k.cpus, k.envs, k.kind, k.restarts) for k in links]
 
     @property
     def processes(self) -> list[BaseProcess]:
-        return [process for link in self._links if (process := self._crew.process(link))]
+        return list(self._group.processes)
 
-    def reset(self, arguments: ResetArguments, stream: bool = False) -> None:
-        self._make_room()
-        ticket = self.slots.new_ticket() if stream else 0
-        bank = self._reader.free_bank()
-        posts = self._orders.reset(arguments, bank, ticket)
-        if self._options.restarts:
-            self._seeds.update({env: s for env, (s, _) in arguments.items() if s is not None})
-        if stream:
-            self._submit(posts, None, bank, np.array(list(arguments), np.intp), ticket)
-        else:
-            self._submit(posts, "reset", bank)
+    def build(self) -> list[Report]:
+        with deferred_interrupts():
+            self._group.start()
+        for link in self._links:
+            self._supervisor.post_build(link)
+        self.wait(None)
+        return [report for _, report in sorted(self._supervisor.reports.items())]
 
-    def step(self, actions: Any, envs: np.ndarray | None = None, together: bool = False) -> None:
-        if self._fatal:
-            raise self._fatal()
-        if self._broken:
-            self._refuse_broken(envs)
-        if envs is not None:
-            self._stream_step(actions, envs, together)
-            self._observer.steps += len(envs)
-            return
-        self._observer.steps += self.num_envs
-        slots, reader = self._buffers.actions, self._reader
-        bank = reader.free_bank() if reader.lends else HOME
-        if not slots.rewrite(actions) and (
-            loose := slots.write(actions, _ALL, self.num_envs, False)
-        ):
-            self._submit(self._orders.loose_step(loose, bank), "step", bank)
-            return
-        try:
-            self.pending, self._bank, self._plain = "step", bank, True
-            for link in self._links:  # Link.post_plain, unrolled: every worker is waiting on this.
-                words = link.words
-                words[PLAIN_BANK] = bank
-                words[PLAIN] = number = words[SENT]
-                words[SENT] = number + 1
-                link.post_go()
-        except KeyboardInterrupt:
-            self._submit_plain("step", bank)
-            raise
-
-    def _submit_plain(
-        self, pending: str | None, bank: int, envs: Any = None, ticket: int = 0
+    def attach(
+        self, observation_space: Space, action_space: Space, last_good: LastGood | None = None
     ) -> None:
-        """As `_submit`, for a plain step."""
-        try:
-            self.pending, self._bank, self._plain, self._together = pending, bank, True, ticket
-            if ticket:
-                self.slots.claim(envs, ticket)
-            for link in self._links:
-                link.post_plain(bank)
-        except KeyboardInterrupt:
-            self._submit_plain(pending, bank, envs, ticket)
-            raise
+        """With `last_good`, these workers take over from others that were lost."""
+        supervisor, node = self._supervisor, self._group.site.node
+        supervisor.allocate(observation_space, action_space)
+        if last_good is not None:
+            supervisor.reader.restore(self._envs, last_good)
+        for link in self._links:
+            supervisor.post_attach(link)
+        self.wait(None)
+        supervisor.running = True
+        buffers = supervisor.reader.buffers
+        self._meter.start(buffers.timings.view(buffers.dense.memory))
+        self._observer = Observer(self._meter, self._waiter, str(node) if node else None)
+        _open.add(self)
 
-    def _stream_step(self, actions: Any, envs: np.ndarray, together: bool) -> None:
-        self.slots.require_owned(envs)
-        slots = self._buffers.actions
-        unchanged = envs is self.slots.everyone and slots.rewrite(actions)
-        loose = {} if unchanged else slots.write(actions, envs, len(envs), True)
-        ticket = self.slots.new_ticket()
-        if together and not loose:
-            self._submit_plain(None, HOME, envs, ticket)
+    def prepare(self, submission: Submission, actions: Any = None) -> None:
+        reader, envs = self._supervisor.reader, submission.envs
+        if submission.kind != "step":
+            # In the rare case that abandoned work has piled up to fill a worker's rings.
+            self._wait([link for link in self._links if link.busy and not link.has_room()], None)
+            if submission.kind == "call":
+                submission.posts = self._orders.call(submission)
+            else:
+                submission.posts = self._orders.reset(submission, reader.loans.free_bank())
             return
-        self._tickets[envs] = ticket
-        self._submit(self._orders.stream_step(loose, envs, ticket), None, HOME, envs, ticket)
+        slots, count = reader.buffers.actions, len(self._envs if envs is None else envs)
+        loose = None
+        if not ((envs is None or envs is self._everyone) and slots.rewrite(actions)):
+            rows = slice(self._envs.start, None) if envs is None else envs
+            loose = slots.write(actions, rows, count, check_shape=envs is not None)
+        # Where none of the envs is wanted before the others, a stream is answered as a batch is.
+        in_pieces = envs is not None and not count == len(self._envs) == self._config.batch_size
+        if in_pieces:
+            reader.buffers.tickets[envs] = submission.ticket
+        posts = self._orders.step(submission, reader.loans.free_bank(), in_pieces)
+        if loose:
+            ids = self._envs if envs is None else envs.tolist()
+            posts = self._orders.with_actions(posts, loose, ids)
+        submission.posts = posts
+        self._meter.steps += count
 
-    def _refuse_broken(self, envs: np.ndarray | None) -> None:
-        broken = self._broken if envs is None else self._broken.intersection(envs.tolist())
-        if envs is not None:
-            self.slots.require_owned(envs)
-        if broken:
-            raise ResetNeeded(
-                f"env {min(broken)} raised an exception and has not been reset since. "
-                "Reset it before the next step."
-            )
+    def send(self, submission: Submission) -> None:
+        for link, command in submission.posts:
+            link.post(command)
+        if submission.envs is None and submission.kind != "call":
+            self._bank = command.bank
 
-    def _submit(
-        self,
-        posts: Posts,
-        pending: str | None,
-        bank: int,
-        envs: np.ndarray | None = None,
-        ticket: int = 0,
-    ) -> None:
-        """Send all the commands, even if Ctrl-C comes half way. Each line here can be repeated."""
-        try:
-            self.pending, self._bank, self._plain = pending, bank, False
-            self._awaited = self._links
-            if envs is not None:
-                self.slots.claim(envs, ticket)
-            for link, command in posts:
-                link.post(command)
-        except KeyboardInterrupt:
-            self._submit(posts, pending, bank, envs, ticket)
-            raise
-
-    def wait(self, timeout: float | None) -> bool:
-        if self._fatal:
-            raise self._fatal()
-        start = monotonic()
-        if start > self._observer.next_review:
+    def wait(self, timeout: float | None, call: Submission | None = None) -> bool:
+        meter, start = self._meter, monotonic()
+        if start > meter.next_review and self._observer:
             self._observer.review()
         try:
-            if not self._plain:
-                return self._await(self._awaited, timeout)
-            self._plain, self._awaited = False, self._links  # A second wait would find no tokens.
-            if timeout is None:
-                # Usually each worker finishes a plain step with nothing to say.
-                for link in self._links:
-                    take, words = link.take_done, link.words
-                    if not (take(False) or self._waiter.wait(take, POLL_SECONDS)):
-                        break
-                    served = words[SERVED]
-                    if served != words[SENT] or words[REPLIED] != words[SEEN]:
-                        link.take(self._absorb)
-                        break
-                    link.answered = served
-                else:
-                    return True
-            return self._await(self._links, timeout)
+            return self._wait([link for link, _ in call.posts] if call else self._links, timeout)
         finally:
-            self._observer.waited += monotonic() - start
+            meter.waited += monotonic() - start
 
-    def advance(self, missing: int, timeout: float | None) -> None:
-        if self._together:
-            self._awaited = self._links
-            if missing and self.wait(timeout):
-                self.slots.arrive_together(self._together, monotonic())
-                self._together = 0
-            return
-        if self._fatal:
-            raise self._fatal()
+    def _wait(self, links: Sequence[Link], timeout: float | None) -> bool:
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        for link in links:
+            while link.answered != link.words[SENT]:
+                left = POLL_SECONDS
+                if timeout is not None:
+                    left = max(0.0, min(left, deadline - monotonic()))
+                if self._waiter.wait(link.take_done, left):
+                    link.take(self._absorb)
+                    # Steady replies must not hide a dead worker.
+                    if link.answered == link.words[SENT] or monotonic() < self._next_look:
+                        continue
+                self._look()
+                if not left:
+                    return not any(link.busy for link in links)
+        return True
+
+    def poll(self, missing: int, timeout: float | None) -> None:
         links, start = self._links, monotonic()
         if missing:
+            board, take_wake = self._supervisor.reader.buffers.board, self._group.take_wake
             target = missing + sum([link.finished for link in links])
-            self._board.ask(target)
-            take_wake = self._crew.take_wake
+            board.ask(target)
             while take_wake(False):
                 pass
-            if sum([link.words[ch.FINISHED] for link in links]) < target:
-                seconds = POLL_SECONDS if timeout is None else min(POLL_SECONDS, timeout)
-                # A yield to a worker with a queue of work would cost a whole time slice.
-                take_wake(True, seconds)
-            self._board.ask(0)
-            self._observer.waited += monotonic() - start
+            if not self._woken and sum([link.words[FINISHED] for link in links]) < target:
+                # No spinning: a yield to a worker with a queue of work would cost a time slice.
+                take_wake(True, POLL_SECONDS if timeout is None else min(POLL_SECONDS, timeout))
+            self._woken = False
+            board.ask(0)
+            self._meter.waited += monotonic() - start
         for link in links:
             while link.take_done(False):
                 link.take(self._absorb)
         # By the clock, since the other workers can keep the stream going while one is dead.
         if start > self._next_look:
-            self._supervise()
+            self._look()
 
-    def _supervise(self) -> None:
-        super()._supervise()
-        if monotonic() > self._observer.next_review:
+    def wake(self) -> None:
+        """From any thread: make the current or next `poll` return at once."""
+        self._woken = True
+        self._group.wake()
+
+    def _look(self) -> None:
+        self._next_look = monotonic() + POLL_SECONDS
+        self._supervisor.look()
+        if monotonic() > self._meter.next_review and self._observer:
             self._observer.review()
 
+    def read(self, envs: np.ndarray | None) -> Results:
+        rows = None if envs is self._everyone else envs
+        return self._supervisor.reader.read(rows, self._bank, self._config.copy)
+
+    def sealed_observations(self, envs: list[int]) -> dict[int, Sealed]:
+        """The leaves that took the side channel, as the workers pickled them."""
+        opaque = self._supervisor.reader.opaque
+        return {env: opaque[env] for env in envs if env in opaque}
+
     def stats(self) -> Stats:
-        if self._closed:
-            raise ClosedEnvironmentError("These envs were closed.")
+        assert self._observer is not None
         return self._observer.stats()
 
-    def collect(self, envs: np.ndarray | None = None) -> Results:
-        if self._failures:
-            self._raise_failures(envs)
-        return self._reader.read(
-            None if envs is self.slots.everyone else envs, self._bank, self._copy
-        )
-
-    def _raise_failures(self, envs: np.ndarray | None) -> None:
-        failed = sorted(self._failures if envs is None else self._failures.keys() & envs.tolist())
-        if not failed:
-            return
-        remedy = "Reset it to go on."
-        if self._options.on_failure == "restart":
-            remedy = f"It was not rebuilt (max_restarts={self._options.restarts}). {remedy}"
-        error = as_exception([self._failures[env] for env in failed], remedy)
-        self.pending = None
-        self.slots.release(np.array(failed))
-        for env in failed:
-            del self._failures[env]
-        try:
-            raise error
-        finally:
-            del error  # Or this frame and the error would keep each other, and the front, alive.
-
-    def call(self, calls: Mapping[int, tuple[Callable, tuple]], setting: str | None = None) -> None:
-        self._make_room()
-        posts = self._orders.call(calls, setting)
-        self._called = list(calls)
-        self._submit(posts, "call", self._bank)
-        self._awaited = [link for link, _ in posts]
-
-    def collect_call(self) -> dict[int, Any]:
-        returns = {env: self._returns[env] for env in self._called}
-        self.pending = None
-        self._returns.clear()
-        for value in returns.values():
-            if isinstance(value, WorkerLost):
-                raise copy.copy(value)
-        if failures := [value for value in returns.values() if isinstance(value, Failure)]:
-            raise as_exception(failures)
-        return {env: unseal(value) for env, value in returns.items()}  # type: ignore[arg-type]
-
-    def _make_room(self) -> None:
-        """Wait, in the rare case that abandoned work has piled up to fill a worker's rings."""
-        if self._fatal:
-            raise self._fatal()
-        if full := [link for link in self._links if link.busy and not link.has_room()]:
-            self._await(full, None)
-
     def close(self, timeout: float | None = None) -> None:
-        self._fatal = lambda: ClosedEnvironmentError("These envs were closed.")
-        self._closed = True
         _open.discard(self)
-        self._observer.close()
+        if self._observer:
+            self._observer.close()
         if self._finalizer.still_active():
-            self._crew.close(timeout)
+            self._group.close(timeout)
             self._finalizer.cancel()
-        # The mappings go with the last view of them.
-        for name in ("_reader", "_buffers", "_tickets", "_board"):
-            vars(self).pop(name, None)
-
-
-def _pid(crew: Any, link: Link) -> int:
-    return getattr(crew.process(link), "pid", os.getpid())
-
-
-def _before_fork() -> None:
-    for dispatcher in list(_open):
-        dispatcher._reader.retire_lent_banks()
+        self._supervisor.release()
 
 
 def _disown_in_child() -> None:
     for dispatcher in list(_open):
         dispatcher._finalizer.cancel()
-        dispatcher._fatal = lambda: VecEnvError(
+        dispatcher._ledger.fatal = lambda: VecEnvError(
             "These envs belong to the process that created them, and this is a fork of it."
         )
     _open.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_disown_in_child)
+    os.register_at_fork(after_in_child=_disown_in_child)

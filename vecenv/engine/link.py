@@ -1,4 +1,4 @@
-"""The parent's end of a channel. Ctrl-C may land anywhere here: each step can be done again."""
+"""The parent's end of a channel. An exception may land anywhere here: each step can be repeated."""
 
 from __future__ import annotations
 
@@ -7,51 +7,51 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.shm.channel import (
-    COMMAND,
-    INDEX,
-    PLAIN,
-    PLAIN_BANK,
-    REPLIED,
-    REPLY,
-    SEEN,
-    SENT,
-    SERVED,
-    STEP,
-    Channel,
-)
+from vecenv.monitor.readings import WorkerReading
+from vecenv.shm import channel as ch
+from vecenv.shm.channel import COMMAND, REPLIED, REPLY, SENT, SERVED
 from vecenv.shm.mailbox import NOTHING
 from vecenv.shm.messages import Reply
 
 
 class Command(NamedTuple):
     operation: int
-    bank: int = 0
     ticket: int = 0
-    """0 for a whole slice, published at once. Any other: `envs`, published as they finish."""
+    """That of its submission, or 0 if it sets a worker up or closes it."""
+    bank: int = 0
     envs: np.ndarray | None = None
+    """Those that it puts in a stream."""
+    in_pieces: bool = False
+    """Whether they are published as they finish, and not all at once."""
     message: Any = None
+
+
+Absorb = Callable[["Link", Command, Reply | None, np.ndarray | None, float], None]
+"""Takes in what a command has said, which of its stream's envs have finished, and when."""
 
 
 class Link:
     """Lasts as long as the engine, through any replacements of its worker."""
 
-    def __init__(self, index: int, envs: range) -> None:
-        self.index = index
-        self.envs = envs
+    def __init__(self, index: int, envs: range, cpus: tuple[int, ...] | None = None) -> None:
+        self.index, self.envs, self.cpus = index, envs, cpus
         self.restarts = 0
+        self.kind = "plain"
+        self.names: dict[int, str] = {}
+        """Of its envs, for messages."""
 
-    def connect(self, channel: Channel) -> None:
-        self.channel = channel
+    def connect(self, channel: ch.Channel, pid: int) -> None:
+        self.channel, self.pid = channel, pid
         self.words = channel.words
-        self.words[PLAIN], self.words[INDEX] = -1, self.index
-        self.post_go, self.take_done = channel.post_go, channel.take_done
+        self.words[ch.INDEX] = self.index
+        self.take_done = channel.take_done
         self.answered = 0
         """Commands whose last reply was read."""
         self.finished = 0
-        """Envs whose results were announced, to set against the worker's count."""
+        """Envs whose results came in pieces, to set against the worker's count."""
         self._position = 0  # How many of the current command's envs those include.
         self._seen = 0
+        self._ticket = 0
         self._log: dict[int, Command] = {}
 
     @property
@@ -59,64 +59,79 @@ class Link:
         return self.answered != self.words[SENT]
 
     def post(self, command: Command) -> None:
-        """Send a command, unless it is the one that was sent last."""
-        channel, number = self.channel, self.words[SENT]
-        if self._log.get(number - 1) is not command:
-            operation, bank, ticket, _, message = command
-            parcel = NOTHING
+        """Send a command, unless its submission has reached this worker already."""
+        channel, words = self.channel, self.words
+        operation, ticket, bank, _, in_pieces, message = command
+        if ticket != self._ticket or not ticket:
+            number = words[SENT]
+            offset, length = NOTHING
             if message is not None:
-                parcel = channel.to_worker.put(message, number, self.answered)
+                offset, length = channel.to_worker.put(message, number, self.answered)
             at = channel.commands_at + number % channel.capacity * COMMAND.size
-            COMMAND.pack_into(channel.buffer, at, operation, bank, ticket, *parcel)
+            COMMAND.pack_into(
+                channel.buffer, at, operation, bank, ticket, in_pieces, offset, length
+            )
             self._log[number] = command
-            if self.words[PLAIN] == number:  # Ctrl-C stopped that one short of being sent.
-                self.words[PLAIN] = -1
-            self.words[SENT] = number + 1
-        self.post_go()
+            # One statement with no call in it, which a signal handler cannot come between.
+            words[SENT], self._ticket = number + 1, ticket
+        channel.post_go()
 
-    def post_plain(self, bank: int) -> None:
-        """Send a plain step, unless one is in flight."""
-        words = self.words
-        number = words[SENT]
-        if not self.answered <= words[PLAIN] < number:
-            words[PLAIN_BANK] = bank
-            words[PLAIN] = number
-            words[SENT] = number + 1
-        self.post_go()
-
-    def _command(self, number: int) -> Command:
-        plain = number == self.words[PLAIN]
-        return Command(STEP, self.words[PLAIN_BANK]) if plain else self._log[number]
-
-    def take(self, absorb: Callable[[Link, Command, int, int, Reply | None, float], None]) -> bool:
-        """Pass the next reply to `absorb`, if there is one."""
-        channel, seen, served = self.channel, self._seen, self.words[SERVED]
-        if seen == self.words[REPLIED]:
-            if self.answered >= served:
-                return False
-            self.answered = served  # A plain step, with nothing to say.
+    def take(self, absorb: Absorb) -> bool:
+        """Pass the next answer to `absorb`, if there is one."""
+        channel, words, seen, current = self.channel, self.words, self._seen, self.answered
+        number = words[SERVED]  # Before REPLIED, which the worker writes first.
+        if seen != words[REPLIED]:
+            at = channel.replies_at + seen % channel.capacity * REPLY.size
+            number, start, stop, last, offset, length, when = REPLY.unpack_from(channel.buffer, at)
+        elif current >= number:
+            return False
+        command = self._log[current]
+        if current < number:  # It was answered whole, with nothing to say.
+            if command.envs is not None:
+                absorb(self, command, None, command.envs, 0.0)
+            self.answered = current + 1
+            del self._log[current]
             return True
-        at = channel.replies_at + seen % channel.capacity * REPLY.size
-        number, start, stop, last, offset, length, when = REPLY.unpack_from(channel.buffer, at)
         reply = channel.to_parent.get(offset, length) if length else None
-        absorb(self, self._command(number), start, stop, reply, when)
-        # One statement with no call in it, which a signal handler cannot come between.
+        if command.in_pieces and command.envs is not None:
+            absorb(self, command, reply, command.envs[start:stop], when)
+        else:
+            absorb(self, command, reply, command.envs if last else None, 0.0)
+        position = 0 if last else stop or self._position
         self._seen, self.answered, self._position, self.finished = (
-            seen + 1, number + last, 0 if last else stop, self.finished + stop - start,
+            seen + 1, number + last, position, self.finished + stop - start,
         )  # fmt: skip
-        self.words[SEEN] = seen + 1
+        words[ch.SEEN] = seen + 1
         if last:
-            self._log.pop(number, None)
+            del self._log[number]
         return True
 
     def unanswered(self) -> list[Command]:
         """The commands in flight, less the envs whose results have come."""
-        commands = [self._command(number) for number in range(self.answered, self.words[SENT])]
+        commands = [self._log[number] for number in range(self.answered, self.words[SENT])]
         if commands and commands[0].envs is not None:
             commands[0] = commands[0]._replace(envs=commands[0].envs[self._position :])
         return commands
 
     def has_room(self) -> bool:
         """Whether the rings can take a reset of every env, and then a step of each."""
-        replies = sum(1 if c.envs is None else len(c.envs) for c in self.unanswered())
-        return replies + 2 * len(self.envs) + 8 < self.channel.capacity
+        replies = 0
+        for operation, _, _, envs, _, _ in self.unanswered():
+            size = len(self.envs if envs is None else envs)
+            replies += {ch.STEP: 2 * size, ch.RESET: size}.get(operation, 1)
+        return replies + 3 * len(self.envs) + 8 < self.channel.capacity
+
+    def reading(self) -> WorkerReading:
+        words = self.words
+        progress = (words[SERVED], words[REPLIED], words[ch.ACTIVITY])
+        operation, env = ch.read_activity(progress[2])
+        return WorkerReading(
+            self.pid,
+            self.envs,
+            self.restarts,
+            words[ch.BUSY_NS] / 1e9,
+            ch.OPERATION_NAMES[operation],
+            env,
+            None if progress[0] == words[SENT] else progress,
+            progress[0],
+        )

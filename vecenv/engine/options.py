@@ -25,6 +25,7 @@ class EngineKeywords(TypedDict, total=False):
     devices: Sequence[int] | None
     nice: int | None
     record_dir: str | os.PathLike[str] | None
+    fast: bool
 
 
 ENGINE_KEYWORDS = frozenset({*EngineKeywords.__annotations__, "context"})
@@ -53,6 +54,7 @@ class Options:
     devices: Sequence[int] | None = None
     nice: int | None = None
     record_dir: str | os.PathLike[str] | None = None
+    fast: bool = True
     max_concurrency: int | None = None
 
     @classmethod
@@ -94,7 +96,7 @@ class Options:
     def _refuse_what_needs_a_worker(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            harmless = field.name in ("num_workers", "max_concurrency") or value is None
+            harmless = field.name in ("num_workers", "fast", "max_concurrency") or value is None
             if not harmless and value != field.default:
                 raise ValueError(
                     f"{field.name}={value!r} needs worker processes, and num_workers=0 runs the "

@@ -8,90 +8,100 @@ from typing import Any
 import numpy as np
 
 from vecenv.engine.link import Command, Link
+from vecenv.engine.protocol import Submission
 from vecenv.pickling import Kept, Sealed, dumps, seal_or_keep
 from vecenv.shm.actions import Loose
 from vecenv.shm.buffers import HOME
 from vecenv.shm.channel import CALL, RESET, STEP
-from vecenv.shm.messages import Call, Reset, Step
+from vecenv.shm.messages import Call, Step
 
 Posts = list[tuple[Link, Command]]
 
+_new = tuple.__new__  # Builds a NamedTuple without its constructor, which is Python.
+
+
+def sealer(what: str, in_process: bool = False) -> Callable[[Any], Sealed]:
+    """Pickles each object once, however many envs get it."""
+    sealed: dict[int, tuple[Sealed, Any]] = {}
+
+    def seal(value: Any) -> Sealed:
+        if id(value) not in sealed:
+            try:
+                sealed[id(value)] = Kept(value) if in_process else dumps(value), value
+            except Exception as error:
+                raise TypeError(f"{what} cannot be pickled: {error}. Nothing was sent.") from error
+        return sealed[id(value)][0]
+
+    return seal
+
+
+def share_out(by_env: Mapping[int, Any], slices: Sequence[range]) -> list[dict[int, Any]]:
+    """The items of each of some consecutive slices."""
+    shares: list[dict[int, Any]] = [{} for _ in slices]
+    owners = np.searchsorted([each.stop for each in slices], list(by_env), "right").tolist()
+    for owner, (env, value) in zip(owners, by_env.items(), strict=True):
+        shares[owner][env] = value
+    return shares
+
 
 class Orders:
-    def __init__(self, links: list[Link], local: bool) -> None:
-        self._links, self._local = links, local
+    def __init__(self, links: list[Link], in_process: bool) -> None:
+        self._links, self._in_process = links, in_process
+        self._slices = [link.envs for link in links]
+        self._ids = [np.array(link.envs) for link in links]
         self._bounds = np.array([link.envs.start for link in links] + [links[-1].envs.stop])
 
-    def reset(
-        self, arguments: Mapping[int, tuple[int | None, Any]], bank: int, ticket: int
-    ) -> Posts:
-        """Without a ticket every worker takes part, to repeat its other envs' observations."""
-        seal = self._sealer("The options")
-        sealed = {
-            env: (seed, None if options is None else seal(options))
-            for env, (seed, options) in arguments.items()
-        }
+    def reset(self, submission: Submission, bank: int) -> Posts:
+        """In a batch every worker takes part, to repeat its other envs' observations."""
+        ticket, shares = submission.ticket, self._shares(submission.content)
+        if submission.envs is None:
+            return [(link, Command(RESET, ticket, bank, message=share)) for link, share in shares]
         return [
-            (
-                link,
-                Command(
-                    RESET, bank, ticket, np.array(list(share)) if ticket else None, Reset(share)
-                ),
+            (link, Command(RESET, ticket, HOME, np.array(list(share)), True, share))
+            for link, share in shares
+            if share
+        ]
+
+    def call(self, submission: Submission) -> Posts:
+        calls, setting = submission.content
+        return [
+            (link, Command(CALL, submission.ticket, message=Call(share, setting)))
+            for link, share in self._shares(calls)
+            if share
+        ]
+
+    def step(self, submission: Submission, bank: int, in_pieces: bool) -> Posts:
+        ticket, envs = submission.ticket, submission.envs
+        if envs is None:
+            command = _new(Command, (STEP, ticket, bank, None, False, None))
+            return [(link, command) for link in self._links]
+        shares = self._ids
+        if in_pieces:
+            ascending = envs.copy()
+            ascending.sort()
+            cuts = ascending.searchsorted(self._bounds).tolist()
+            shares = [ascending[start:stop] for start, stop in zip(cuts, cuts[1:])]  # noqa: B905, RUF007
+        return [
+            (link, _new(Command, (STEP, ticket, bank, share, in_pieces, None)))
+            for link, share in zip(self._links, shares)  # noqa: B905
+            if len(share)
+        ]
+
+    def with_actions(self, posts: Posts, loose: Loose, envs: Sequence[int]) -> Posts:
+        """Add the actions that don't fit their slots to a step of these envs."""
+        seal = seal_or_keep if self._in_process else sealer("The actions")
+        rows = dict(self._shares({env: row for row, env in enumerate(envs)}))
+
+        def message(own: dict[int, int]) -> Step:
+            return Step(
+                None,
+                {
+                    k: {env: seal(batch[row]) for env, row in own.items()}
+                    for k, batch in loose.items()
+                },
             )
-            for link, share in self._by_link(sealed)
-            if share or not ticket
-        ]
 
-    def loose_step(self, loose: Loose, bank: int) -> Posts:
-        messages = self._loose_actions(loose, range(self._links[-1].envs.stop))
-        return [(link, Command(STEP, bank, message=message)) for link, message in messages.items()]
+        return [(link, command._replace(message=message(rows[link]))) for link, command in posts]
 
-    def stream_step(self, loose: Loose, envs: np.ndarray, ticket: int) -> Posts:
-        messages = self._loose_actions(loose, envs.tolist()) if loose else {}
-        ascending = envs.copy()
-        ascending.sort()
-        cuts = ascending.searchsorted(self._bounds).tolist()
-        return [
-            (link, Command(STEP, HOME, ticket, ascending[start:stop], messages.get(link)))
-            for link, start, stop in zip(self._links, cuts, cuts[1:], strict=False)
-            if start < stop
-        ]
-
-    def call(self, calls: Mapping[int, tuple[Callable, tuple]], setting: str | None) -> Posts:
-        seal = self._sealer("The arguments")
-        shares = self._by_link({env: seal(call) for env, call in calls.items()})
-        return [
-            (link, Command(CALL, message=Call(share, setting))) for link, share in shares if share
-        ]
-
-    def _loose_actions(self, loose: Loose, envs: Sequence[int]) -> dict[Link, Step]:
-        seal = seal_or_keep if self._local else self._sealer("The actions")
-        return {
-            link: Step(
-                None, {k: {e: seal(b[row]) for e, row in rows.items()} for k, b in loose.items()}
-            )
-            for link, rows in self._by_link({env: row for row, env in enumerate(envs)})
-        }
-
-    def _by_link(self, by_env: dict[int, Any]) -> list[tuple[Link, dict[int, Any]]]:
-        shares: list[dict[int, Any]] = [{} for _ in self._links]
-        owners = self._bounds.searchsorted(list(by_env), "right").tolist()
-        for owner, (env, value) in zip(owners, by_env.items(), strict=True):
-            shares[owner - 1][env] = value
-        return list(zip(self._links, shares, strict=True))
-
-    def _sealer(self, what: str) -> Callable[[Any], Sealed]:
-        """Pickles each object once, and before anything is sent."""
-        sealed: dict[int, tuple[Sealed, Any]] = {}
-
-        def seal(value: Any) -> Sealed:
-            if id(value) not in sealed:
-                try:
-                    sealed[id(value)] = Kept(value) if self._local else dumps(value), value
-                except Exception as error:
-                    raise TypeError(
-                        f"{what} cannot be pickled: {error}. Nothing was sent."
-                    ) from error
-            return sealed[id(value)][0]
-
-        return seal
+    def _shares(self, by_env: Mapping[int, Any]) -> list[tuple[Link, dict[int, Any]]]:
+        return list(zip(self._links, share_out(by_env, self._slices), strict=True))

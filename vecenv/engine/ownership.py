@@ -16,7 +16,7 @@ class Slots:
     """Each submission has a ticket. An env is ready once a result with its latest ticket has come.
 
     A result with an older one was superseded by a reset, and is never seen. Every change of owner
-    is a single array assignment that can be repeated, so Ctrl-C cannot leave one half made.
+    is a single array assignment that can be repeated, so no exception can leave one half made.
     """
 
     def __init__(self, num_envs: int) -> None:
@@ -25,7 +25,7 @@ class Slots:
         self._when = np.zeros(num_envs)
         self._tickets = 0
         self.everyone = np.arange(num_envs)
-        """All the ids. Given this very array, the engine can do without indexing."""
+        self._rotation, self._turn = np.tile(self.everyone, 2), 0
 
     def new_ticket(self) -> int:
         self._tickets += 1
@@ -34,16 +34,29 @@ class Slots:
     def claim(self, envs: np.ndarray, ticket: int) -> None:
         self._awaited[... if envs is self.everyone else envs] = ticket
 
-    def arrive(self, envs: np.ndarray | int, ticket: int, when: float) -> None:
+    def restart_rotation(self) -> None:
+        self._turn = 0
+
+    def arrive(self, envs: np.ndarray | int, ticket: int | np.ndarray, when: float) -> None:
         self._when[envs] = when
         self._arrived[envs] = ticket
 
-    def arrive_together(self, ticket: int, when: float) -> None:
-        """All the envs of a submission have come, but some may have been reset since."""
-        self.arrive(self._awaited == ticket, ticket, when)
+    def release(self, envs: np.ndarray, received: bool = False) -> None:
+        """Hand envs to the caller. Those that it has received move the rotation on."""
+        turn = (self._turn + len(envs)) % len(self.everyone) if received else self._turn
+        self._awaited[... if envs is self.everyone else envs], self._turn = _CALLER, turn
 
-    def release(self, envs: np.ndarray) -> None:
-        self._awaited[... if envs is self.everyone else envs] = _CALLER
+    def next_in_rotation(self, count: int) -> np.ndarray:
+        if count == len(self.everyone):
+            return self.everyone
+        return self._rotation[self._turn : self._turn + count]
+
+    def in_flight(self) -> int:
+        """How many envs are not the caller's."""
+        return int(np.count_nonzero(self._awaited))
+
+    def tickets_of(self, envs: np.ndarray) -> np.ndarray:
+        return self._awaited[envs]
 
     def first_ready(self, count: int) -> np.ndarray:
         """Up to `count` ready envs, those that finished first."""
@@ -57,7 +70,7 @@ class Slots:
         return (self._awaited[rows] != self._arrived[rows]).tobytes().count(1)
 
     def require_owned(self, envs: np.ndarray) -> None:
-        tickets = self._awaited[envs]
+        tickets = self._awaited if envs is self.everyone else self._awaited[envs]
         if any(tickets.tolist()):
             env = envs[tickets != _CALLER][0]
             raise SlotOwnershipError(
@@ -65,18 +78,16 @@ class Slots:
                 "or reset. Nothing was sent."
             )
 
-    def require_in_flight(self, count: int) -> None:
-        in_flight = np.count_nonzero(self._awaited)
-        if in_flight < count:
-            raise SlotOwnershipError(
-                f"recv() needs {count} envs in flight and has {in_flight}, so it would wait for "
-                "ever. Call async_reset() or send() first."
-            )
-
-    def require_these_in_flight(self, envs: np.ndarray) -> None:
-        tickets = self._awaited[envs]
-        if not all(tickets.tolist()):
-            raise SlotOwnershipError(
-                f"recv() needs env {envs[tickets == _CALLER][0]} next, and it is not in flight, so "
-                "it would wait for ever. Call async_reset() or send() first."
-            )
+    def require_in_flight(self, count: int, envs: np.ndarray | None) -> int:
+        """Refuse to wait for ever for `count` envs, or for these. Returns `in_flight()`."""
+        in_flight = self.in_flight()
+        if envs is None and in_flight < count:
+            problem = f"{count} envs in flight and has {in_flight}"
+        elif envs is None or in_flight == len(self.everyone) or all(self._awaited[envs].tolist()):
+            return in_flight
+        else:
+            problem = f"env {envs[self._awaited[envs] == _CALLER][0]} next, and it is not in flight"
+        raise SlotOwnershipError(
+            f"recv() needs {problem}, so it would wait for ever. "
+            "Call async_reset() or send() first."
+        )

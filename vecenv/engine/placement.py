@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from vecenv.shm.failures import Location
 from vecenv.simulators import SIMULATORS
 from vecenv.system.cpus import Cpu, Topology
 
@@ -14,6 +15,14 @@ class Assignment(NamedTuple):
     envs: range
     cpus: tuple[int, ...] | None
     """None leaves the worker unpinned."""
+
+
+class Site(NamedTuple):
+    """The part of a batch that runs on one machine. Only on a cluster is that less than all."""
+
+    envs: range
+    first_worker: int = 0
+    node: Location | None = None
 
 
 class Placement(NamedTuple):

@@ -11,15 +11,17 @@ import tempfile
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from time import monotonic
+from typing import Any
 
 from vecenv.engine import launch, reports
 from vecenv.engine.guardian import Guardian
 from vecenv.engine.link import Command, Link
 from vecenv.engine.options import Options
-from vecenv.engine.placement import place
+from vecenv.engine.placement import Assignment, Placement, Site, place
 from vecenv.engine.sweep import Sweep, remove
 from vecenv.errors import WorkerLost
 from vecenv.shm import channel as ch
+from vecenv.shm.messages import Recipe
 from vecenv.shm.segment import Segment
 from vecenv.system.cpus import read_topology
 from vecenv.system.signals import deferred_interrupts
@@ -31,40 +33,52 @@ _BREAK_IN_SECONDS = 0.25  # A hung worker that has not begun to close by then is
 _Linked = list[tuple[Link, launch.WorkerProcess]]
 
 
-class Crew:
-    """Nothing exists until `start`, and `close` clears up however far that got."""
+class Processes:
+    """Nothing exists until `start`, and `close` clears up however far that got.
 
-    local = False
+    `env_fns` are needed only where `method` is "fork".
+    """
 
-    def __init__(self, env_fns: Sequence[Callable], options: Options) -> None:
-        placement = place(read_topology(), len(env_fns), options.num_workers, options.affinity)
-        self.spin = placement.spin
-        self.links = [
-            Link(index, assignment.envs) for index, assignment in enumerate(placement.assignments)
-        ]
-        self.settings = launch.worker_settings(placement, options)
-        self.recipe, self.method = launch.pack(env_fns, options)
-        self.names: dict[int, str] = {}
+    def __init__(
+        self,
+        site: Site,
+        options: Options,
+        recipe: Recipe,
+        method: str,
+        env_fns: Sequence[Callable] = (),
+    ) -> None:
+        self.site, self.recipe, self.method = site, recipe, method
+        shares, self.spin = place(
+            read_topology(), len(site.envs), options.num_workers, options.affinity
+        )
+        shares = [Assignment(site.envs[envs.start : envs.stop], cpus) for envs, cpus in shares]
+        self.links = [Link(index, *share) for index, share in enumerate(shares)]
         self.log_dir: str | None = None
+        self._settings = launch.worker_settings(Placement(shares, self.spin), options)
         self._env_fns, self._options = env_fns, options
-        self._context = multiprocessing.get_context(self.method)
+        self._context = multiprocessing.get_context(method)
         self._marker = launch.new_name()
         self._workers: dict[int, launch.WorkerProcess] = {}
         self._watched: dict[int, tuple[tuple[int, ...], float]] = {}
         self._held = contextlib.ExitStack()
+        self._wake: Any = None
+        self._gate: Any = None
         self._closed = False
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        return [worker.process for worker in self._workers.values() if worker.process]
 
     def start(self) -> None:
         options = self._options
         launch.require_descriptors(len(self.links))
         self._guardian = Guardian()
         self._held.callback(self._guardian.dismiss)
-        wake, gate = self._context.Semaphore(0), None
+        self._wake = self._context.Semaphore(0)
         if options.max_concurrency and options.max_concurrency < len(self.links):
-            gate = self._context.Semaphore(options.max_concurrency)
-        self._shared: tuple = (wake, gate)
-        self.take_wake: Callable[..., bool] = wake.acquire
-        self._guardian.watch(self._marker, paths=launch.shared_paths(wake, gate))
+            self._gate = self._context.Semaphore(options.max_concurrency)
+        self.take_wake: Callable[..., bool] = self._wake.acquire
+        self._guardian.watch(self._marker, paths=launch.shared_paths(self._wake, self._gate))
         if options.record_dir is not None:
             os.makedirs(options.record_dir, exist_ok=True)
             self.log_dir = tempfile.mkdtemp(prefix=".live-", dir=options.record_dir)
@@ -77,9 +91,10 @@ class Crew:
         worker = self._workers[link.index] = launch.WorkerProcess(self._guardian)
         forked = self.method == "fork"
         inherited = self._env_fns[link.envs.start : link.envs.stop] if forked else None
-        name = f"vecenv-worker-{link.index}"
-        worker.start(self._context, name, self.settings[link.index], self._shared, inherited)
-        link.connect(worker.channel)
+        name, shared = f"vecenv-worker-{link.index}", (self._wake, self._gate)
+        worker.start(self._context, name, self._settings[link.index], shared, inherited)
+        assert worker.leader is not None
+        link.connect(worker.channel, worker.leader.pid)
         self._watched.pop(link.index, None)
 
     def new_segment(self, size: int) -> Segment:
@@ -89,11 +104,10 @@ class Crew:
         self._held.callback(segment.unlink)
         return segment
 
-    def process(self, link: Link) -> BaseProcess | None:
-        return self._workers[link.index].process
-
-    def cpus(self, link: Link) -> tuple[int, ...] | None:
-        return self.settings[link.index].cpus
+    def wake(self) -> None:
+        """From any thread: end a wait in `take_wake`."""
+        if (wake := self._wake) is not None:
+            wake.release()
 
     def note_leftovers(self, link: Link, paths: list[str]) -> None:
         self._workers[link.index].note_leftovers(paths)
@@ -102,7 +116,7 @@ class Crew:
         """The error, if this worker is dead or has spent too long on one piece of work."""
         worker, words = self._workers[link.index], link.words
         if worker.has_ended():
-            return reports.crash(link, worker, self.names)
+            return reports.crash(link, worker, self.site)
         progress = (words[ch.SERVED], words[ch.REPLIED], words[ch.ACTIVITY])
         operation, _ = ch.read_activity(progress[2])
         now = monotonic()
@@ -116,14 +130,14 @@ class Crew:
         if seen != progress or (untimed and not (worker.leader and worker.leader.is_stopped())):
             self._watched[link.index] = progress, now
             return None
-        if operation == ch.IDLE:  # Ctrl-C may have come between a command and its wake-up.
+        if operation == ch.IDLE:  # An exception may have come between a command and its wake-up.
             link.channel.post_go()
         starting = operation in (ch.START, ch.BUILD, ch.ATTACH)
         option = "start_timeout" if starting else "step_timeout"
         limit = getattr(self._options, option)
         if limit is None or now - since < limit:
             return None
-        return reports.timeout(link, worker, self.names, option, limit, progress[2])
+        return reports.timeout(link, worker, self.site, option, limit, progress[2])
 
     def kill(self, link: Link) -> None:
         """End a worker and its descendants. Its replies can still be read until `release`."""
@@ -135,7 +149,7 @@ class Crew:
         sweep.finish(worker.leftovers)
         if link.words[ch.HOLDS_GATE]:
             link.words[ch.HOLDS_GATE] = 0
-            self._shared[1].release()
+            self._gate.release()
 
     def release(self, link: Link) -> None:
         worker = self._workers[link.index]
@@ -168,7 +182,7 @@ class Crew:
                 sweep.finish(path for worker in workers for path in worker.leftovers)
                 for worker in workers:
                     worker.release()
-                self._shared = ()
+                self._wake = self._gate = None
 
 
 def _end(workers: _Linked, seconds: float, per_env: float, *, terminate: bool) -> None:

@@ -1,20 +1,59 @@
-"""What a front may ask of the thing that runs its envs."""
+"""What an engine is made with, and what it may ask of the backend that runs its envs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import dataclasses
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+from gymnasium import Space
+from gymnasium.vector import AutoresetMode
 
-from vecenv.engine.description import Description
-from vecenv.engine.ownership import Slots
+from vecenv.engine.description import ObservationMode
+from vecenv.engine.options import Options
 from vecenv.monitor.stats import Stats
+from vecenv.shm.messages import Report
 from vecenv.shm.results import Results
 
-ResetArguments = Mapping[int, tuple[int | None, dict[str, Any] | None]]
-"""The seed and options of each env to reset, by ascending id."""
+Kind = Literal["reset", "step", "call"]
+
+# The stages of a submission.
+SENDING = 0  # Accepted. If an exception breaks in now, the engine's next call sends the rest.
+IN_FLIGHT = 1  # Its results are the caller's to wait for and collect.
+DONE = 2  # Delivered, or left to the slots, which follow a stream env by env.
+
+
+class EngineConfig(NamedTuple):
+    """How a front uses its engine."""
+
+    options: Options
+    autoreset_mode: AutoresetMode
+    observation_mode: ObservationMode = "same"
+    copy: bool = True
+    """With False, a batch's observations are arrays that the next one writes over."""
+    batch_size: int | None = None
+    """For a stream, how many results are received at a time. None for whole batches."""
+    ordered: bool = False
+    """Whether a stream's envs are received in rotation, and not as they finish."""
+    hosted: bool = False
+    """Whether a factory builds one `VectorEnv` for a whole slice."""
+
+
+@dataclasses.dataclass(slots=True)
+class Submission:
+    """A reset, step or call. The engine's latest one is all its state of what is in flight."""
+
+    kind: Kind
+    ticket: int
+    """Numbers the submissions, from 1."""
+    content: Any = None
+    """A `Reset` or a `Call`. A step's actions go straight to the backend."""
+    envs: np.ndarray | None = None
+    """Those that it puts in a stream. None for a batch or a call."""
+    stage: int = SENDING
+    posts: Any = ()
+    """What the backend is to send, in a form of its own."""
 
 
 class WorkerInfo(NamedTuple):
@@ -29,19 +68,15 @@ class WorkerInfo(NamedTuple):
     restarts: int
 
 
-class Engine(Protocol):
-    """Work is submitted in one of two ways, and a front keeps to one.
+class Backend(Protocol):
+    """Carries submissions to the workers, on this machine or on a cluster, and results back.
 
-    A *batch* covers all envs, and is collected whole. A *stream* covers any envs that the caller
-    owns, and `slots` learns of each as it finishes. A reset supersedes whatever its envs have in
-    flight. A refused submission changes nothing; one that Ctrl-C interrupts is made whole or not
-    at all. Waits raise `WorkerCrashed` and `StepTimeout`, and so does every call after those.
+    It notes what comes back in the engine's `Ledger`, and replaces lost workers or gives up there.
+    An exception may break into any method, which can then be called again.
     """
 
-    description: Description
-    slots: Slots
-    pending: str | None
-    """ "reset", "step" or "call", from a batch's submission until the front clears it."""
+    in_process: bool
+    """Whether values reach the envs without being pickled."""
 
     @property
     def workers(self) -> list[WorkerInfo]: ...
@@ -49,39 +84,29 @@ class Engine(Protocol):
     @property
     def processes(self) -> list[BaseProcess]: ...
 
-    def reset(self, arguments: ResetArguments, stream: bool = False) -> None:
-        """In a batch, the other envs repeat their last observation."""
+    def build(self) -> list[Report]:
+        """Start the workers, and have them build their envs."""
 
-    def step(self, actions: Any, envs: np.ndarray | None = None, together: bool = False) -> None:
-        """Submit a batch or, with `envs`, to the stream.
+    def attach(self, observation_space: Space, action_space: Space) -> None:
+        """Make room for the actions and results of envs with these spaces."""
 
-        `together` says that `envs` are all the envs, and that none is wanted before the others.
-        """
+    def prepare(self, submission: Submission, actions: Any = None) -> None:
+        """Check the actions and fill in `submission.posts`. Nothing is sent."""
 
-    def wait(self, timeout: float | None) -> bool:
-        """Wait for the batch or call. False means that the time ran out."""
+    def send(self, submission: Submission) -> None:
+        """Send whatever part of a prepared submission has not been sent."""
 
-    def advance(self, missing: int, timeout: float | None) -> None:
-        """Bring `slots` up to date. May return early, but not after `missing` more have come."""
+    def wait(self, timeout: float | None, call: Submission | None = None) -> bool:
+        """Wait until all that was sent is answered, or this call. False if the time ran out."""
 
-    def collect(self, envs: np.ndarray | None = None) -> Results:
-        """The results of the batch, or of these ready envs. This can be repeated.
+    def poll(self, missing: int, timeout: float | None) -> None:
+        """Take in a stream's results. May return early, but not after `missing` more have come."""
 
-        If any of the envs raised, this raises, ends the batch or hands those envs to the caller,
-        and refuses to step them until they are reset.
-        """
-
-    def call(self, calls: Mapping[int, tuple[Callable, tuple]], setting: str | None = None) -> None:
-        """Run `function(env, *arguments)` on each env, after what it has in flight.
-
-        With `setting`, a rebuilt env gets the latest call of that name again.
-        """
-
-    def collect_call(self) -> dict[int, Any]:
-        """What each env returned. If one raised, so does this, and the envs stay usable."""
+    def read(self, envs: np.ndarray | None) -> Results:
+        """The results of the batch, or of these ready envs."""
 
     def stats(self) -> Stats:
-        """Where the time has gone so far. This waits for nothing."""
+        """This waits for no env."""
 
     def close(self, timeout: float | None = None) -> None:
         """End the workers, giving their envs `timeout` seconds to close."""

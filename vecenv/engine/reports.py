@@ -10,18 +10,15 @@ import time
 
 from vecenv.engine.launch import WorkerProcess
 from vecenv.engine.link import Link
+from vecenv.engine.placement import Site
 from vecenv.errors import StepTimeout, WorkerCrashed, WorkerLost
 from vecenv.shm.channel import ACTIVITY, OPERATION_NAMES, read_activity
 from vecenv.system.signals import STACK_SIGNAL
 
-CLEAN_START = (
-    "Workers are fresh interpreters, so changes that this process made to imported modules don't "
-    'carry over; make them inside the factory, or pass context="fork".'
-)
-_OWN_FRAME = re.compile(r'File ".*[/\\]vecenv[/\\]workers[/\\]')
+_OWN_FRAME = re.compile(r'File ".*[/\\]vecenv[/\\](workers|slices)[/\\]')
 
 
-def crash(link: Link, worker: WorkerProcess, names: dict[int, str]) -> WorkerCrashed:
+def crash(link: Link, worker: WorkerProcess, site: Site) -> WorkerCrashed:
     code = worker.exit_code()
     error = WorkerCrashed()
     hint = ""
@@ -38,12 +35,12 @@ def crash(link: Link, worker: WorkerProcess, names: dict[int, str]) -> WorkerCra
     else:
         error.exit_code = code
         what = f"exited with code {code}"
-    _describe(error, link, worker, names, what, hint, link.words[ACTIVITY])
+    _describe(error, link, worker, site, what, hint, link.words[ACTIVITY])
     return error
 
 
 def timeout(
-    link: Link, worker: WorkerProcess, names: dict[int, str], option: str, seconds: float, note: int
+    link: Link, worker: WorkerProcess, site: Site, option: str, seconds: float, note: int
 ) -> StepTimeout:
     """Describe a worker that is still alive."""
     assert worker.leader is not None
@@ -58,7 +55,7 @@ def timeout(
             os.kill(pid, STACK_SIGNAL)
             os.kill(pid, signal.SIGCONT)
             _await_stack(worker)
-    _describe(error, link, worker, names, f"exceeded {option}={seconds:g} s", hint, note)
+    _describe(error, link, worker, site, f"exceeded {option}={seconds:g} s", hint, note)
     return error
 
 
@@ -75,7 +72,7 @@ def _describe(
     error: WorkerLost,
     link: Link,
     worker: WorkerProcess,
-    names: dict[int, str],
+    site: Site,
     what: str,
     hint: str,
     note: int,
@@ -83,20 +80,31 @@ def _describe(
     assert worker.process is not None
     operation, env = read_activity(note)
     error.env_id, error.operation = env, OPERATION_NAMES[operation]
-    error.worker, error.pid = link.index, worker.process.pid or -1
+    error.worker, error.pid = site.first_worker + link.index, worker.process.pid or -1
     error.lost_env_ids = tuple(other for other in link.envs if other != env)
     error.stack = worker.stack().strip()
-    who = f"worker {link.index} (pid {error.pid})"
-    first, last = link.envs[0], link.envs[-1]
-    hosted = f"env {first}" if first == last else f"envs {first}-{last}"
-    when = "while idle" if error.operation == "idle" else f"in {error.operation}"
+    who = f"worker {error.worker} (pid {error.pid})"
+    if site.node:
+        who, error.node = (
+            f"worker {error.worker} (pid {error.pid} on {site.node})",
+            site.node.node_id,
+        )
+    hosted, when = name_range(link.envs), name_moment(error.operation)
     if env is None:
         headline = f"{who} {what} {when}; it hosted {hosted}."
     else:
-        name = f" ({names[env]})" if env in names else ""
+        name = f" ({link.names[env]})" if env in link.names else ""
         others = f"also hosted {hosted}" if error.lost_env_ids else "hosted no other env"
         headline = f"env {env}{name} {what} {when}; {who} {others}."
     error.args = ("\n".join(filter(None, [headline, _shown(error.stack), hint])),)
+
+
+def name_range(envs: range) -> str:
+    return f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]}-{envs[-1]}"
+
+
+def name_moment(operation: str) -> str:
+    return "while idle" if operation == "idle" else f"in {operation}"
 
 
 def _shown(stack: str) -> str:
@@ -115,4 +123,5 @@ def _shown(stack: str) -> str:
 
 
 def add_advice(error: WorkerLost, advice: str) -> None:
-    error.args = (f"{error}\n{advice}",)
+    if advice:
+        error.args = (f"{error}\n{advice}",)

@@ -1,24 +1,24 @@
-"""What EnvPool's two flavours share: its way of stepping, on top of a `Pool`."""
+"""What EnvPool's two flavours share: its way of stepping, on a stream of the engine."""
 
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from vecenv.engine.protocol import WorkerInfo
+from vecenv.engine.options import Options
+from vecenv.engine.protocol import EngineConfig
 from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.spec import EnvSpec
 from vecenv.errors import SlotOwnershipError
+from vecenv.fronts.arguments import EnvIds, reset_arguments
+from vecenv.fronts.base import Front
 from vecenv.fronts.infos import vector_info
-from vecenv.monitor.stats import Stats
-from vecenv.pool import Pool
-from vecenv.shm.widths import ENV_ID, checked_ids
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from vecenv.shm.widths import ENV_ID
+from vecenv.workers.calls import call_or_read
 
 
 class Batch(NamedTuple):
@@ -35,33 +35,35 @@ class Batch(NamedTuple):
     """The rows that come from a reset."""
 
 
-class EnvPool:
+class EnvPool(Front):
     """A pool of one task's envs. An env that ends is reset by its next step.
 
     With `batch_size` below `num_envs`, `recv` returns the first envs to finish. Otherwise it
     returns all that were sent, in that order.
     """
 
-    closed = True  # Until it has started: Gymnasium 1.2's finalizer closes whatever is open.
-
     def __init__(self, settings: PoolSettings) -> None:
-        self.num_envs = num_envs = settings.num_envs
+        num_envs = settings.num_envs
         self.config = settings.config
         self.is_async = settings.batch_size < num_envs
         self.render_mode = settings.render_mode
         self._settings, self._task = settings, settings.task
 
-        options = dict(settings.engine_options)
-        if not self.is_async:
-            options["ordered"] = True
-        env_fns = [settings.env_fn(index) for index in range(num_envs)]
-        self._pool = pool = Pool(env_fns, settings.batch_size, **options)
-        self.closed = False
-        self.spec: Any = EnvSpec(settings, pool.single_observation_space, pool.single_action_space)
+        keywords = dict(settings.engine_options)
+        ordered = keywords.pop("ordered", False)
+        config = EngineConfig(
+            Options.from_keywords(keywords),
+            AutoresetMode.NEXT_STEP,
+            batch_size=settings.batch_size,
+            ordered=ordered,
+        )
+        self._start([settings.env_fn(index) for index in range(num_envs)], config)
+        self.spec: Any = EnvSpec(settings, *self._engine.description[:2])
         space = self.spec.action_space
         self._action_form = None if space.shape is None else (space.dtype, space.shape)
 
-        self._all = np.arange(num_envs, dtype=ENV_ID)
+        self._all = self._engine.everyone
+        self._ids = EnvIds(self._all)
         self._unstarted = set(range(num_envs))  # Their seeds have yet to be used.
         self._next_step = np.zeros(num_envs, np.int32)  # Each env's next `elapsed_step`.
         self._sent: list[np.ndarray] = []  # What a synchronous `recv` will return.
@@ -72,13 +74,11 @@ class EnvPool:
 
     def reset(self, env_id: Any = None) -> Any:
         """Reset these envs, or all, and return their rows; if asynchronous, the next batch."""
-        envs = self._ids(env_id)
+        envs = self._chosen(env_id)
         self._start_reset(envs)
         if self.is_async:
             return self.recv()
-        batch = self._receive(envs, None)
-        self._sent.pop()
-        return self._present(batch)
+        return self._receive(envs, None, still_sent=self._sent[:-1])
 
     def send(self, action: Any, env_id: Any = None) -> None:
         """Start a step of these envs, or of all. An env that was never reset is reset instead.
@@ -87,29 +87,31 @@ class EnvPool:
         """
         if isinstance(action, dict) and self._action_form:
             action, env_id = _unpack(action, env_id)
-        if self.is_async and not self._unstarted and env_id is not None:
-            self._pool.send(self._cast(action, np.size(env_id)), env_id)  # It checks the ids.
-            return
-        envs = self._ids(env_id)
-        action = self._cast(action, len(envs))
-        if self._unstarted:
-            self._send_or_reset(action, envs)
-        else:
-            self._pool.send(action, envs)
-        if not self.is_async and len(envs):
-            self._sent.append(envs)
+        if self.closed:
+            self._require_open("send")
+        envs = self._chosen(env_id)
+        action, ticket = self._cast(action, len(envs)), self._engine.ticket
+        try:
+            if self._unstarted:
+                self._send_or_reset(action, envs)
+            else:
+                self._engine.step(action, envs)
+        finally:  # An exception may break in after the engine has accepted the step.
+            if not self.is_async and len(envs) and self._engine.ticket != ticket:
+                self._sent.append(envs)
 
     def recv(self, timeout: float | None = None) -> Any:
         """The next batch. After `timeout` seconds, raises `multiprocessing.TimeoutError`."""
-        if self.is_async:
-            return self._present(self._receive(None, timeout))
-        sent = self._sent
-        if not sent:
-            self._pool._require_open("recv")
-            raise SlotOwnershipError("recv() has no env in flight. Call async_reset() or send().")
-        batch = self._receive(sent[0] if len(sent) == 1 else np.concatenate(sent), timeout)
-        sent.clear()
-        return self._present(batch)
+        if self.closed:
+            self._require_open("recv")
+        sent, envs = self._sent, None
+        if not self.is_async:
+            if not sent:
+                raise SlotOwnershipError(
+                    "recv() has no env in flight. Call async_reset() or send()."
+                )
+            envs = sent[0] if len(sent) == 1 else np.concatenate(sent)
+        return self._receive(envs, timeout, still_sent=[])
 
     def step(self, action: Any, env_id: Any = None) -> Any:
         """`send`, then `recv`."""
@@ -123,7 +125,8 @@ class EnvPool:
         if camera_id is not None:
             raise ValueError("vecenv does not support camera_id; pass render_camera_id to make.")
         chosen = self._settings.render_env_id if env_ids is None else env_ids
-        return np.stack(self._pool.call_at(chosen, "render"))
+        call: Any = call_or_read, ("render", (), {})
+        return np.stack(self._run("render", dict.fromkeys(self._chosen(chosen).tolist(), call)))
 
     def seed(self, seed: Any = None) -> None:
         warnings.warn("seed() is ignored, as in EnvPool; pass seed to make.", stacklevel=2)
@@ -131,41 +134,22 @@ class EnvPool:
     def xla(self) -> Any:
         raise NotImplementedError("vecenv does not support xla(); call step outside jit.")
 
-    def close(self, **keywords: Any) -> None:
-        """End the workers. Takes the keywords of `Pool.close`."""
-        self._pool.close(**keywords)
-        self.closed = True
-
     @property
     def all_env_ids(self) -> np.ndarray:
-        return self._all.copy()
-
-    @property
-    def workers(self) -> list[WorkerInfo]:
-        return self._pool.workers
-
-    def stats(self) -> Stats:
-        """Where the time has gone so far."""
-        return self._pool.stats()
+        return self._all.astype(ENV_ID)
 
     def __len__(self) -> int:
         return len(self._all)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
-        sizes = f"num_envs={len(self)}, batch_size={self._pool.batch_size}"
+        sizes = f"num_envs={len(self)}, batch_size={self._settings.batch_size}"
         return f"{type(self).__name__}({self._task.id!r}, {sizes})"
 
     def _present(self, batch: Batch) -> Any:
         raise NotImplementedError
 
-    def _ids(self, env_id: Any) -> np.ndarray:
-        return self._all if env_id is None else checked_ids(env_id, len(self))
+    def _chosen(self, env_id: Any) -> np.ndarray:
+        return self._all if env_id is None else self._ids.check(env_id)
 
     def _cast(self, action: Any, count: int) -> Any:
         if self._action_form is None:
@@ -182,17 +166,18 @@ class EnvPool:
     def _send_or_reset(self, action: Any, envs: np.ndarray) -> None:
         started = np.array([env not in self._unstarted for env in envs.tolist()], bool)
         if started.all():
-            self._pool.send(action, envs)
+            self._engine.step(action, envs)
             return
         if started.any():
             space = self.spec.action_space
             actions = iterate(batch_space(space, len(envs)), action)
             kept = [each for each, keep in zip(actions, started, strict=True) if keep]
             out: Any = create_empty_array(space, len(kept))
-            self._pool.send(concatenate(space, kept, out), envs[started])
+            self._engine.step(concatenate(space, kept, out), envs[started])
         self._reset_envs(envs[~started])
 
     def _start_reset(self, envs: np.ndarray) -> None:
+        self._require_open("reset")
         if not len(envs):
             raise ValueError("env_id names no env to reset.")
         self._reset_envs(envs)
@@ -204,30 +189,28 @@ class EnvPool:
         unstarted, seeds = self._unstarted, None
         if unstarted:
             seeds = [s if env in unstarted else None for env, s in enumerate(self._settings.seeds)]
-        self._pool.async_reset(seeds, self._task.reset_options, envs)
+        options = self._task.reset_options
+        self._engine.reset(reset_arguments(seeds, options, len(self), envs.tolist()))
         unstarted.difference_update(envs.tolist())
         self._next_step[envs] = 0
 
-    def _receive(self, envs: np.ndarray | None, timeout: float | None) -> Batch:
-        if envs is None or envs is self._all:
-            observations, rewards, terminated, truncated, info = self._pool.recv(timeout)
-            env_id = info.pop("env_id")
-        else:
-            _, results = self._pool._receive(envs, timeout)
-            observations, rewards, terminated, truncated = results[:4]
-            env_id, info = envs.astype(ENV_ID), vector_info(results)
-            info.pop("env_id", None)
-
-        elapsed = self._next_step[env_id]
-        first = elapsed == 0
-        self._next_step[env_id] = np.where(terminated | truncated, 0, elapsed + 1)
+    def _receive(
+        self, wanted: np.ndarray | None, timeout: float | None, still_sent: list[np.ndarray]
+    ) -> Any:
+        envs, results = self._engine.receive(timeout, wanted)
+        observations, rewards, terminated, truncated, _, _ = results
+        env_id, info = self._ids.give(envs), vector_info(results)
+        info.pop("env_id", None)
+        info.pop("_env_id", None)
+        elapsed = self._next_step[envs]
+        first, following = elapsed == 0, np.where(terminated | truncated, 0, elapsed + 1)
         task = self._task
         if task.counts_steps and "elapsed_step" in info:
             np.copyto(elapsed, info["elapsed_step"], where=info["_elapsed_step"])
         converted = task.infos(info, observations, rewards, first)
         if self._settings.restarts:
             converted["restarted"] = info.get("restarted", np.zeros(len(env_id), bool))
-        return Batch(
+        batch = Batch(
             env_id,
             task.observations(observations),
             rewards.astype(np.float32),
@@ -237,6 +220,10 @@ class EnvPool:
             elapsed,
             first,
         )
+        presented = self._present(batch)
+        self._engine.acknowledge(envs)
+        self._next_step[envs], self._sent = following, still_sent
+        return presented
 
 
 def _unpack(action: dict[str, Any], env_id: Any) -> tuple[Any, Any]:

@@ -10,10 +10,8 @@ import numpy as np
 
 from vecenv.engine.options import ENGINE_KEYWORDS
 from vecenv.envpool.tasks import find_task
-from vecenv.envpool.tasks.mujoco import MujocoTask
 from vecenv.system.cpus import allowed_cpus, read_topology
 from vecenv.validation import whole_number
-from vecenv.workers import kinds
 
 _ENGINE_OPTIONS = ENGINE_KEYWORDS | {"ordered"}
 _ONLY_VALUES = {"max_num_players": 1, "gym_reset_return_info": True, "from_pixels": False}
@@ -53,7 +51,6 @@ class PoolSettings:
             "render_env_id", rest.pop("render_env_id", 0), 0, num_envs - 1
         )
         view = {name: rest.pop(name, default) for name, default in _VIEW_DEFAULTS.items()}
-        self._fast = rest.pop("fast", True)
         self.task = find_task(task_id, rest)
         self.restarts = self.engine_options.get("on_failure") == "restart"
         self.info_spec = dict(self.task.info_spec or {})
@@ -77,9 +74,7 @@ class PoolSettings:
         }
 
     def env_fn(self, index: int) -> Callable[[], gym.Env]:
-        env_fn = self.task.env_fn(index, **self._render)
-        batched = self._fast and isinstance(self.task, MujocoTask)
-        return kinds.SliceFactory(env_fn, kinds.MUJOCO) if batched else env_fn
+        return self.task.env_fn(index, **self._render)
 
     def _set_engine_option(self, name: str, value: Any, envpool_name: str) -> None:
         if name in self.engine_options:

@@ -8,7 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.engine.protocol import ResetArguments
+from vecenv.engine.core import ResetArguments
+from vecenv.shm.widths import ENV_ID, checked_ids
+
+
+class EnvIds:
+    """Gives a stream's ids to the caller, and checks those that come back."""
+
+    def __init__(self, everyone: np.ndarray) -> None:
+        self._num_envs = len(everyone)
+        self.give(everyone)
+
+    def give(self, envs: np.ndarray) -> np.ndarray:
+        ids = envs.astype(ENV_ID)
+        self._given = ids.tobytes(), envs
+        return ids
+
+    def check(self, env_id: Any) -> np.ndarray:
+        """Ids that come back just as they were last given need no second check."""
+        packed, envs = self._given
+        alike = type(env_id) is np.ndarray and env_id.dtype == ENV_ID and env_id.ndim == 1
+        return envs if alike and env_id.tobytes() == packed else checked_ids(env_id, self._num_envs)
 
 
 def factories(env_fns: Iterable[Callable]) -> list[Callable]:

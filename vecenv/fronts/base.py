@@ -1,14 +1,17 @@
-"""What `AsyncVectorEnv` and `Pool` have in common: spaces, calls to envs, and closing."""
+"""What the fronts have in common: an engine, calls to its envs, and closing."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from gymnasium.error import ClosedEnvironmentError
-from gymnasium.vector import AutoresetMode
 
-from vecenv.engine.protocol import Engine, WorkerInfo
+from vecenv.engine.core import Calls, Engine
+from vecenv.engine.dispatcher import open_dispatcher
+from vecenv.engine.ledger import Ledger
+from vecenv.engine.protocol import Backend, EngineConfig, WorkerInfo
 from vecenv.monitor.stats import Stats
 from vecenv.shm.widths import checked_ids
 from vecenv.workers.calls import call_or_read, set_attr
@@ -16,23 +19,22 @@ from vecenv.workers.calls import call_or_read, set_attr
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-Calls = Mapping[int, tuple[Callable, tuple]]
+StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
 class Front:
-    num_envs: int
-    closed: bool = False
-    _engine: Engine
+    """The base of every front. Its constructor calls `_start`."""
 
-    def _adopt(self, engine: Engine, num_envs: int, autoreset_mode: AutoresetMode) -> None:
-        self._engine = engine
-        self.num_envs = num_envs
-        self.autoreset_mode = autoreset_mode
-        described = engine.description
-        self.single_observation_space = described.single_observation_space
-        self.single_action_space = described.single_action_space
-        self.metadata = {**described.metadata, "autoreset_mode": autoreset_mode}
-        self.render_mode = described.render_mode
+    closed = True  # Until it has started: Gymnasium 1.2's finalizer closes whatever is open.
+
+    def _start(self, env_fns: Sequence[Callable], config: EngineConfig) -> None:
+        self._engine = Engine(env_fns, config, self._open_backend)
+        self.num_envs, self.closed = len(env_fns), False
+
+    def _open_backend(
+        self, env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
+    ) -> Backend:
+        return open_dispatcher(env_fns, config, ledger)
 
     @property
     def workers(self) -> list[WorkerInfo]:
@@ -40,57 +42,18 @@ class Front:
         return self._engine.workers
 
     def stats(self) -> Stats:
-        """Where the time has gone so far."""
+        """Where the time has gone so far, by worker and by env."""
         self._require_open("stats")
         return self._engine.stats()
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of every env, or read the attribute if it is not callable."""
-        return self._run(self._calls(None, name, args, kwargs))
-
-    def call_at(self, env_id: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """`call`, for one env or a sequence of them. Results are in that order."""
-        return self._run(self._calls(env_id, name, args, kwargs))
-
-    def get_attr(self, name: str, env_id: Any = None) -> tuple[Any, ...]:
-        """Read an attribute of all or chosen envs. As in Gymnasium, a method is called."""
-        return self.call_at(env_id, name)
-
-    def set_attr(self, name: str, values: Any, env_id: Any = None) -> None:
-        """Set an attribute of all or chosen envs. A list or tuple holds one value for each."""
-        envs = self._chosen(env_id)
-        if not isinstance(values, list | tuple):
-            calls = dict.fromkeys(envs, (set_attr, (name, values)))
-        elif len(values) == len(envs):
-            calls = {env: (set_attr, (name, v)) for env, v in zip(envs, values, strict=True)}
-        else:
-            raise ValueError(
-                f"A list or tuple needs one value for each of {len(envs)} envs; found "
-                f"{len(values)}. To give them all the same list, repeat it."
-            )
-        self._run(calls, setting=name)
-
-    def render(self) -> tuple[Any, ...]:
-        """Each env's frame."""
-        return self.call("render")
-
-    def _chosen(self, env_id: Any) -> Sequence[int]:
-        return (
-            range(self.num_envs) if env_id is None else checked_ids(env_id, self.num_envs).tolist()
-        )
-
-    def _calls(self, env_id: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Calls:
-        if name in ("reset", "step", "close"):
-            raise ValueError(f"call({name!r}) would bypass the vector env; use its own {name}().")
-        return dict.fromkeys(self._chosen(env_id), (call_or_read, (name, args, kwargs)))
-
-    def _run(self, calls: Calls, setting: str | None = None) -> tuple[Any, ...]:
-        self._require_idle("call" if setting is None else "set_attr")
+    def _run(self, method: str, calls: Calls, setting: str | None = None) -> list[Any]:
+        self._make_way(method)
         self._engine.call(calls, setting)
-        self._engine.wait(None)
-        return tuple(self._engine.collect_call().values())
+        self._engine.wait()
+        return self._engine.collect_call()
 
-    def _require_idle(self, method: str) -> None:
+    def _make_way(self, method: str) -> None:
+        """Refuse a call, or deal with what is pending. A stream's work may stay in flight."""
         self._require_open(method)
 
     def _require_open(self, method: str) -> None:
@@ -119,3 +82,56 @@ class Front:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class GymnasiumFront(Front):
+    """Adds the attributes and calls of Gymnasium's vector envs."""
+
+    def _start(self, env_fns: Sequence[Callable], config: EngineConfig) -> None:
+        super()._start(env_fns, config)
+        self.autoreset_mode = config.autoreset_mode
+        described = self._engine.description
+        self.single_observation_space = described.single_observation_space
+        self.single_action_space = described.single_action_space
+        self.metadata = {**described.metadata, "autoreset_mode": config.autoreset_mode}
+        self.render_mode = described.render_mode
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, or read the attribute if it is not callable."""
+        return self.call_at(None, name, *args, **kwargs)
+
+    def call_at(self, env_id: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`call`, for one env or a sequence of them. Results are in that order."""
+        return tuple(self._run("call", self._calls(env_id, name, args, kwargs)))
+
+    def get_attr(self, name: str, env_id: Any = None) -> tuple[Any, ...]:
+        """Read an attribute of all or chosen envs. As in Gymnasium, a method is called."""
+        return self.call_at(env_id, name)
+
+    def set_attr(self, name: str, values: Any, env_id: Any = None) -> None:
+        """Set an attribute of all or chosen envs. A list or tuple holds one value for each."""
+        envs = self._chosen(env_id)
+        if not isinstance(values, list | tuple):
+            calls = dict.fromkeys(envs, (set_attr, (name, values)))
+        elif len(values) == len(envs):
+            calls = {env: (set_attr, (name, v)) for env, v in zip(envs, values, strict=True)}
+        else:
+            raise ValueError(
+                f"A list or tuple needs one value for each of {len(envs)} envs; found "
+                f"{len(values)}. To give them all the same list, repeat it."
+            )
+        self._run("set_attr", calls, setting=name)
+
+    def render(self) -> tuple[Any, ...]:
+        """Each env's frame."""
+        return self.call("render")
+
+    def _chosen(self, env_id: Any) -> Sequence[int]:
+        if env_id is None:
+            return range(self.num_envs)
+        return checked_ids(env_id, self.num_envs).tolist()
+
+    def _calls(self, env_id: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Calls:
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"call({name!r}) would bypass the vector env; use its own {name}().")
+        return dict.fromkeys(self._chosen(env_id), (call_or_read, (name, args, kwargs)))

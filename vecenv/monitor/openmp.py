@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_SEARCHES = 10.0  # Listing the loaded libraries takes milliseco
 _PAUSE_SECONDS = 0.05  # This long without a step, and the caller is learning.
 
 
-class OpenMPTruce:
+class OpenMPParking:
     """After each parallel region, GNU OpenMP's threads spin for milliseconds in wait for the next.
 
     That is just when workers step, and it halves their speed. The runtime hardly spins if it counts

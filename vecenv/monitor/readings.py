@@ -6,9 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vecenv.engine.link import Link
-from vecenv.shm import channel as ch
-
 
 class WorkerReading(NamedTuple):
     pid: int
@@ -23,6 +20,8 @@ class WorkerReading(NamedTuple):
     """The env that it is in now, if any."""
     progress: tuple[int, ...] | None
     """Changes whenever it moves on to another env or command. None with nothing to do."""
+    served: int = 0
+    """The commands that it has completed."""
 
 
 class Readings(NamedTuple):
@@ -42,18 +41,3 @@ class Readings(NamedTuple):
     workers: list[WorkerReading]
     steps: int
     """Env steps submitted so far."""
-
-
-def read_worker(link: Link, pid: int) -> WorkerReading:
-    words = link.words
-    progress = (words[ch.SERVED], words[ch.REPLIED], words[ch.ACTIVITY])
-    operation, env = ch.read_activity(progress[2])
-    return WorkerReading(
-        pid,
-        link.envs,
-        link.restarts,
-        words[ch.BUSY_NS] / 1e9,
-        ch.OPERATION_NAMES[operation],
-        env,
-        None if progress[0] == words[ch.SENT] else progress,
-    )

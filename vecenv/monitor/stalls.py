@@ -47,8 +47,10 @@ class Mark(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, read: Callable[[], Readings]) -> None:
-        self._read = read
+    """`node` names the machine, where it is one of several."""
+
+    def __init__(self, read: Callable[[], Readings], node: str | None = None) -> None:
+        self._read, self._node = read, node
         first = read()
         self._pace = Pace(first, PATIENCE_SECONDS)
         self._throughput = Throughput(first, PATIENCE_SECONDS)
@@ -80,7 +82,9 @@ class Monitor:
         warning = self._report(cases) if cases else self._find_serialised_waits()
         self._credit -= thread_time() - began
         if warning:  # Last, since a filter may turn it into an exception.
-            warnings.warn(warning, stacklevel=_callers_level())
+            if self._node:
+                warning.args = (f"On {self._node}: {warning}",)
+            warnings.warn(warning, stacklevel=callers_level())
 
     def _mark(self, tracks: list[Track]) -> dict[int, Mark]:
         usage, seconds = read_usage([track.worker.pid for track in tracks]), self._pace.seconds
@@ -201,15 +205,17 @@ class Monitor:
         workers = workers_to_overlap(self._num_envs, read_topology().usable_cores, cpu)
         if waiting < _MOSTLY or workers <= len(pace.tracks):
             return None
+        remedy = "Raise num_workers" if self._node else f"Pass num_workers={workers}"
         warning = StallWarning(
             f"The envs spend {waiting:.0%} of each step waiting with an idle CPU, and those that "
-            f"share a process wait in turn. Pass num_workers={workers} to overlap the waits."
+            f"share a process wait in turn. {remedy} to overlap the waits."
         )
-        warning.env_ids, warning.causes = tuple(range(self._num_envs)), ("serialised",)
+        warning.env_ids = tuple(env for track in pace.tracks for env in track.worker.env_ids)
+        warning.causes = ("serialised",)
         return warning
 
 
-def _callers_level() -> int:
+def callers_level() -> int:
     """The `stacklevel` of the first frame outside this package."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "vecenv":

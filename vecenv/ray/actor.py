@@ -1,7 +1,9 @@
-"""The Ray actor on each node, and the form in which its replies travel."""
+"""The Ray actor on each node, and the form in which its answers travel."""
 
 from __future__ import annotations
 
+import copy
+import functools
 import os
 import threading
 import traceback
@@ -9,17 +11,15 @@ from typing import Any
 
 import ray
 
+from vecenv.errors import RemoteTraceback
 from vecenv.pickling import seal, unseal
 from vecenv.ray.hosts import Host
-from vecenv.ray.messages import Reply, Start
+from vecenv.ray.messages import Answer, AskStats, Start
 from vecenv.ray.service import Service
-from vecenv.ray.shard import Unbuilt
+from vecenv.shm.failures import Location, annotate
 from vecenv.system.cpus import machine_id, read_topology
 
-MAX_CALLS = 4
-"""How many messages a node may have unanswered. Each takes a thread there."""
-
-# Ray sends less than this inside the reply, and more through its object store.
+# Ray sends less than this inside the answer, and more through its object store.
 _INLINE_BYTES = 100_000
 
 
@@ -36,18 +36,19 @@ class Node:
         self._next = 0
         self._present: set[int] = set()
         self._closing = False
+        self._location: Location | None = None
 
     def survey(self) -> Host:
         node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-        return Host(node_id, address, os.getpid(), machine_id(), read_topology())
+        return Host(Location(node_id, address), os.getpid(), machine_id(), read_topology())
 
-    def exchange(self, number: int, *commands: bytes) -> Any:
+    def exchange(self, number: int, *orders: bytes) -> Any:
         self._present.add(number)
         self._interrupt()
         with self._turn:
             self._turn.wait_for(lambda: self._next == number or self._closing)
             try:
-                return None if self._closing else _packed(self._serve(commands))
+                return None if self._closing else _packed(self._serve(orders))
             finally:
                 self._present.discard(number)
                 self._next += 1
@@ -58,25 +59,32 @@ class Node:
 
     def _interrupt(self) -> None:
         if self._service is not None and self._interrupted():
-            self._service.shard.wake()
+            self._service.dispatcher.wake()
 
-    def _serve(self, commands: tuple[bytes, ...]) -> Reply:
-        reply = Reply()
+    def _serve(self, orders: tuple[bytes, ...]) -> Answer:
+        answer = Answer()
         try:
-            for command in map(unseal, commands):
-                if isinstance(command, Start):
-                    self._service = Service(command, self._interrupted)
-                    reply.reports = self._service.shard.reports
+            for order in map(unseal, orders):
+                if isinstance(order, Start):
+                    self._location = order.site.node
+                    self._service = Service(order, self._interrupted)
+                    answer.reports = self._service.build()
+                elif isinstance(order, AskStats):
+                    answer.stats = self._started().dispatcher.stats()
                 else:
-                    assert self._service is not None
-                    self._service.run(command, reply)
-            assert self._service is not None
-            self._service.fill(reply)
+                    self._started().submit(order)
+            self._started().fill(answer)
         except Exception as error:
-            fatal = error.args[0] if isinstance(error, Unbuilt) else error
-            notices = self._service.shard.notices if self._service else []
-            return Reply(fatal=fatal, traceback=traceback.format_exc(), notices=notices)
-        return reply
+            failure = functools.partial(_relayed, error, traceback.format_exc(), self._location)
+            if self._service is None:
+                return Answer(fatal=failure)
+            fatal = self._service.ledger.fatal
+            return Answer(fatal=fatal or failure, notices=self._service.notices.kept)
+        return answer
+
+    def _started(self) -> Service:
+        assert self._service is not None
+        return self._service
 
     def close(self, timeout: float | None) -> None:
         self._closing = True
@@ -84,21 +92,29 @@ class Node:
         with self._turn:
             self._turn.notify_all()
             if self._service is not None:
-                self._service.shard.close(timeout)
+                self._service.dispatcher.close(timeout)
 
 
-def _packed(reply: Reply) -> Any:
+def _relayed(error: Exception, text: str, location: Location | None) -> Exception:
+    """For the caller: an error that the node's ledger does not know of, such as a bad option."""
+    error = copy.copy(error)
+    annotate(error, f"Raised on {location}.")
+    error.__cause__ = RemoteTraceback(text)
+    return error
+
+
+def _packed(answer: Answer) -> Any:
     """Bytes skip Ray's own pickler. Large arrays go beside them, and Ray maps those in place."""
-    parcel = reply.parcel
+    parcel = answer.parcel
     if parcel is None or sum(array.nbytes for array in parcel.arrays.values()) < _INLINE_BYTES:
-        return seal(reply)
-    reply.parcel = parcel._replace(arrays={})
-    return seal(reply), parcel.arrays
+        return seal(answer)
+    answer.parcel = parcel._replace(arrays={})
+    return seal(answer), parcel.arrays
 
 
-def unpacked(packed: Any) -> Reply:
+def unpacked(packed: Any) -> Answer:
     if isinstance(packed, bytes):
         return unseal(packed)
-    reply = unseal(packed[0])
-    reply.parcel.arrays.update(packed[1])
-    return reply
+    answer = unseal(packed[0])
+    answer.parcel.arrays.update(packed[1])
+    return answer

@@ -1,21 +1,21 @@
-"""The local fronts, with the cluster's engine behind them."""
+"""The local fronts, with a cluster behind them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gymnasium import Env
 
 from vecenv import pool, vector
-from vecenv.ray.engine import ClusterEngine
+from vecenv.engine.ledger import Ledger
+from vecenv.engine.protocol import EngineConfig
+from vecenv.ray.cluster import Cluster
 from vecenv.ray.link import NodeInfo
 from vecenv.ray.request import RESERVE_SECONDS, Request
 
 
 class _OnRay:
-    _engine: Any
-
     def __init__(
         self,
         env_fns: Iterable[Callable[[], Env]],
@@ -29,14 +29,16 @@ class _OnRay:
         self._request = Request(num_nodes, cpus_per_node, gpus_per_node, reserve_timeout)
         super().__init__(env_fns, *arguments, **keywords)  # type: ignore[call-arg]
 
-    def _open_engine(self, *arguments: Any, **keywords: Any) -> ClusterEngine:
-        batch_size = getattr(self, "batch_size", None)
-        return ClusterEngine(self._request, batch_size, *arguments, **keywords)
+    def _open_backend(
+        self, env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
+    ) -> Cluster:
+        self._cluster = Cluster(self._request, env_fns, config, ledger)
+        return self._cluster
 
     @property
     def nodes(self) -> list[NodeInfo]:
         """Each node's `node_id`, `address`, `env_ids`, and its `actor` with that one's `pid`."""
-        return self._engine.nodes
+        return self._cluster.nodes
 
 
 class AsyncVectorEnv(_OnRay, vector.AsyncVectorEnv):  # type: ignore[misc]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from vecenv.engine.placement import place
 from vecenv.engine.sweep import MARKER_PREFIX
+from vecenv.shm.failures import Location
 from vecenv.simulators import SIMULATORS
 from vecenv.system.cpus import Topology
 
@@ -25,15 +26,11 @@ _OWN_PREFIXES = ("RAY_", "LD_", "CONDA_", "XDG_", "SSH_", "SLURM_", "KUBERNETES_
 class Host(NamedTuple):
     """Where an actor has landed."""
 
-    node_id: str
-    address: str
+    location: Location
     pid: int
     machine: str
     """The same for nodes that share CPUs, even from different containers."""
     topology: Topology
-
-    def __str__(self) -> str:
-        return f"node {self.node_id[:8]} at {self.address}"
 
 
 class Surroundings(NamedTuple):

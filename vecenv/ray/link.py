@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import deque
-from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
+import numpy as np
 import ray
 
-from vecenv.engine.protocol import WorkerInfo
+from vecenv.engine.protocol import Submission, WorkerInfo
 from vecenv.errors import WorkerLost
 from vecenv.monitor.stats import Stats
+from vecenv.pickling import Sealed, dumps, unseal
 from vecenv.ray.hosts import Host
+from vecenv.ray.messages import AskStats
 from vecenv.ray.request import Share
-from vecenv.ray.reservation import Reservation
+from vecenv.shm.widths import WORD
 
-_CLOSE_SECONDS_PER_ENV = 4.0  # An env's time to close, and then to be terminated.
-_CLOSE_MARGIN_SECONDS = 5.0
+MAX_CALLS = 4
+"""How many messages a node may have unanswered. Each takes a thread there."""
+
+ASK_STATS = dumps(AskStats())
 
 
 class NodeInfo(NamedTuple):
@@ -41,9 +44,12 @@ class NodeLink:
         self.host: Host
         self.cpus: list[int] | None = None
         self.workers: list[WorkerInfo] = []
-        self.broken: set[int] = set()
-        self.call: tuple[int, bytes] | None = None
-        """The ticket and command of the call that it has yet to answer."""
+        self.tickets = np.zeros(len(share.envs), WORD)
+        """Of the reset or step that each of its envs has yet to answer, or 0."""
+        self.orders = np.empty(len(share.envs), object)
+        """That reset or step, for a replacement that has to be given it again."""
+        self.call: tuple[Submission, Sealed] | None = None
+        """The call that it has yet to answer, and its order."""
         self.stats: Stats | None = None
         self.owes_stats = False
         self.loss: WorkerLost | None = None
@@ -51,42 +57,46 @@ class NodeLink:
 
     def connect(self, actor: Any) -> None:
         self.actor = actor
-        self.replies: deque[Any] = deque([actor.survey.remote()])
+        self.answers: deque[Any] = deque([actor.survey.remote()])
         self.since = monotonic()
-        """When the next reply began to be due."""
+        """When the next answer began to be due."""
         self.found = self.running = self.busy = False
         self.cpus = None
         self._sent = 0
 
-    def send(self, *commands: bytes) -> None:
-        """With no command, this only asks for results."""
-        if not self.replies:
+    def post(self, submission: Submission, envs: np.ndarray | None, order: Sealed) -> None:
+        """Send a call, or a reset or step that these envs are to answer."""
+        if envs is None:
+            self.call = submission, order
+        else:
+            rows = envs - self.envs.start
+            self.tickets[rows], self.orders[rows] = submission.ticket, order
+        if self.running:  # A replacement gets what is unanswered once it is ready.
+            self.send(order)
+
+    def note_answered(self, envs: np.ndarray, tickets: np.ndarray) -> None:
+        rows = envs - self.envs.start
+        self.tickets[rows[self.tickets[rows] == tickets]] = 0
+
+    @property
+    def operation(self) -> str:
+        """What it is doing, for the report of its loss."""
+        if not self.running:
+            return "start"
+        if self.tickets.any():
+            return unseal(self.orders[self.tickets.argmax()]).kind
+        return "call" if self.call else "idle"
+
+    def send(self, *orders: Sealed) -> None:
+        """With no order, this only asks for results."""
+        if not self.answers:
             self.since = monotonic()
-        self.replies.append(self.actor.exchange.remote(self._sent, *commands))
+        self.answers.append(self.actor.exchange.remote(self._sent, *orders))
         self._sent += 1
 
     def kill(self) -> None:
         """The node's guardian then ends the workers, and removes their files."""
         actor, self.actor = self.actor, None
         if actor is not None:
-            self.replies.clear()
+            self.answers.clear()
             ray.kill(actor)
-
-
-def close_all(
-    links: Sequence[NodeLink], reservation: Reservation, timeout: float | None = None
-) -> None:
-    if not reservation.connected:
-        return
-    try:
-        running = [link for link in links if link.actor is not None and link.running]
-        if running:
-            longest = _CLOSE_SECONDS_PER_ENV * max(len(link.envs) for link in running)
-            seconds = _CLOSE_MARGIN_SECONDS + (longest if timeout is None else timeout)
-            with contextlib.suppress(ray.exceptions.RayError):
-                closing = [link.actor.close.remote(timeout) for link in running]
-                ray.wait(closing, num_returns=len(closing), timeout=seconds)
-    finally:
-        for link in links:
-            link.kill()
-        reservation.release()

@@ -1,103 +1,66 @@
-"""What the caller and a node say to each other. Env ids are those of the whole batch."""
+"""What the caller and a node say to each other. Env ids and tickets are the caller's."""
 
 from __future__ import annotations
 
 import dataclasses
-import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium import Space
 
-from vecenv.engine.protocol import WorkerInfo
-from vecenv.errors import WorkerLost
+from vecenv.engine.ledger import Returned
+from vecenv.engine.placement import Site
+from vecenv.engine.protocol import EngineConfig, Kind, WorkerInfo
 from vecenv.monitor.stats import Stats
 from vecenv.pickling import Sealed
 from vecenv.ray.hosts import Surroundings
-from vecenv.ray.request import Share
 from vecenv.shm.failures import Failure
 from vecenv.shm.messages import Recipe, Report
 from vecenv.shm.records import Infos, Schema
-from vecenv.shm.results import Final
+from vecenv.shm.results import Final, LastGood
 
 Path = tuple[Any, ...]
 
 
-class Relayed(NamedTuple):
-    """A pickle that passes through the actor unopened, so that the actor imports nothing for it."""
-
-    pickled: bytes
-
-    def for_worker(self) -> Any:
-        """An object that, pickled and unpickled, is the original."""
-        return _Unpacking(self.pickled)
-
-
-@dataclasses.dataclass
-class _Unpacking:
-    pickled: bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.pickled,)
-
-
-class Legacy(NamedTuple):
+class Handover(NamedTuple):
     """What a replacement needs to go on where a lost node stopped."""
 
-    report: Report
+    spaces: tuple[Space, Space]
+    names: dict[int, str]
     restarts: list[int]
     """Of each worker, this one included."""
     seeds: dict[int, int]
     settings: dict[int, dict[str, Sealed]]
-    broken: set[int]
-    arrays: list[np.ndarray]
-    """The array leaves of the last good observations."""
-    opaque: dict[int, Sealed]
-    ended: np.ndarray
+    last_good: LastGood
 
 
 class Start(NamedTuple):
-    share: Share
-    node: str
-    """Its name in messages."""
+    site: Site
+    config: EngineConfig
     recipe: Recipe
-    kind: str
     surroundings: Surroundings
-    autoreset_mode: AutoresetMode
-    all_spaces: bool
-    batch_size: int
-    legacy: Legacy | None
+    handover: Handover | None
 
 
-class Reset(NamedTuple):
-    ticket: int
-    arguments: dict[int, tuple[int | None, Relayed | None]]
-    stream: bool
+class Order(NamedTuple):
+    """A node's part of a submission. Options and calls stay pickled until they reach a worker."""
 
-
-class Step(NamedTuple):
+    kind: Kind
     ticket: int
     envs: list[int] | None
-    """None for a batch."""
-    actions: Any
-    together: bool
-
-
-class Call(NamedTuple):
-    ticket: int
-    calls: dict[int, Relayed]
-    setting: str | None
+    """Those that it puts in a stream."""
+    content: Any
+    """The actions, a `Reset` or a `Call`."""
 
 
 class AskStats(NamedTuple):
     pass
 
 
-Command = Start | Reset | Step | Call | AskStats
-
-
 class Parcel(NamedTuple):
-    """Some envs' results. On the way, each group of infos has its schema's id for its schema."""
+    """Some envs' results. On the way, each group of infos has its schema's id for its schema, and
+    other infos and final observations are pickled one by one."""
 
     envs: np.ndarray
     tickets: np.ndarray
@@ -112,24 +75,21 @@ class Parcel(NamedTuple):
 
 
 @dataclasses.dataclass
-class Reply:
+class Answer:
     """Each message has one, and they are read in order. Most fields are set only on a change."""
 
     busy: bool = False
     """Whether more is to come, so that the node must be asked again."""
     parcel: Parcel | None = None
     schemas: list[Schema] = dataclasses.field(default_factory=list)
-    failures: list[Failure] = dataclasses.field(default_factory=list)
-    broken: set[int] | None = None
-    """With a parcel, all the envs that have raised and not been reset since."""
-    returns: tuple[int, dict[int, Sealed | Failure | WorkerLost]] | None = None
+    failures: list[tuple[Failure, int]] = dataclasses.field(default_factory=list)
+    """Each with its ticket."""
+    returns: tuple[int, dict[int, Returned]] | None = None
     """A call's ticket and results."""
-    settings: dict[int, dict[str, Sealed]] = dataclasses.field(default_factory=dict)
     notices: list[str | Warning] = dataclasses.field(default_factory=list)
     """Lines for the caller's log, and warnings."""
     workers: list[WorkerInfo] | None = None
     reports: list[Report] | None = None
     stats: Stats | None = None
-    fatal: Exception | list[Failure] | None = None
-    """Why the node cannot go on. Failures are those of envs that could not be built."""
-    traceback: str = ""
+    fatal: Callable[[], BaseException] | None = None
+    """As in `Ledger`."""

@@ -10,7 +10,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from vecenv.errors import VecEnvError
-from vecenv.ray.actor import MAX_CALLS, Node
+from vecenv.ray.actor import Node
+from vecenv.ray.link import MAX_CALLS
 from vecenv.ray.request import Request
 
 # Ray kills the children of an actor that is ended. One of them is the guardian, which must outlive
@@ -30,7 +31,7 @@ def node_resources() -> list[dict[str, float]]:
 
 
 class Reservation:
-    """One bundle a node. Nothing is held until `acquire`."""
+    """One bundle per node. Nothing is held until `acquire`."""
 
     def __init__(self, request: Request, num_nodes: int, cpus: int) -> None:
         self._num_nodes, self._cpus, self._gpus = num_nodes, cpus, request.gpus_per_node

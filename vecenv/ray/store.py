@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from vecenv.pickling import Sealed, dumps, unseal
+from vecenv.pickling import dumps
 from vecenv.ray.messages import Parcel
-from vecenv.shm.records import Group, Infos, Schema
-from vecenv.shm.results import Final, Results, _batch
+from vecenv.shm.records import Group, Infos, Opener, Schema
+from vecenv.shm.results import Final, LastGood, Results, batch_of
 from vecenv.shm.spaces import SpaceTree
 
 
@@ -25,7 +25,8 @@ class _Part(NamedTuple):
 class Store:
     """What it returns is writable, and a caller's writes never reach the last good observations."""
 
-    def __init__(self, space: Space, num_envs: int, copy: bool) -> None:
+    def __init__(self, space: Space, num_envs: int, copy: bool, open_part: Opener) -> None:
+        self._open = open_part
         self._tree = SpaceTree(space)
         self._schemas: dict[Any, Schema] = {}
         self._parcels: dict[int, Parcel] = {}
@@ -71,10 +72,12 @@ class Store:
         if leaves := self._tree.opaque:
             values = [self._opaque(env) or [None] * len(leaves) for env in envs.tolist()]
             columns = zip(leaves, zip(*values, strict=True), strict=True)
-            opaque = [_batch(leaf.space, column) for leaf, column in columns]
-        infos = self._infos(size, [(parcel.infos, goals) for parcel, goals in placed])
+            opaque = [batch_of(leaf.space, column) for leaf, column in columns]
+        infos = self._infos(envs, [(parcel.infos, goals) for parcel, goals in placed])
         observations = self._tree.join(arrays, opaque)
-        return Results(observations, rewards, terminated, truncated, infos, self._final(placed))
+        return Results(
+            observations, rewards, terminated, truncated, infos, self._final(envs, placed)
+        )
 
     def _fill(self, arrays: list[np.ndarray], parts: list[_Part]) -> None:
         for parcel, rows, places in parts:
@@ -86,19 +89,23 @@ class Store:
         parcel = self._parcels.get(self._numbers.item(env))
         if parcel is None or env not in parcel.opaque:
             return None
-        by_path = dict(zip(parcel.opaque_paths, unseal(parcel.opaque[env]), strict=True))
+        if (leaves := self._open(env, "The observation", parcel.opaque[env])) is None:
+            return None
+        by_path = dict(zip(parcel.opaque_paths, leaves, strict=True))
         return [by_path[leaf.path] for leaf in self._tree.opaque]
 
-    def _infos(self, size: int, sources: list[tuple[Infos, np.ndarray]]) -> Infos:
+    def _infos(self, envs: np.ndarray, sources: list[tuple[Infos, np.ndarray]]) -> Infos:
         """Each source comes with the place in the batch of each of its rows, or -1."""
         pieces: dict[Any, list[list[np.ndarray]]] = {}
-        loose = {}
+        sealed: dict[int, Any] = {}
         for infos, goals in sources:
             for schema_id, rows, columns in infos.groups:
                 places = goals if rows is None else goals[rows]
                 pieces.setdefault(schema_id, []).append([places, *columns])
-            loose.update({goals.item(row): info for row, info in infos.loose.items()})
-        loose.pop(-1, None)
+            sealed.update({goals.item(row): info for row, info in infos.loose.items()})
+        sealed.pop(-1, None)
+        loose = {k: self._open(envs.item(k), "The info", info) or {} for k, info in sealed.items()}
+        size = len(envs)
         groups = {}
         for schema_id, own in pieces.items():
             places, *columns = map(np.concatenate, zip(*own, strict=True)) if own[1:] else own[0]
@@ -110,10 +117,10 @@ class Store:
         # By first row, since that decides the order of the keys.
         return Infos(size, [groups[first] for first in sorted(groups)], loose)
 
-    def _final(self, placed: list[tuple[Parcel, np.ndarray]]) -> Final | None:
+    def _final(self, envs: np.ndarray, placed: list[tuple[Parcel, np.ndarray]]) -> Final | None:
         finals = [(p.final, goals[p.final.rows]) for p, goals in placed if p.final is not None]
         observations = {
-            place: observation
+            place: self._open(envs.item(place), "The final observation", observation)
             for final, goals in finals
             for place, observation in zip(goals.tolist(), final.observations, strict=True)
             if place >= 0
@@ -122,17 +129,17 @@ class Store:
             return None
         rows = np.array(sorted(observations))
         sources = [(f.infos, np.where(at < 0, -1, rows.searchsorted(at))) for f, at in finals]
-        infos = self._infos(len(rows), sources)
+        infos = self._infos(envs[rows], sources)
         return Final(rows, [observations[row] for row in rows.tolist()], infos)
 
-    def last_good(self, envs: range) -> tuple[list[np.ndarray], dict[int, Sealed], np.ndarray]:
-        """The array leaves and the others of each env's last result, and whether that ended it."""
+    def last_good(self, envs: range) -> LastGood:
         parts = self._parts(np.array(envs))
         arrays, ended = self._blank(len(envs), np.zeros), np.zeros(len(envs), bool)
         self._fill(arrays, parts)
         for parcel, rows, places in parts:
             ended[places] = (parcel.terminated | parcel.truncated)[rows]
-        return arrays, {env: dumps(own) for env in envs if (own := self._opaque(env))}, ended
+        opaque: Any = {env: dumps(own) for env in envs if (own := self._opaque(env))}
+        return LastGood(arrays, opaque, ended)
 
 
 def _as_slice(rows: np.ndarray) -> slice | np.ndarray:

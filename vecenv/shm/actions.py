@@ -50,8 +50,8 @@ class ActionSlots:
             for leaf, (_, slots) in zip(self._tree.leaves, self._regions, strict=True)
         ]
         only = self._tree.leaves[0] if self._tree.is_leaf else None
-        self._plain_shape = only.shape if only and only.dtype is not None else None
-        self._full_shape = None if self._plain_shape is None else self._views[0][0].shape
+        self._leaf_shape = only.shape if only and only.dtype is not None else None
+        self._full_shape = None if self._leaf_shape is None else self._views[0][0].shape
         self._full_dtype: np.dtype | None = None
         self._full_view: Any = None
 
@@ -70,7 +70,7 @@ class ActionSlots:
         """Check a whole batch, then fill the slots. Returns what must go by the side channel."""
         self._full_dtype = None
         # The usual batch is one array of the right shape, and skips the general case.
-        shape = self._plain_shape
+        shape = self._leaf_shape
         if type(actions) is np.ndarray and shape is not None and actions.shape == (count, *shape):
             tag = _TAGS.get(actions.dtype)
             if tag is not None:
@@ -79,7 +79,7 @@ class ActionSlots:
                 if count == self._num_envs:
                     self._full_view, self._full_dtype = self._views[0][tag], actions.dtype
                 return {}
-        batches = [_checked(leaf, actions, count, check_shape) for leaf in self._tree.leaves]
+        batches = [checked_batch(leaf, actions, count, check_shape) for leaf in self._tree.leaves]
         loose: Loose = {}
         for k, (leaf, batch) in enumerate(zip(self._tree.leaves, batches, strict=True)):
             packed = _pack(leaf, batch)
@@ -93,7 +93,7 @@ class ActionSlots:
     def reader(self, envs: range) -> Callable[[], Sequence[Any]]:
         """A quicker `read`, for a whole slice with nothing loose."""
         rows, first = slice(envs.start, envs.stop), envs.start
-        if self._plain_shape is None:
+        if self._leaf_shape is None:
             return lambda: self.read(rows, first, len(envs), {})
         tags = self._tags[0].data
         ways: dict[int, Callable[[], Any]] = {}
@@ -120,7 +120,7 @@ def _typed(slots: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.nda
     return slots.view(dtype)[:, : math.prod(shape)].reshape(len(slots), *shape)
 
 
-def _checked(leaf: Leaf, actions: Any, count: int, check_shape: bool) -> Any:
+def checked_batch(leaf: Leaf, actions: Any, count: int, check_shape: bool) -> Any:
     """One leaf's part of the batch, as an array or a list with an item per env."""
     name = leaf.name("actions")
     try:

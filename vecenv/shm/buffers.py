@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from vecenv.shm.actions import ActionSlots
-from vecenv.shm.board import board_shape
+from vecenv.shm.board import Board, board_shape
 from vecenv.shm.records import InfoTable
 from vecenv.shm.segment import Layout, Region, Segment
 from vecenv.shm.spaces import SpaceTree
@@ -39,13 +39,15 @@ class Buffers:
         n = plan.num_envs
         self.tree = SpaceTree(plan.observation_space)
         self.actions = ActionSlots(plan.action_space, n, layout)
-        self.tickets = layout.add((n,), WORD)
-        self.board = layout.add(board_shape(plan.num_workers), WORD)
+        self._tickets = layout.add((n,), WORD)
+        self._board = layout.add(board_shape(plan.num_workers), WORD)
         self.timings = layout.add((n, 4), np.float64)
         """Seconds and count of the timed steps, then of the resets."""
         self.rewards = layout.add((n,), np.float64)
         self.terminated = layout.add((n,), bool)
         self.truncated = layout.add((n,), bool)
+        self.ended_in = layout.add((n,), WORD)
+        """With restarts, the ticket of the latest step whose end of an episode is stored whole."""
         self.infos = InfoTable(n, layout, sparse)
         self.banks = [self._bank() for _ in range(1 + plan.spare_banks)]
         self.bank_bytes = sum(n * region.row_bytes for region in self.banks[HOME])
@@ -66,10 +68,13 @@ class Buffers:
     def attach(self, dense: Segment, sparse: Segment) -> None:
         self.dense, self.sparse = dense, sparse
         self.actions.attach(dense.memory)
+        self.tickets = self._tickets.view(dense.memory)
+        """Of each env's latest first-ready step. A worker finds a command's envs by them."""
+        self.board = Board(self._board.view(dense.memory))
 
     def views(self, bank: list[Region]) -> list[np.ndarray]:
         return [region.view(self.dense.memory) for region in bank]
 
     def reserve(self, envs: range) -> None:
         for region in self.layout.regions:
-            self.dense.reserve_rows(region, range(1) if region is self.board else envs)
+            self.dense.reserve_rows(region, range(1) if region is self._board else envs)

@@ -3,8 +3,8 @@
 Sequence numbers are the truth. A semaphore is posted after each, as the wake-up and the memory
 fence; a token too many costs a look, and a lost one a short delay.
 
-The usual command, a step of the whole slice with its actions in their slots, is *plain*: it has no
-entry in the command ring, and none in the reply ring unless there is something to say.
+A command that is answered whole, as the usual step is, has no entry in the reply ring unless there
+is something to say.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from vecenv.shm.mailbox import Mailbox
 from vecenv.shm.segment import CACHE_LINE, Segment
 from vecenv.shm.widths import ENV_ID, WORD, WORD_FORMAT
 
-# Operations. Plain ints, since looking up an enum's member costs as much as a store.
+# Operations. Bare ints, since looking up an enum's member costs as much as a store.
 IDLE, START, BUILD, ATTACH, RESET, STEP, CALL, CLOSE, QUEUED = range(9)
 OPERATION_NAMES = (
     "idle", "start", "construction", "start", "reset", "step", "call", "close", "idle",
@@ -27,20 +27,18 @@ _LINE = CACHE_LINE // WORD.itemsize
 SENT = 0  # Commands sent.
 SEEN = 1  # Replies read.
 INDEX = 2  # Which worker this is.
-PLAIN = 3  # The number of the latest plain step.
-PLAIN_BANK = 4  # Where its observations go.
 # Written by the worker.
 REPLIED = _LINE  # Replies sent.
 SERVED = _LINE + 1  # Commands completed.
-FINISHED = _LINE + 2  # Envs whose results were published.
+FINISHED = _LINE + 2  # Envs whose results were published in pieces.
 BUSY_NS = _LINE + 3  # Time spent on resets and steps.
 # Written by the worker before each call into an env, and so kept on a line of their own.
 ACTIVITY = 2 * _LINE  # See `activity`.
 HOLDS_GATE = 2 * _LINE + 1  # 1 while it has one of max_concurrency's permits.
 _RINGS = 3 * CACHE_LINE
 
-COMMAND = struct.Struct(5 * WORD_FORMAT)
-"""Operation, bank, ticket, and the parcel's offset and length."""
+COMMAND = struct.Struct(6 * WORD_FORMAT)
+"""Operation, bank, ticket, whether to answer in pieces, and the parcel's offset and length."""
 REPLY = struct.Struct(6 * WORD_FORMAT + "d")
 """The command's number, start and stop among its envs, whether it is done, a parcel, the time."""
 
@@ -64,8 +62,11 @@ class Semaphore(Protocol):
 
 
 def ring_capacity(num_envs: int) -> int:
-    """Room for a step and a reset of each env, one at a time, and for calls beside them."""
-    return 3 * num_envs + 64
+    """Room for an abandoned step, a reset and a step, and for calls beside them.
+
+    Each env may have a reply of its own, and in a step one more ahead of it, for an episode's end.
+    """
+    return 5 * num_envs + 64
 
 
 def channel_bytes(num_envs: int) -> int:

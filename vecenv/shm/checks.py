@@ -9,7 +9,7 @@ import numpy as np
 from vecenv.errors import InvalidResult
 from vecenv.shm.spaces import Leaf, from_tensor, same_but_for_unit_axes
 
-_PLAIN_NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.bool_})
+_NUMBER_TYPES = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.bool_})
 
 
 def picked(leaf: Leaf, observation: Any) -> Any:
@@ -59,7 +59,7 @@ def conformed(leaf: Leaf, value: Any) -> np.ndarray:
 
 def scalar(what: str, value: Any) -> Any:
     """A reward or flag as one number."""
-    if type(value) in _PLAIN_NUMBERS:
+    if type(value) in _NUMBER_TYPES:
         return value
     array = _numbers(value)
     if array is None or array.size != 1:

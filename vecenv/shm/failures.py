@@ -10,6 +10,18 @@ from typing import Any, NamedTuple
 from vecenv.errors import RemoteTraceback, VecEnvError
 from vecenv.pickling import Kept, Sealed, unseal
 
+_SHOWN = 4  # Different errors, of envs that raise at once.
+
+
+class Location(NamedTuple):
+    """A node of a cluster."""
+
+    node_id: str
+    address: str
+
+    def __str__(self) -> str:
+        return f"node {self.node_id[:8]} at {self.address}"
+
 
 class Failure(NamedTuple):
     env: int
@@ -19,6 +31,9 @@ class Failure(NamedTuple):
     forms: list[Sealed]
     """Ways to rebuild the exception, best first."""
     recording: str | None = None
+    node: Location | None = None
+    unresolved: bool = False
+    """Whether the worker lacks a module or a name, which the caller's process may have."""
 
     def __str__(self) -> str:
         return f"env {self.env} raised in {self.operation}: {self.summary}"
@@ -55,24 +70,39 @@ class _Bare(NamedTuple):
 
 
 def as_exception(failures: Sequence[Failure], remedy: str = "") -> BaseException:
-    """The first failure's exception, with the traceback of each as its cause."""
-    first = failures[0]
-    error = _rebuild(first)
+    """The first failure's exception, with the traceback of each different one as its cause."""
+    alike: dict[str, list[Failure]] = {}
+    for failure in failures:
+        alike.setdefault(failure.traceback, []).append(failure)
+    groups, first = list(alike.values())[:_SHOWN], failures[0]
     notes = [f"Raised by env {first.env} in {first.operation}."]
-    notes += [f"Also, {failure}." for failure in failures[1:4]]
-    if len(failures) > 4:
-        notes.append(f"{len(failures) - 4} more envs raised.")
+    if groups[0][1:]:
+        notes.append(f"Also, {_who(groups[0][1:])} raised the same.")
+    notes += [f"Also, {_who(g)} raised in {g[0].operation}: {g[0].summary}." for g in groups[1:]]
+    if others := len(failures) - sum(map(len, groups)):
+        notes.append(f"{others} more envs raised.")
     if first.recording:
         notes.append(f"To repeat it: vecenv replay {first.recording}")
-    _annotate(error, " ".join([*notes, remedy]).strip())
+    if first.node:
+        notes.append(f"Env {first.env} is on {first.node}.")
+    error = _rebuild(first)
+    annotate(error, " ".join([*notes, remedy]).strip())
     with contextlib.suppress(AttributeError):  # A frozen dataclass.
         error.env_id = first.env  # type: ignore[attr-defined]
         if first.recording:
             error.recording = first.recording  # type: ignore[attr-defined]
+        if first.node:
+            error.node = first.node.node_id  # type: ignore[attr-defined]
     if not (first.forms and isinstance(first.forms[0], Kept)):  # That one has its real traceback.
-        texts = [f"\nenv {f.env}, in {f.operation}:\n{f.traceback}" for f in failures]
+        texts = [f"\n{_who(g)}, in {g[0].operation}:\n{g[0].traceback}" for g in groups]
         BaseException.__setattr__(error, "__cause__", RemoteTraceback("".join(texts).rstrip()))
     return error
+
+
+def _who(group: list[Failure]) -> str:
+    if len(group) <= _SHOWN:
+        return " and ".join(f"env {failure.env}" for failure in group)
+    return f"{len(group)} envs from env {group[0].env} on"
 
 
 def _rebuild(failure: Failure) -> BaseException:
@@ -87,7 +117,7 @@ def _rebuild(failure: Failure) -> BaseException:
     return rebuilt[0] if rebuilt else VecEnvError(failure.summary)
 
 
-def _annotate(error: BaseException, note: str) -> None:
+def annotate(error: BaseException, note: str) -> None:
     """Put the note in the message where that is a plain string, and beside it otherwise."""
     args = error.args
     if len(args) <= 1 and str(error) == (args[0] if args and type(args[0]) is str else ""):

@@ -50,7 +50,7 @@ class InfoWriter:
         self.id_array = table.ids.view(memory)
         self.ids = self.id_array.view(np.uint8).data.cast(WORD_FORMAT)
         self.loose: dict[int, Sealed] = {}
-        self.schemas: list[Schema] = []
+        self.schemas: dict[int, Sealed] = {}
         self.used = any(self.ids[envs.start : envs.stop])
         """False while all these envs' rows say EMPTY, so that an empty info needs no write."""
         self.flat = False
@@ -166,9 +166,9 @@ class InfoWriter:
             return None
         try:
             self._sparse.reserve_rows(region, self._envs)
-        except OSError:
+            self.schemas[schema.id] = self._seal(schema)
+        except Exception:  # No room, or an enum that cannot be pickled.
             return None
-        self.schemas.append(schema)
         codes = [
             f"{schema.record[k].itemsize}s" if f.kind is np.ndarray else _CODES.get(f.kind, "q")
             for k, f in enumerate(fields)

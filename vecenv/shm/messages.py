@@ -37,7 +37,9 @@ class Build(NamedTuple):
     """The `set_attr` calls that each env has had, by name."""
     record_dir: str | None
     log_dir: str | None
-    kind: str
+    hosted: bool
+    """Whether the factory builds one `VectorEnv` for the whole slice."""
+    fast: bool
 
 
 class Attach(NamedTuple):
@@ -57,9 +59,8 @@ class Step(NamedTuple):
     """By leaf and then env, those that don't fit their slots."""
 
 
-class Reset(NamedTuple):
-    arguments: dict[int, tuple[int | None, Sealed | None]]
-    """The seed and options of each env to reset."""
+Reset = dict[int, tuple[int | None, Sealed | None]]
+"""The seed and options of each env to reset, by ascending id."""
 
 
 class Call(NamedTuple):
@@ -77,7 +78,6 @@ class Report(NamedTuple):
     metadata: dict[str, Any]
     render_mode: str | None
     names: dict[int, str]
-    kind: str
 
 
 @dataclasses.dataclass
@@ -91,5 +91,5 @@ class Reply:
     returns: dict[int, Sealed] = dataclasses.field(default_factory=dict)
     report: Sealed | None = None
     kind: str | None = None
-    """How the slice is stepped, if a call has changed that."""
+    """How the slice is stepped, if that may have changed."""
     leftovers: list[str] = dataclasses.field(default_factory=list)

@@ -11,11 +11,11 @@ import enum
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.pickling import Sealed, unseal
+from vecenv.pickling import Sealed
 from vecenv.shm.segment import Layout, Region
 from vecenv.shm.widths import WORD
 
@@ -24,6 +24,9 @@ EMPTY, LOOSE = 0, 1  # In place of a schema's id: no info, or one that took the 
 # Each stride has a table. Only the rows in use are backed by memory.
 _STRIDES = (256, 1024, 4096, 16384, 65536, 262144)
 _MAX_TABLE_BYTES = 128 << 20
+
+Opener = Callable[[int, str, Sealed], Any]
+"""Unpickles a named part of an env's result. If that fails, it blames the env and gives None."""
 
 _new = tuple.__new__  # Builds a NamedTuple without its constructor, which is Python.
 
@@ -105,18 +108,16 @@ def record_columns(schema: Schema, region: Region, memory: np.ndarray) -> list[n
 class InfoReader:
     """The parent's side of a table."""
 
-    def __init__(self, table: InfoTable, memory: np.ndarray, sparse: np.ndarray) -> None:
+    def __init__(
+        self, table: InfoTable, memory: np.ndarray, sparse: np.ndarray, open_part: Opener
+    ) -> None:
         self.loose: dict[int, Sealed] = {}
-        self._table, self._sparse = table, sparse
+        self.schemas: dict[int, Sealed] = {}
+        self._table, self._sparse, self._open = table, sparse, open_part
         self._ids = table.ids.view(memory)
         self._none = Infos(len(self._ids), [], {})
         self._zeros = bytes(self._ids.nbytes)
         self._known: dict[int, tuple[Schema, list[np.ndarray]]] = {}
-
-    def learn(self, schema: Schema) -> None:
-        region = self._table.region(schema)
-        assert region is not None
-        self._known[schema.id] = schema, record_columns(schema, region, self._sparse)
 
     def read(self, envs: np.ndarray | None) -> Infos:
         """Copy out the infos of these envs, or of all."""
@@ -125,13 +126,13 @@ class InfoReader:
         if packed == self._zeros:
             return self._none
         size = len(ids)
-        if packed == packed[: WORD.itemsize] * size and (only := ids.item(0)) != LOOSE:
-            if only == EMPTY:
-                return Infos(size, [], {})
-            schema, views = self._known[only]
+        if packed == packed[: WORD.itemsize] * size and (known := self._known.get(ids.item(0))):
+            schema, views = known
             columns = [*map(np.ndarray.copy, views)] if envs is None else [v[envs] for v in views]
             return _new(Infos, (size, [_new(Group, (schema, None, columns))], {}))
         infos = Infos(size, [], {})
+        if packed == self._zeros[: len(packed)]:
+            return infos
         for schema_id in dict.fromkeys(ids.tolist()):
             if schema_id == EMPTY:
                 continue
@@ -139,8 +140,17 @@ class InfoReader:
             chosen = rows if envs is None else envs[rows]
             if schema_id == LOOSE:
                 for row, env in zip(rows.tolist(), chosen.tolist(), strict=True):
-                    infos.loose[row] = unseal(self.loose[env])
-            else:
+                    infos.loose[row] = self._open(env, "The info", self.loose[env]) or {}
+            elif schema_id in self._known or self._learn(schema_id, chosen.item(0)):
                 schema, views = self._known[schema_id]
                 infos.groups.append(Group(schema, rows, [view[chosen] for view in views]))
         return infos
+
+    def _learn(self, schema_id: int, env: int) -> bool:
+        schema = self._open(env, "The info", self.schemas[schema_id])
+        if schema is None:
+            return False
+        region = self._table.region(schema)
+        assert region is not None
+        self._known[schema_id] = schema, record_columns(schema, region, self._sparse)
+        return True

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from vecenv.pickling import Sealed, unseal
+from vecenv.pickling import Sealed
 from vecenv.shm.buffers import HOME, Buffers
-from vecenv.shm.records import InfoReader, Infos
+from vecenv.shm.lending import Loans
+from vecenv.shm.records import InfoReader, Infos, Opener
+from vecenv.shm.spaces import SpaceTree
 from vecenv.shm.writer import LooseResults
 
 
@@ -32,29 +34,35 @@ class Results(NamedTuple):
     final: Final | None
 
 
+class LastGood(NamedTuple):
+    """The last results that the caller was given, for consecutive envs."""
+
+    arrays: list[np.ndarray]
+    """The array leaves of the observations."""
+    opaque: dict[int, Sealed]
+    ended: np.ndarray
+
+
 class ResultReader:
-    """Copies results out, or lends the caller a whole bank of large observations.
+    """Copies results out, or lends the caller a whole bank of large observations."""
 
-    Workers write to a lent bank again only once every view of it has been dropped. While the
-    caller holds them all, results go to the home bank and are copied.
-    """
-
-    def __init__(self, buffers: Buffers) -> None:
-        self._buffers = buffers
+    def __init__(self, buffers: Buffers, open_part: Opener) -> None:
+        self.buffers, self._open = buffers, open_part
+        self.loans = Loans(buffers)
         self._tree = buffers.tree
         memory = buffers.dense.memory
         self._rewards = buffers.rewards.view(memory)
         self._terminated = buffers.terminated.view(memory)
         self._truncated = buffers.truncated.view(memory)
-        self._infos = InfoReader(buffers.infos, memory, buffers.sparse.memory)
-        self._final_infos = InfoReader(buffers.final_infos, memory, buffers.sparse.memory)
+        self._infos = InfoReader(buffers.infos, memory, buffers.sparse.memory, open_part)
+        self._final_infos = InfoReader(
+            buffers.final_infos, memory, buffers.sparse.memory, open_part
+        )
         self._home = buffers.views(buffers.banks[HOME])
         self._final = buffers.views(buffers.final_bank)
         self._final_is_loose = buffers.final_is_loose.view(memory)
         self._backup = buffers.views(buffers.backup_bank)
         self._backup_ended = buffers.backup_ended.view(memory)
-        self._loans: dict[int, weakref.ref | None] = dict.fromkeys(range(1, len(buffers.banks)))
-        self.lends = bool(self._loans)
         self._simple = self._tree.is_leaf and not (
             self._tree.opaque or buffers.same_step or buffers.plan.keep_backup
         )
@@ -66,22 +74,16 @@ class ResultReader:
         self._final_observations.update(loose.final_observations)
         self._infos.loose.update(loose.infos)
         self._final_infos.loose.update(loose.final_infos)
-        for schema in loose.schemas:
-            self._infos.learn(schema)
-        for schema in loose.final_schemas:
-            self._final_infos.learn(schema)
+        self._infos.schemas.update(loose.schemas)
+        self._final_infos.schemas.update(loose.final_schemas)
 
-    def free_bank(self) -> int:
-        for bank, loan in self._loans.items():
-            if loan is None or loan() is None:
-                return bank
-        return HOME
-
-    def retire_lent_banks(self) -> None:
-        """Never reuse the banks now on loan: a forked process has views that we cannot count."""
-        self._loans = {
-            bank: loan for bank, loan in self._loans.items() if loan is None or loan() is None
-        }
+    def restore(self, envs: range, last_good: LastGood) -> None:
+        """Take over from a reader that was lost, as if it had read these results itself."""
+        rows = slice(envs.start, envs.stop)
+        for backup, array in zip(self._backup, last_good.arrays, strict=True):
+            backup[rows] = array
+        self._backup_ended[rows] = last_good.ended
+        self.opaque.update(last_good.opaque)
 
     def read(self, envs: np.ndarray | None, bank: int, copy: bool) -> Results:
         """The results of these envs, or of all. Reading twice gives the same twice."""
@@ -103,42 +105,28 @@ class ResultReader:
             terminated, truncated = self._terminated[envs], self._truncated[envs]
         else:
             if bank != HOME:
-                arrays = self._lend(bank)
+                arrays = self.loans.lend(bank)
             else:
                 arrays = [array.copy() for array in self._home] if copy else self._home
             rewards = self._rewards.copy()
             terminated, truncated = self._terminated.copy(), self._truncated.copy()
-        if self._buffers.plan.keep_backup:
+        if self.buffers.plan.keep_backup:
             rows: Any = ... if envs is None else envs
             for backup, array in zip(self._backup, arrays, strict=True):
                 backup[rows] = array
             self._backup_ended[rows] = terminated | truncated
+        opaque = []
+        if self._tree.opaque:
+            ids = range(len(rewards)) if envs is None else envs.tolist()
+            opaque = opaque_batches(self._tree, ids, self.opaque, self._open)
         return Results(
-            self._tree.join(arrays, self._opaque_batches(envs) if self._tree.opaque else ()),
+            self._tree.join(arrays, opaque),
             rewards,
             terminated,
             truncated,
             self._infos.read(envs),
-            self._read_final(envs, terminated | truncated) if self._buffers.same_step else None,
+            self._read_final(envs, terminated | truncated) if self.buffers.same_step else None,
         )
-
-    def _lend(self, bank: int) -> list[np.ndarray]:
-        # Every view that NumPy makes of these arrays keeps `root` alive.
-        root = np.frombuffer(self._buffers.dense.memory.data, np.uint8)
-        if bank in self._loans:
-            self._loans[bank] = weakref.ref(root)
-        return [
-            np.ndarray(shape, dtype, root, at) for at, shape, dtype in self._buffers.banks[bank]
-        ]
-
-    def _opaque_batches(self, envs: np.ndarray | None) -> list[Any]:
-        leaves = self._tree.opaque
-        rows = [
-            unseal(self.opaque[env]) if env in self.opaque else [None] * len(leaves)
-            for env in (range(len(self._rewards)) if envs is None else envs.tolist())
-        ]
-        columns = zip(*rows, strict=True)
-        return [_batch(leaf.space, column) for leaf, column in zip(leaves, columns, strict=True)]
 
     def _read_final(self, envs: np.ndarray | None, ended: np.ndarray) -> Final | None:
         (rows,) = ended.nonzero()
@@ -146,7 +134,7 @@ class ResultReader:
             return None
         chosen = rows if envs is None else envs[rows]
         observations = [
-            unseal(self._final_observations[env])
+            self._open(env, "The final observation", self._final_observations[env])
             if self._final_is_loose[env]
             else self._tree.join([array[env, ...].copy() for array in self._final], ())
             for env in chosen.tolist()
@@ -154,7 +142,19 @@ class ResultReader:
         return Final(rows, observations, self._final_infos.read(chosen))
 
 
-def _batch(space: spaces.Space, items: tuple[Any, ...]) -> Any:
+def opaque_batches(
+    tree: SpaceTree, envs: Iterable[int], sealed: Mapping[int, Sealed], open_part: Opener
+) -> list[Any]:
+    """A batch for each leaf that takes the side channel. An env with no result yet has None."""
+    nothing = [None] * len(tree.opaque)
+    rows = [
+        open_part(env, "The observation", sealed[env]) if env in sealed else None for env in envs
+    ]
+    columns = zip(*(row or nothing for row in rows), strict=True)
+    return [batch_of(leaf.space, column) for leaf, column in zip(tree.opaque, columns, strict=True)]
+
+
+def batch_of(space: spaces.Space, items: tuple[Any, ...]) -> Any:
     if concatenate.dispatch(type(space)) is concatenate.dispatch(spaces.Space):
         return items
     out: Any = create_empty_array(space, len(items))  # The space has a batched form of its own.

@@ -50,7 +50,7 @@ class SpaceTree:
         return None
 
     def build(self, leaves: Iterable[Any]) -> Any:
-        """Nest one value per leaf in plain dicts and tuples."""
+        """Nest one value per leaf in dicts and tuples."""
         return _fill(self._skeleton, iter(leaves))
 
     def join(self, arrays: list[Any], opaque: Iterable[Any]) -> Any:
@@ -60,7 +60,7 @@ class SpaceTree:
         shared, sent = iter(arrays), iter(opaque)
         return self.build([next(sent if leaf.dtype is None else shared) for leaf in self.leaves])
 
-    def has_plain_form(self, value: Any) -> bool:
+    def is_nested_like(self, value: Any) -> bool:
         """Whether `build` would give back this nesting: the same containers and key order."""
         return _matches(self._skeleton, value)
 

@@ -16,7 +16,6 @@ from vecenv.pickling import Sealed, unseal
 from vecenv.shm.buffers import HOME, Buffers
 from vecenv.shm.checks import conformed, picked
 from vecenv.shm.info_writer import InfoWriter
-from vecenv.shm.records import Schema
 
 _ARRAYS = {ndarray}
 _form = attrgetter("shape", "dtype")
@@ -28,10 +27,11 @@ class LooseResults(NamedTuple):
 
     observations: dict[int, Sealed]
     infos: dict[int, Sealed]
-    schemas: list[Schema]
+    schemas: dict[int, Sealed]
+    """By their ids."""
     final_observations: dict[int, Sealed]
     final_infos: dict[int, Sealed]
-    final_schemas: list[Schema]
+    final_schemas: dict[int, Sealed]
 
 
 class ResultWriter:
@@ -42,8 +42,8 @@ class ResultWriter:
         self.tree = buffers.tree
         self._seal = seal
         only = self.tree.arrays[0] if self.tree.is_leaf and self.tree.arrays else None
-        self.plain_shape = only.shape if only else None
-        self.plain_dtype = only.dtype if only else None
+        self.leaf_shape = only.shape if only else None
+        self.leaf_dtype = only.dtype if only else None
         """An array of this shape and dtype is a whole observation, and needs no more checks."""
         # For a flat Dict of arrays, likewise.
         flat = not self.tree.opaque and all(len(leaf.path) == 1 for leaf in self.tree.leaves)
@@ -63,6 +63,9 @@ class ResultWriter:
         self.banks = [buffers.views(bank) for bank in buffers.banks]
         self.bank = self.banks[HOME]
         """Where observations go in the current command."""
+        self.ticket = 0
+        """That of the current command."""
+        self.ended_in = buffers.ended_in.view(memory)
         self.backup_ended = buffers.backup_ended.view(memory)
         self.opaque: dict[int, Sealed] = {}
         """The leaves without a fixed size of each env's last good observation."""
@@ -95,7 +98,7 @@ class ResultWriter:
 
     def observation(self, env: int, observation: Any) -> None:
         if type(observation) is ndarray:
-            if observation.shape == self.plain_shape and observation.dtype == self.plain_dtype:
+            if observation.shape == self.leaf_shape and observation.dtype == self.leaf_dtype:
                 self.bank[0][env] = observation
                 return
         elif self._keys and type(observation) is dict:
@@ -112,7 +115,7 @@ class ResultWriter:
     def final(self, env: int, observation: Any, info: Any) -> None:
         """Keep an ending step. Its observation is returned uncast, as Gymnasium does."""
         exact = self._store(self._final, env, observation)
-        loose = not (exact and not self.tree.opaque and self.tree.has_plain_form(observation))
+        loose = not (exact and not self.tree.opaque and self.tree.is_nested_like(observation))
         self._final_is_loose[env] = loose
         if loose:
             for leaf in self.tree.opaque:
@@ -137,6 +140,21 @@ class ResultWriter:
         for part in self.loose:
             part.clear()
         return taken
+
+    def take_loose_of(self, env: int) -> LooseResults | None:
+        """The same for one env. Schemas are keyed otherwise, and all go."""
+        observations, infos, schemas, final_observations, final_infos, final_schemas = self.loose
+
+        def own(part: dict[int, Sealed]) -> dict[int, Sealed]:
+            return {env: part.pop(env)} if env in part else {}
+
+        taken = LooseResults(
+            own(observations), own(infos), schemas.copy(),
+            own(final_observations), own(final_infos), final_schemas.copy(),
+        )  # fmt: skip
+        schemas.clear()
+        final_schemas.clear()
+        return taken if any(taken) else None
 
     def _store(self, bank: list[np.ndarray], env: int, observation: Any) -> bool:
         """Write the array leaves, and say whether all were arrays of just the space's form."""

@@ -1,4 +1,4 @@
-"""The lives of a worker's envs: building, calling, rebuilding and closing them."""
+"""The lives of a slice's envs: building, resetting, calling, rebuilding and closing them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -16,77 +16,61 @@ from vecenv.errors import Terminated, VecEnvError
 from vecenv.pickling import Kept, Sealed, seal, unseal
 from vecenv.shm.channel import ACTIVITY, BUILD, CALL, CLOSE, OPERATION_NAMES, RESET, activity
 from vecenv.shm.failures import capture
-from vecenv.shm.messages import Build, Call, Reply, Report
+from vecenv.shm.messages import Call, Report
 from vecenv.simulators import SIMULATORS
+from vecenv.slices.protocol import Context
 from vecenv.storage import recording
 
+_UNRESOLVED = (ImportError, pickle.UnpicklingError, gymnasium.error.UnregisteredEnv)
 
-class Host:
-    """Holds a slice's envs, by their index in the whole batch. Subclasses reset and step them."""
 
-    kind = "plain"
+class Envs:
+    """Holds envs by id. `make` calls a factory, and checks what it gives."""
 
-    def __init__(
-        self, ids: range, words: Any, job: Build, inherited: Sequence[Callable] | None, local: bool
-    ) -> None:
-        self.ids = ids
-        self.envs: dict[int, Any] = {}
+    def __init__(self, context: Context, ids: range, make: Callable[[Callable], Any]) -> None:
+        self.instances: dict[int, Any] = {}
         self.runners: dict[int, Any] = {}
         """What to call `reset` and `step` on: the env, or its recorder."""
-        self.changed: list[int] = []
-        """The envs just built or started, which may own new files and processes."""
-        self._reply: Reply | None = None
-        self._words = words
-        self._job = job
-        self._inherited, self._local = inherited, local
-        self._seal: Callable[[Any], Sealed] = Kept if local else seal
-        self._restarts = job.restarts
+        self._context, self._job, self._words = context, context.job, context.words
+        self._ids, self._make, self._outbox = ids, make, context.outbox
+        self._seal: Callable[[Any], Sealed] = seal if context.in_worker else Kept
+        self._restarts = context.job.restarts
         self._fresh_seeds: dict[int, int | None] = {}
         """For each rebuilt env, the seed of its first episode."""
         self._started: set[int] = set()
-        self._owners: dict[int, int] = {}
 
-    @property
-    def reply(self) -> Reply:
-        if self._reply is None:
-            self._reply = Reply()
-        return self._reply
-
-    def take_reply(self) -> Reply | None:
-        reply, self._reply = self._reply, None
-        return reply
-
-    def build(self) -> None:
-        for env in self.ids:
+    def build(self, describe: Callable[[], Report]) -> None:
+        """The first worker reports its envs, or its first failure. A replacement keeps trying."""
+        owners: dict[int, int] = {}
+        for env in self._ids:
             try:
                 self._build(env)
-                if not self._job.restarts:
-                    self._refuse_a_shared_object(env)
+                self._refuse_a_shared_object(env, owners)
             except Exception as error:
                 if not self._job.restarts:
                     self.fail(env, BUILD, error)
                     return
-                if not self._recover(env, BUILD, error):
+                if not self.recover(env, BUILD, error):
                     return
         if not self._job.restarts:
             try:
-                self.reply.report = self._seal(self._report())
+                self._outbox.open().report = self._seal(describe())
             except Exception as error:
-                self.fail(self.ids[0], BUILD, error)
+                self.fail(self._ids[0], BUILD, error)
 
     def _build(self, env: int) -> None:
-        job = self._job
+        job, inherited = self._job, self._context.inherited
         self._words[ACTIVITY] = activity(BUILD, env)
-        self.changed.append(env)
         if job.log_dir:
             recording.discard_log(job.log_dir, env)
-        if self._inherited is not None:
-            instance = self._inherited[env - self.ids.start]()
+        if inherited is not None:
+            instance = self._make(inherited[env - self._ids.start])
         else:  # Unpickled for each env, so that what a factory closes over is never shared.
-            instance = pickle.loads(job.recipe.factories[env])()
+            instance = self._make(pickle.loads(job.recipe.factories[env]))
+        self.instances[env] = self.runners[env] = instance
+        self._outbox.note_started(instance)
         for simulator in SIMULATORS:
-            simulator.after_construction(in_worker=not self._local)
-        self._adopt(env, instance)
+            simulator.after_construction(self._context.in_worker)
         settings = job.settings.setdefault(env, {})
         if job.log_dir:
             self.runners[env] = recording.Recorder(instance, env, job.log_dir, settings)
@@ -97,71 +81,72 @@ class Host:
             self._started.discard(env)
             self._fresh_seeds[env] = _derived_seed(job.seeds.get(env), self._restarts)
 
-    def _adopt(self, env: int, instance: Any) -> None:
-        if not all(
-            hasattr(instance, name) for name in ("observation_space", "action_space", "step")
-        ):
-            raise TypeError(f"A factory must return a Gymnasium env; this one gave {instance!r}.")
-        self.envs[env] = self.runners[env] = instance
-
-    def _refuse_a_shared_object(self, env: int) -> None:
-        instance = self.envs[env]
-        owner = self._owners.setdefault(id(getattr(instance, "unwrapped", instance)), env)
+    def _refuse_a_shared_object(self, env: int, owners: dict[int, int]) -> None:
+        instance = self.instances[env]
+        owner = owners.setdefault(id(getattr(instance, "unwrapped", instance)), env)
         if owner != env:
-            del self.envs[env]
+            del self.instances[env]
             raise VecEnvError(
                 f"The factories of env {owner} and env {env} returned the same object. Each must "
                 "build a new env: `lambda: gym.make(...)`, not `lambda: env`."
             )
 
-    def _report(self) -> Report:
-        first = self.envs[self.ids.start]
-        usual = (first.observation_space, first.action_space)
-        spaces, names = {}, {}
-        for env, instance in self.envs.items():
-            pair = (instance.observation_space, instance.action_space)
-            if instance is first or self._job.all_spaces or pair != usual:
-                spaces[env] = pair
-            inner = getattr(instance, "unwrapped", instance)
-            spec = getattr(inner, "spec", None)
-            names[env] = sys.intern(str(spec.id) if spec else type(inner).__name__)
-        metadata = dict(getattr(first, "metadata", {}))
-        return Report(spaces, metadata, getattr(first, "render_mode", None), names, self.kind)
+    def reset(self, env: int, **arguments: Any) -> Any:
+        """A rebuilt env that is given no seed gets one derived from its last."""
+        if arguments.get("seed") is not None:
+            self._job.seeds[env] = arguments["seed"]
+        if env not in self.instances:  # Its rebuilding failed.
+            self._rebuild(env)
+        if env in self._fresh_seeds:
+            fresh = self._fresh_seeds.pop(env)
+            if arguments.get("seed") is None:
+                arguments["seed"] = fresh
+        self._words[ACTIVITY] = activity(RESET, env)
+        self._note_start(env)
+        return self.runners[env].reset(**arguments)
+
+    def _note_start(self, env: int) -> None:
+        if env not in self._started:
+            self._started.add(env)
+            self._outbox.note_started(self.instances[env])
 
     def call(self, message: Call) -> None:
+        reply, job = self._outbox.open(), self._job
         for env, call in message.calls.items():
             self._words[ACTIVITY] = activity(CALL, env)
             try:
-                if env not in self.envs:
-                    raise _unbuilt(env)
+                if env not in self.instances:
+                    raise gymnasium.error.ResetNeeded(
+                        f"env {env} could not be rebuilt. A reset tries again."
+                    )
                 if env in self._fresh_seeds and env not in self._started and not message.setting:
                     # Gymnasium refuses to render an env that was never reset.
-                    self._started.add(env)
-                    self.changed.append(env)
+                    self._note_start(env)
                     self.runners[env].reset(seed=self._fresh_seeds[env])
-                if self._job.log_dir:
+                if job.log_dir:
                     self.runners[env].note_call(call)
                 function, arguments = unseal(call)
-                self.reply.returns[env] = self._seal(function(self.envs[env], *arguments))
+                reply.returns[env] = self._seal(function(self.instances[env], *arguments))
             except Exception as error:
-                self.reply.failures.append(capture(env, "call", error, self._seal))
+                reply.failures.append(capture(env, "call", error, self._seal))
             else:
-                if message.setting and self._job.max_restarts + bool(self._job.log_dir):
-                    self._job.settings[env].pop(message.setting, None)
-                    self._job.settings[env][message.setting] = call
+                if message.setting and (job.max_restarts or job.log_dir):
+                    job.settings[env].pop(message.setting, None)
+                    job.settings[env][message.setting] = call
 
     def fail(self, env: int, operation: int, error: BaseException, recovered: bool = False) -> None:
         job = self._job
         failure = capture(env, OPERATION_NAMES[operation], error, self._seal)
+        failure = failure._replace(unresolved=isinstance(error, _UNRESOLVED))
         if job.record_dir and job.log_dir:
             path = recording.save(job.record_dir, job.log_dir, job.recipe, env, str(failure))
             failure = failure._replace(recording=path)
         if recovered:
-            self.reply.recovered.append((self._restarts, failure))
+            self._outbox.open().recovered.append((self._restarts, failure))
         else:
-            self.reply.failures.append(failure)
+            self._outbox.open().failures.append(failure)
 
-    def _recover(self, env: int, operation: int, error: Exception) -> bool:
+    def recover(self, env: int, operation: int, error: Exception) -> bool:
         """Rebuild an env that raised, if restarts are left. Otherwise report the error."""
         misuse = isinstance(error, gymnasium.error.ResetNeeded)
         while self._restarts < self._job.max_restarts and not misuse:
@@ -169,40 +154,34 @@ class Host:
             self.fail(env, operation, error, recovered=True)
             self._discard(env)
             try:
-                self._build(env)
+                self._rebuild(env)
             except Exception as again:
-                self._discard(env)
                 operation, error = BUILD, again
             else:
                 return True
         self.fail(env, operation, error)
         return False
 
-    def _discard(self, env: int) -> None:
-        self._words[ACTIVITY] = activity(CLOSE, env)
-        self.runners[env] = _Vacancy(self, env)
-        with contextlib.suppress(Exception):
-            self.envs.pop(env).close()
-
-    def _build_and_reset(self, env: int, seed: int | None = None, **arguments: Any) -> Any:
+    def _rebuild(self, env: int) -> None:
         try:
             self._build(env)
         except Exception:
             self._discard(env)
             raise
-        self._words[ACTIVITY] = activity(RESET, env)
-        self._started.add(env)
-        fresh = self._fresh_seeds.pop(env)
-        return self.runners[env].reset(seed=fresh if seed is None else seed, **arguments)
 
-    def close(self) -> None:
+    def _discard(self, env: int) -> None:
+        self._words[ACTIVITY] = activity(CLOSE, env)
+        self.runners.pop(env, None)
+        with contextlib.suppress(Exception):
+            self.instances.pop(env).close()
+
+    def close(self, stuck: int | None = None) -> None:
         """Close every env, even if SIGTERM has to break into one that hangs."""
         terminated = False
-        while self.envs:
-            env = next(iter(self.envs))
+        for env in sorted(self.instances, key=lambda env: env == stuck):
             try:
                 self._words[ACTIVITY] = activity(CLOSE, env)
-                self.envs.pop(env).close()
+                self.instances.pop(env).close()
             except Terminated:
                 terminated = True
             except Exception:
@@ -211,28 +190,6 @@ class Host:
         self.runners.clear()
         if terminated:
             raise Terminated
-
-    def close_last(self, env: int | None) -> None:
-        """Move an env that was stuck behind the healthy ones."""
-        if env is not None and env in self.envs:
-            self.envs[env] = self.envs.pop(env)
-
-
-class _Vacancy:
-    """The runner of an env whose rebuilding failed. A reset tries that again."""
-
-    def __init__(self, host: Host, env: int) -> None:
-        self._host, self._env = host, env
-
-    def reset(self, **arguments: Any) -> Any:
-        return self._host._build_and_reset(self._env, **arguments)
-
-    def step(self, action: Any) -> Any:
-        raise _unbuilt(self._env)
-
-
-def _unbuilt(env: int) -> Exception:
-    return gymnasium.error.ResetNeeded(f"env {env} could not be rebuilt. A reset tries again.")
 
 
 def _derived_seed(seed: int | None, restart: int) -> int | None:

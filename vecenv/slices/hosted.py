@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -14,128 +12,132 @@ from gymnasium.vector.utils import iterate
 
 from vecenv.errors import InvalidResult
 from vecenv.pickling import Sealed, unseal
-from vecenv.shm.channel import ACTIVITY, BUILD, RESET, STEP, activity
+from vecenv.shm.channel import ACTIVITY, RESET, STEP, activity
 from vecenv.shm.checks import conformed, picked
-from vecenv.shm.messages import Report
+from vecenv.shm.messages import Call, Report, Reset
 from vecenv.shm.records import EMPTY
 from vecenv.shm.spaces import Leaf, SpaceTree, from_tensor
 from vecenv.shm.writer import ResultWriter
-from vecenv.slices.envs import Host
+from vecenv.slices.envs import Envs
+from vecenv.slices.episodes import FLAGGED, Episodes
+from vecenv.slices.protocol import Context
 
 
-class HostedSlice(Host):
-    """The front sees to it that every command is for the whole slice."""
+class HostedSlice:
+    """A `Slice`. The front sees to it that every command is for all its envs.
 
-    kind = "hosted"
+    The `VectorEnv` ends and starts episodes by itself, so only a restart makes anything due.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._ids, self._first = context, context.ids, context.ids.start
+        self._rows = slice(context.ids.start, context.ids.stop)
+        self._envs = Envs(context, context.ids[:1], self._make)
+        self._columns: dict[Any, Any] = {}
 
     def build(self) -> None:
-        self._whole, self.ids = self.ids, self.ids[:1]
-        self._first, self._rows = self.ids.start, slice(self._whole.start, self._whole.stop)
-        self._words[ACTIVITY] = activity(BUILD, self._first)
-        self._given, self._inherited = self._inherited, [self._make]
-        super().build()
+        self._context.outbox.open().kind = "hosted"
+        self._envs.build(self._describe)
 
-    def _make(self) -> VectorEnv:
-        factories = self._job.recipe.factories
-        factory = self._given[0] if self._given else pickle.loads(factories[self._first])
-        size = len(self._whole)
+    def _make(self, factory: Callable[..., VectorEnv]) -> VectorEnv:
+        size = len(self._ids)
         envs = factory(num_envs=size)
         if not hasattr(envs, "single_observation_space") or getattr(envs, "num_envs", 0) != size:
             raise TypeError(
                 f"The factory must return a VectorEnv of {size} envs; it gave {envs!r}."
             )
+        self._action_tree = SpaceTree(envs.single_action_space)
         return envs
 
-    def _report(self) -> Report:
-        envs = self.envs[self._first]
+    def _describe(self) -> Report:
+        envs = self._envs.instances[self._first]
         spaces = {self._first: (envs.single_observation_space, envs.single_action_space)}
         names = {self._first: f"{type(envs.unwrapped).__name__}, as a whole"}
-        return Report(spaces, dict(envs.metadata), envs.render_mode, names, self.kind)
+        return Report(spaces, dict(envs.metadata), envs.render_mode, names)
 
     def attach(self, out: ResultWriter, mode: AutoresetMode) -> None:
-        self.out, self._mode = out, mode
-        self._lost = bool(self._job.restarts)
-        self._reset_due = False
-        self._columns: dict[Any, Any] = {}
+        self._out = out
+        # Single envs cannot be reset by hand, so after a restart even the disabled mode resets.
+        restarting = AutoresetMode.NEXT_STEP if mode is AutoresetMode.DISABLED else mode
+        self._episodes = Episodes(self._context, out, restarting)
         self._leaves = [
-            leaf._replace(shape=(len(self._whole), *leaf.shape)) for leaf in out.tree.arrays
+            leaf._replace(shape=(len(self._ids), *leaf.shape)) for leaf in out.tree.arrays
         ]
         self._scalars = [
-            (Leaf((), None, (len(self._whole),), array.dtype), array[self._rows])  # type: ignore[arg-type]
+            (Leaf((), None, (len(self._ids),), array.dtype), array[self._rows])  # type: ignore[arg-type]
             for array in (out.reward_array, out.terminated_array, out.truncated_array)
         ]
 
     def step(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
-        self._words[ACTIVITY] = activity(STEP, self._first)
-        if self._lost:
-            self._truncate()
-        elif self._reset_due:
-            self._begin(None, None)
-        else:
-            try:
-                envs = self.runners[self._first]
-                observations, *scalars, info = envs.step(self._batched(actions))
-                self._store_scalars(scalars)
-                self._store(observations, info)
-            except Exception as error:
-                if self._recover(self._first, STEP, error):
-                    self._truncate()
+        due = self._episodes.due
+        if len(due) == len(ids) and due[self._first] != FLAGGED:
+            self._settle()
+            return
+        self._context.words[ACTIVITY] = activity(STEP, self._first)
+        try:
+            envs = self._envs.runners[self._first]
+            observations, *scalars, info = envs.step(self._batched(actions))
+            self._store_scalars(scalars)
+            self._store(observations, info)
+        except Exception as error:
+            if self._envs.recover(self._first, STEP, error):
+                for env in ids:
+                    self._episodes.lose(env)
+                self._settle()
+            return
+        # The others' reset could not wait for these, so their episodes start one step in.
+        for env, why in due.items():
+            if why != FLAGGED:
+                self._out.rewards[env] = 0.0
+        due.clear()
+
+    def _settle(self) -> None:
+        if starting := [env for env in self._ids if self._episodes.settle(env)]:
+            self._start_episodes(starting, None, None)
 
     def step_timed(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
         start = perf_counter()
         self.step(ids, actions)
-        self.out.share_step_time(ids, perf_counter() - start)
+        self._out.share_step_time(ids, perf_counter() - start)
 
-    def reset(self, arguments: dict[int, tuple[int | None, Sealed | None]]) -> None:
-        seed, options = arguments[self._first]
-        if seed is not None:
-            self._job.seeds[self._first] = seed
-        self._begin(seed, options)
+    def reset(self, arguments: Reset) -> None:
+        self._episodes.due.clear()
+        self._store_scalars([np.zeros(len(self._ids), bool)] * 3)
+        self._start_episodes(self._ids, *arguments[self._first])
 
     def repeat(self, ids: Iterable[int]) -> None:
         """There are no partial resets, so no env is left to repeat."""
 
-    def _begin(self, seed: int | None, options: Sealed | None) -> None:
-        self._store_scalars([np.zeros(len(self._whole), bool)] * 3)
+    def call(self, message: Call) -> None:
+        self._envs.call(message)
+
+    def close(self, stuck: int | None = None) -> None:
+        self._envs.close()
+
+    def _start_episodes(self, ids: Sequence[int], seed: int | None, options: Sealed | None) -> None:
+        """Reset the whole, and store the first observations of these envs."""
+        episodes = self._episodes
         while True:
-            self._words[ACTIVITY] = activity(RESET, self._first)
-            self.changed.append(self._first)
-            start = perf_counter()
-            fresh = self._fresh_seeds.pop(self._first, None)
             try:
-                observations, info = self.runners[self._first].reset(
-                    seed=fresh if seed is None else seed, options=options and unseal(options)
-                )
-                self._store(observations, {**info, "restarted": True} if self._lost else info)
-            except Exception as error:
-                if not self._recover(self._first, RESET, error):
+                start, given = perf_counter(), None if options is None else unseal(options)
+                observations, info = self._envs.reset(self._first, seed=seed, options=given)
+                self._out.share_reset_time(self._ids, perf_counter() - start)
+                if not episodes.unannounced:
+                    self._store(observations, info)
                     return
-                self._lost, seed = True, None
-            else:
-                self.out.share_reset_time(self._whole, perf_counter() - start)
-                self._lost = self._reset_due = False
+                each = self._each(observations)
+                for env in ids:
+                    k = env - self._first
+                    episodes.begin(env, each[k], _row(info, k, len(each)))
                 return
+            except Exception as error:
+                if not self._envs.recover(self._first, RESET, error):
+                    return
+                episodes.unannounced.update(ids)
+                seed = None
 
-    def _truncate(self) -> None:
-        """End every episode, since the envs that ran them are gone."""
-        out, self._lost = self.out, True
-        for env in self._whole:
-            observation, info = out.last_good_observation(env), {"restarted": True}
-            if self._mode is AutoresetMode.SAME_STEP:
-                out.final(env, observation, info)
-            else:
-                out.observation(env, observation)
-                out.infos.write(env, info)
-        if self._mode is AutoresetMode.SAME_STEP:
-            self._begin(None, None)
-        else:
-            self._lost, self._reset_due = False, True
-        for env in self._whole:
-            out.outcome(env, 0.0, False, True)
-
-    @functools.cached_property
-    def _action_tree(self) -> SpaceTree:
-        return SpaceTree(self.envs[self._first].single_action_space)
+    def _each(self, observations: Any) -> list[Any]:
+        return list(iterate(self._envs.instances[self._first].observation_space, observations))
 
     def _batched(self, actions: Any) -> Any:
         tree = self._action_tree
@@ -157,13 +159,12 @@ class HostedSlice(Host):
             target[...] = batch
 
     def _store(self, observations: Any, info: dict) -> None:
-        out = self.out
-        if self._mode is AutoresetMode.SAME_STEP:
+        out = self._out
+        if self._episodes.same_step:
             info = self._store_final(info)
         self._store_info(info)
         if out.tree.opaque:
-            each = iterate(self.envs[self._first].observation_space, observations)
-            for env, observation in zip(self._whole, each, strict=True):
+            for env, observation in zip(self._ids, self._each(observations), strict=True):
                 out.observation(env, observation)
             return
         for leaf, array in zip(self._leaves, out.bank, strict=True):
@@ -174,13 +175,13 @@ class HostedSlice(Host):
         if ended and "final_obs" not in info:
             raise InvalidResult('An env ended under same-step autoreset with no info["final_obs"].')
         for k in ended:
-            final_info = _row(info.get("final_info", {}), k, len(self._whole))
-            self.out.final(self._whole[k], info["final_obs"][k], final_info)
+            final_info = _row(info.get("final_info", {}), k, len(self._ids))
+            self._out.final(self._ids[k], info["final_obs"][k], final_info)
         final_keys = ("final_obs", "_final_obs", "final_info", "_final_info")
         return {key: value for key, value in info.items() if key not in final_keys}
 
     def _store_info(self, info: dict) -> None:
-        infos, size = self.out.infos, len(self._whole)
+        infos, size = self._out.infos, len(self._ids)
         if not info:
             infos.id_array[self._rows] = EMPTY
             return
@@ -193,9 +194,9 @@ class HostedSlice(Host):
             for key, column in columns.items()
         ):
             form = tuple((key, column.dtype, column.shape) for key, column in columns.items())
-            infos.write_columns(self._whole, self._rows, columns, self._columns, form)
+            infos.write_columns(self._ids, self._rows, columns, self._columns, form)
         else:
-            for k, env in enumerate(self._whole):
+            for k, env in enumerate(self._ids):
                 infos.write(env, _row(info, k, size))
 
 

@@ -30,9 +30,7 @@ def run(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable
         segment = Segment(handles.marker, ch.channel_bytes(size))
         mailboxes = (Mailbox(inbox), Mailbox(outbox))
         channel = ch.Channel(segment, size, (handles.go, handles.done), mailboxes)
-        worker = Worker(
-            channel, settings.envs, inherited, handles.wake.release, settings, handles.gate
-        )
+        worker = Worker(channel, settings.envs, inherited, settings, handles)
         wait, take, serve = Waiter(settings.spin).wait, channel.take_go, worker.serve
         try:
             # The look at the parent is for the case that the guardian was killed with it.
@@ -42,11 +40,8 @@ def run(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable
         except Terminated:
             # The note of what was running is for the crash report, and closing would replace it.
             note = channel.words[ACTIVITY]
-            if hasattr(worker, "slice"):
-                worker.slice.close_last(ch.read_activity(note)[1])
-                with contextlib.suppress(Terminated):
-                    worker.slice.close()
+            with contextlib.suppress(Terminated):
+                worker.close(stuck=ch.read_activity(note)[1])
             channel.words[ACTIVITY] = note
             raise
-        if hasattr(worker, "slice"):
-            worker.slice.close()
+        worker.close()

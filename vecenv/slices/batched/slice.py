@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from vecenv.shm.channel import ACTIVITY, STEP, activity
-from vecenv.shm.messages import Call
+from vecenv.shm.messages import Call, Reset
+from vecenv.shm.writer import ResultWriter
 from vecenv.slices.batched.mujoco_tasks import TASKS, Task
-from vecenv.slices.plain import EnvSlice
+from vecenv.slices.plain import PlainSlice
+from vecenv.slices.protocol import Context
 from vecenv.storage.recording import note_actions
 
 # A later Gymnasium may change a task, and NumPy 1 promotes scalars and arrays differently.
@@ -35,44 +38,57 @@ class _Body(NamedTuple):
     views: list[np.ndarray]
 
 
-class MujocoSlice(EnvSlice):
-    """The envs are real ones, with all their state, and Gymnasium's code resets and renders them.
+class BatchedSlice:
+    """A `Slice`. The envs are real ones, with all their state, and their own code resets them.
 
-    So the plain path can take over at any step: for unusual actions, or after `set_attr` has made
-    the envs differ from each other.
+    So the plain slice can take over at any step: for envs that are not known, for unusual actions,
+    or after `set_attr` has made the envs differ from each other.
     """
 
-    _task: Task | None = None
-    _examined = False
-    _forces_due = False
+    def __init__(self, context: Context) -> None:
+        self._context, self._plain = context, PlainSlice(context)
+        self._instances = self._plain.envs.instances
+        self._examined: list[Any] = []
+        self._task: Task | None = None
+        self._bodies: dict[int, _Body] = {}
+        self._forces_due = False
 
-    @property
-    def kind(self) -> str:  # type: ignore[override]
-        if not self._examined:
-            self._examine()
-        return "plain" if self._task is None else "mujoco"
+    def build(self) -> None:
+        self._plain.build()
+        self._choose_path()
 
-    def _adopt(self, env: int, instance: Any) -> None:
-        super()._adopt(env, instance)
-        self._examined = False
+    def attach(self, out: ResultWriter, mode: AutoresetMode) -> None:
+        self._out = out
+        self._plain.attach(out, mode)
+        self._episodes = self._plain.episodes
+
+    def reset(self, arguments: Reset) -> None:
+        self._plain.reset(arguments)
+
+    def repeat(self, ids: Iterable[int]) -> None:
+        self._plain.repeat(ids)
 
     def call(self, message: Call) -> None:
         if self._forces_due:  # Left out of the steps, but the call may look at them.
             self._forces_due = False
             for env, body in self._bodies.items():
-                if body.data.time and env in self.envs:  # A reset leaves them zero.
+                if body.data.time and env in self._instances:  # A reset leaves them zero.
                     self._add_forces(body.model, body.data)
-        before = self.kind
-        super().call(message)
+        self._plain.call(message)
+        self._choose_path()
+
+    def close(self, stuck: int | None = None) -> None:
+        self._plain.close(stuck)
+
+    def _choose_path(self) -> None:
         self._examine()
-        if self.kind != before:
-            self.reply.kind = self.kind
+        self._context.outbox.open().kind = "plain" if self._task is None else "mujoco"
 
     def _examine(self) -> None:
-        self._examined, self._task = True, None
-        layers = {env: _layers(instance) for env, instance in self.envs.items()}
+        self._examined, self._task = [*self._instances.values()], None
+        layers = {env: _layers(instance) for env, instance in self._instances.items()}
         cores = [found[-1] for found in layers.values() if found]
-        if len(cores) < len(self.ids) or not _can_match():
+        if len(cores) < len(self._context.ids) or not _can_match():
             return
         settings = _settings(cores[0])
         if settings is None or any(_settings(core) != settings for core in cores[1:]):
@@ -89,46 +105,41 @@ class MujocoSlice(EnvSlice):
             self._task = None
 
     def step(self, ids: Sequence[int], actions: Any) -> None:
-        if not self._examined:
-            self._examine()
+        if self._task is not None and self._examined != [*self._instances.values()]:
+            self._choose_path()  # An env was rebuilt.
         if not (
             self._task is not None
             and type(actions) is np.ndarray
             and actions.dtype in _ACTION_DTYPES
             and actions.shape[1:] == self._action_shape
-            and len(self._last) == len(self.ids)  # Every env has been reset.
+            and len(self._episodes.last) == len(self._context.ids)  # Every env has been reset.
         ):
-            super().step(ids, actions)
+            self._plain.step(ids, actions)
             return
-        if self._due and not self._due.keys().isdisjoint(ids):
-            running = [k for k, env in enumerate(ids) if not self._stepped_specially(env)]
+        due, do_what_is_due = self._episodes.due, self._plain.do_what_is_due
+        if due and not due.keys().isdisjoint(ids):
+            running = [k for k, env in enumerate(ids) if not (env in due and do_what_is_due(env))]
             if running:
                 self.step([ids[k] for k in running], actions.take(running, 0))
             return
         self._step_together(self._task, ids, actions)
 
-    def _stepped_specially(self, env: int) -> bool:
-        try:
-            return env in self._due and self._step_specially(env)
-        except Exception as error:
-            self._step_failed(env, error)
-            return True
-
     def step_timed(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
+        plain = self._plain
         if self._task is None:
-            super().step_timed(ids, actions)
+            plain.step_timed(ids, actions)
         else:
-            resetting, start = self._reset_seconds, perf_counter()
+            resetting, start = plain.reset_seconds, perf_counter()
             self.step(ids, actions)
-            self.out.share_step_time(ids, perf_counter() - start - self._reset_seconds + resetting)
+            self._out.share_step_time(ids, perf_counter() - start - plain.reset_seconds + resetting)
 
     def _step_together(self, task: Task, ids: Sequence[int], actions: np.ndarray) -> None:
-        out, words, physics, frames = self.out, self._words, self._physics, self._frames
+        out, words, physics, frames = self._out, self._context.words, self._physics, self._frames
         add_forces = self._add_forces if task.forces else None
         self._forces_due = not task.forces
         bodies = [*map(self._bodies.__getitem__, ids)]
-        if self._job.log_dir:
-            note_actions(map(self.runners.__getitem__, ids), actions)
+        if self._context.job.log_dir:
+            note_actions(map(self._plain.envs.runners.__getitem__, ids), actions)
         count, locators = len(bodies), [body.locator for body in bodies]
         before = task.locate(np.concatenate(locators).reshape(count, -1))
         views: list[np.ndarray] = []
@@ -157,22 +168,20 @@ class MujocoSlice(EnvSlice):
         out.bank[0][rows] = observations
         out.reward_array[rows] = rewards
         out.infos.write_columns(ids, rows, info, self._columns, actions.dtype)
-        self._last.update(zip(ids, observations))  # noqa: B905
+        episodes = self._episodes
+        episodes.last.update(zip(ids, observations))  # noqa: B905
 
         fallen = [] if terminated is None else [ids[k] for k in terminated.nonzero()[0].tolist()]
-        for env in {*fallen, *timed_out} - errors.keys() if fallen or timed_out else ():
-            if not self._same_step:
-                self._flag_end(env, env in fallen, env in timed_out)
-                continue
-            k = ids.index(env)
-            own_info = {key: column[k] for key, column in info.items()}
-            try:
-                self._end(env, observations[k], env in fallen, env in timed_out, own_info)
-            except Exception as error:
-                self._step_failed(env, error)
+        ended = sorted({*fallen, *timed_out} - errors.keys()) if fallen or timed_out else []
+        for env in ended:
+            if episodes.same_step:
+                k = ids.index(env)
+                out.final(env, observations[k], {key: column[k] for key, column in info.items()})
+            episodes.flag_end(env, env in fallen, env in timed_out)
+        for env in ended if episodes.same_step else ():  # Only now: a crash here loses no end.
+            self._plain.start_episode(env)
         for env, failure in errors.items():
-            words[ACTIVITY] = _STEPPING + env
-            self._step_failed(env, failure)
+            self._plain.step_failed(env, failure)
 
 
 def _can_match() -> bool:

@@ -1,0 +1,232 @@
+"""The engine: all that a front may ask of its envs, and the rules of what may follow what."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.process import BaseProcess
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from gymnasium.error import ClosedEnvironmentError
+
+from vecenv.engine.description import check_observation_mode, describe
+from vecenv.engine.ledger import Ledger, values_of
+from vecenv.engine.orders import sealer
+from vecenv.engine.protocol import (
+    DONE,
+    IN_FLIGHT,
+    SENDING,
+    Backend,
+    EngineConfig,
+    Kind,
+    Submission,
+    WorkerInfo,
+)
+from vecenv.monitor.stats import Stats
+from vecenv.shm.messages import Call
+from vecenv.shm.results import Results
+from vecenv.shm.widths import ENV_ID, check_fits
+
+ResetArguments = Mapping[int, tuple[int | None, dict[str, Any] | None]]
+"""The seed and options of each env to reset, by ascending id."""
+Calls = Mapping[int, tuple[Callable, tuple]]
+"""For each env, a function of an env and its further arguments."""
+OpenBackend = Callable[[Sequence[Callable], EngineConfig, Ledger], Backend]
+
+
+class Engine:
+    """A front works in one of two ways, as `config.batch_size` says.
+
+    A *batch* covers all envs: `reset` or `step`, then `wait`, `collect` and `acknowledge`. A
+    *stream* covers any envs that the caller owns: `reset` or `step`, and at any time `receive` and
+    `acknowledge`. Either way, a reset supersedes whatever its envs have in flight.
+
+    A refused submission changes nothing. One that an exception breaks into is made whole or not
+    at all, and results can be taken again until they are acknowledged. Waits raise `WorkerCrashed`
+    and `StepTimeout`, and so does every call after those.
+    """
+
+    def __init__(
+        self, env_fns: Sequence[Callable], config: EngineConfig, open_backend: OpenBackend
+    ) -> None:
+        check_fits("The number of envs", len(env_fns), ENV_ID)
+        check_observation_mode(config.observation_mode)
+        self._config, self._ledger = config, Ledger(len(env_fns), config.options)
+        self._slots = self._ledger.slots
+        self.everyone = self._slots.everyone
+        """All the ids. Given this very array, the engine can do without indexing."""
+        self._latest = Submission("reset", 0, stage=DONE)
+        self._backend = backend = open_backend(env_fns, config, self._ledger)
+        try:
+            self.description = described = describe(backend.build(), config.observation_mode)
+            backend.attach(described.single_observation_space, described.single_action_space)
+        except BaseException:
+            self.close(timeout=0.25)
+            raise
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        return self._backend.workers
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        return self._backend.processes
+
+    @property
+    def pending(self) -> Kind | None:
+        """The kind of the batch or call whose results are yet to be delivered."""
+        latest = self._latest
+        if latest.stage == DONE or latest.envs is not None or self._ledger.fatal:
+            return None
+        return latest.kind
+
+    @property
+    def ticket(self) -> int:
+        """The number of the latest submission. It changes just when one is accepted."""
+        return self._latest.ticket
+
+    def reset(self, arguments: ResetArguments) -> None:
+        """In a batch, the other envs repeat their last observation."""
+        seal = sealer("The options", self._backend.in_process)
+        sealed = {
+            env: (seed, None if options is None else seal(options))
+            for env, (seed, options) in arguments.items()
+        }
+        envs = None if self._config.batch_size is None else np.array(list(arguments), np.intp)
+        self._catch_up()
+        self._submit("reset", sealed, envs)
+
+    def step(self, actions: Any, envs: np.ndarray | None = None) -> None:
+        """Step a batch, or these envs of a stream."""
+        ledger = self._ledger
+        if ledger.fatal or self._latest.stage == SENDING:
+            self._catch_up()
+        if envs is not None:
+            self._slots.require_owned(envs)
+        if ledger.broken:
+            ledger.refuse_broken(envs)
+        self._submit("step", None, envs, actions)
+
+    def call(self, calls: Calls, setting: str | None = None) -> None:
+        """Run each env's function, after what that env has in flight.
+
+        With `setting`, a rebuilt env gets the latest call of that name again.
+        """
+        seal = sealer("The arguments", self._backend.in_process)
+        message = Call({env: seal(call) for env, call in calls.items()}, setting)
+        self._catch_up()
+        self._submit("call", message, None)
+
+    def _submit(
+        self, kind: Kind, content: Any, envs: np.ndarray | None, actions: Any = None
+    ) -> None:
+        submission = Submission(kind, self._slots.new_ticket(), content, envs)
+        self._backend.prepare(submission, actions)
+        self._latest = submission  # Up to here nothing has changed. From here, it will be sent.
+        self._send(submission)
+
+    def _send(self, submission: Submission) -> None:
+        self._ledger.enter(submission)
+        self._backend.send(submission)
+        submission.stage = IN_FLIGHT if submission.envs is None else DONE
+
+    def _catch_up(self) -> None:
+        """Every operation begins with this, or with a test that shows it has nothing to do."""
+        if self._ledger.fatal:
+            raise self._ledger.fatal()
+        if self._latest.stage == SENDING:
+            self._send(self._latest)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for the pending batch or call. False means that the time ran out."""
+        latest = self._latest
+        if self._ledger.fatal or latest.stage == SENDING:
+            self._catch_up()
+        return self._backend.wait(timeout, latest if latest.kind == "call" else None)
+
+    def collect(self) -> Results:
+        """The results of the batch. If an env raised, so does this, and the batch is over."""
+        results = self._read(None)
+        if self._latest.kind == "step":
+            return results
+        if self._ledger.unseen_step:
+            self._ledger.note_missed_ends(results.terminated | results.truncated)
+        return results._replace(final=None)
+
+    def collect_call(self) -> list[Any]:
+        """What each env returned. If one raised, so does this, and the envs stay usable."""
+        self._latest.stage = DONE
+        return values_of(self._ledger.take_returns(self._latest.content.calls))
+
+    def receive(
+        self, timeout: float | None, envs: np.ndarray | None = None
+    ) -> tuple[np.ndarray, Results]:
+        """The ids and results of a stream's next batch, or of these envs.
+
+        If any of them raised, so does this. Those are then the caller's, and the rest stay queued.
+        """
+        self._catch_up()
+        slots, backend = self._slots, self._backend
+        size = (self._config.batch_size or 0) if envs is None else len(envs)
+        if envs is None and self._config.ordered:
+            envs = slots.next_in_rotation(size)
+        if slots.require_in_flight(size, envs) == size:  # Nothing need be watched env by env.
+            if not backend.wait(timeout):
+                raise _timed_out(timeout, size - len(slots.first_ready(size)))
+            if envs is None:
+                envs = self.everyone if size == len(self.everyone) else slots.first_ready(size)
+        else:
+            envs = self._poll(size, envs, timeout)
+        return envs, self._read(envs)
+
+    def _poll(self, size: int, wanted: np.ndarray | None, timeout: float | None) -> np.ndarray:
+        deadline = None if timeout is None else monotonic() + timeout
+        self._backend.poll(0, 0)
+        while True:
+            envs = self._slots.first_ready(size) if wanted is None else wanted
+            missing = size - len(envs) if wanted is None else self._slots.count_unready(envs)
+            if not missing:
+                return envs
+            left = None if deadline is None else deadline - monotonic()
+            if left is not None and left <= 0:
+                raise _timed_out(timeout, missing)
+            self._backend.poll(missing, left)
+
+    def _read(self, envs: np.ndarray | None) -> Results:
+        if self._ledger.failures:
+            self._raise_failures(envs)
+        results = self._backend.read(envs)
+        if self._ledger.failures:  # A part of them could not be unpickled.
+            self._raise_failures(envs)
+        return results
+
+    def _raise_failures(self, envs: np.ndarray | None) -> None:
+        if envs is None:
+            self._latest.stage = DONE
+        if failures := self._ledger.take_failures(envs):
+            raise self._ledger.error_of(failures)
+
+    def acknowledge(self, envs: np.ndarray | None = None) -> None:
+        """The batch, or these envs' results, are being returned. A front says this last."""
+        if envs is None:
+            self._latest.stage, self._ledger.unseen_step = DONE, False
+        else:
+            self._slots.release(envs, received=True)
+
+    def stats(self) -> Stats:
+        """Where the time has gone so far. This waits for no env."""
+        return self._backend.stats()
+
+    def close(self, timeout: float | None = None) -> None:
+        """End the workers, giving their envs `timeout` seconds to close."""
+        self._ledger.fatal = lambda: ClosedEnvironmentError("These envs were closed.")
+        self._backend.close(timeout)
+
+
+def _timed_out(timeout: float | None, missing: int) -> Exception:
+    return multiprocessing.TimeoutError(
+        f"recv() timed out after {timeout} s, {missing} env(s) short of a batch. "
+        "Nothing was lost: call it again."
+    )

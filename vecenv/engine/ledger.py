@@ -1,0 +1,145 @@
+"""What an engine knows of its envs besides their results, wherever they run."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+from gymnasium.error import ResetNeeded
+
+from vecenv.engine.options import Options
+from vecenv.engine.ownership import Slots
+from vecenv.engine.protocol import Submission
+from vecenv.errors import InvalidResult, WorkerLost
+from vecenv.pickling import Sealed, seal, unseal
+from vecenv.shm.failures import Failure, as_exception, capture
+from vecenv.shm.messages import Call
+
+Returned = Sealed | Failure | WorkerLost
+"""What came of a call, for one env."""
+
+
+class Ledger:
+    """Making an entry twice is the same as making it once, so an exception may break into any."""
+
+    def __init__(self, num_envs: int, options: Options) -> None:
+        self.slots = Slots(num_envs)
+        self.fatal: Callable[[], BaseException] | None = None
+        """Once the engine cannot go on, makes the error that every call raises. A stored error
+        would keep its traceback's frames, and so the front."""
+        self.failures: dict[int, Failure] = {}
+        """Exceptions in a reset or step that the caller has not seen."""
+        self.broken: dict[int, str] = {}
+        """The envs that must be reset before they are stepped, and why."""
+        self.unseen_step = False
+        """Whether a batch was stepped, and no batch has been delivered since."""
+        self.returns: dict[int, Returned] = {}
+        self.seeds: dict[int, int] = {}
+        """For a restart: each env's last seed."""
+        self.settings: dict[int, dict[str, Sealed]] = {}
+        """For a restart: each env's latest `set_attr` of each name, in the order they came."""
+        self._options = options
+        self._reset_tickets: dict[int, int] = {}
+
+    def enter(self, submission: Submission) -> None:
+        """Note a submission, before any of it is sent."""
+        if submission.envs is not None:
+            self.slots.claim(submission.envs, submission.ticket)
+        elif submission.kind == "step":
+            self.unseen_step = True
+        if submission.kind == "reset":
+            if len(submission.content) == len(self.slots.everyone):
+                self.slots.restart_rotation()
+            for env, (seed, _) in submission.content.items():
+                self._reset_tickets[env] = submission.ticket
+                self.failures.pop(env, None)
+                self.broken.pop(env, None)
+                if seed is not None:
+                    self.seeds[env] = seed
+
+    def fail(self, failure: Failure, ticket: int | None = None) -> None:
+        """Note a failure in the submission with this ticket, unless a reset has superseded that."""
+        if ticket is None or ticket >= self._reset_tickets.get(failure.env, 0):
+            self.broken[failure.env] = "raised an exception and has not been reset since"
+            self.failures[failure.env] = failure
+
+    def note_missed_ends(self, ended: np.ndarray) -> None:
+        """Stepping these envs would join their next episode to one whose end the caller missed."""
+        for env in ended.nonzero()[0].tolist():
+            self.broken[env] = "ended its episode in a step whose results were never returned"
+
+    def note_returns(self, call: Call, returns: Mapping[int, Returned]) -> None:
+        self.returns.update(returns)
+        if call.setting and self._options.restarts:
+            for env, value in returns.items():
+                if not isinstance(value, Failure | WorkerLost):
+                    settings = self.settings.setdefault(env, {})
+                    settings.pop(call.setting, None)
+                    settings[call.setting] = call.calls[env]
+
+    def open_part(self, env: int, what: str, sealed: Sealed) -> Any:
+        """The `Opener` of this engine's results."""
+        value = _opened(env, what, "its result", sealed)
+        if isinstance(value, Failure):
+            self.fail(value)
+            return None
+        return value
+
+    def refuse_broken(self, envs: np.ndarray | None) -> None:
+        broken = self.broken.keys() if envs is None else self.broken.keys() & envs.tolist()
+        if broken:
+            first, others = min(broken), sorted(broken)[1:9]
+            also = f" So must {', '.join(f'env {env}' for env in others)}." if others else ""
+            raise ResetNeeded(
+                f"env {first} {self.broken[first]}. It must be reset before the next step.{also}"
+            )
+
+    def take_failures(self, envs: np.ndarray | None) -> list[Failure]:
+        """The unseen failures of these envs, or of all. Those envs are then the caller's."""
+        failed = sorted(self.failures if envs is None else self.failures.keys() & envs.tolist())
+        self.slots.release(np.array(failed, np.intp))
+        return [self.failures.pop(env) for env in failed]
+
+    def error_of(self, failures: list[Failure]) -> BaseException:
+        remedy = "Reset it to go on."
+        if self._options.on_failure == "restart":
+            remedy = f"It was not rebuilt (max_restarts={self._options.restarts}). {remedy}"
+        return as_exception(failures, remedy)
+
+    def take_returns(self, envs: Iterable[int]) -> dict[int, Returned]:
+        returns = {env: self.returns[env] for env in envs}
+        self.returns.clear()
+        return returns
+
+    def give_up(self, make_error: Callable[[], BaseException]) -> NoReturn:
+        self.fatal = make_error
+        raise make_error()
+
+
+def values_of(returns: dict[int, Returned]) -> list[Any]:
+    """What each env's call returned. If any raised, so does this."""
+    values = []
+    for env, value in returns.items():
+        if isinstance(value, WorkerLost):
+            raise copy.copy(value)
+        failed = isinstance(value, Failure)
+        values.append(value if failed else _opened(env, "The value", "call", value))  # type: ignore[arg-type]
+    if failures := [value for value in values if isinstance(value, Failure)]:
+        raise as_exception(failures)
+    return values
+
+
+def _opened(env: int, what: str, operation: str, sealed: Sealed) -> Any:
+    """The value, or the `Failure` of the env that sent it."""
+    try:
+        return unseal(sealed)
+    except Exception as error:
+        try:
+            unseal(sealed)
+        except Exception:
+            problem = InvalidResult(f"{what} cannot be unpickled outside its worker: {error!r}")
+            problem.__cause__ = error
+            return capture(env, operation, problem, seal)
+        raise  # The pickle is sound, so this came from a signal handler.

@@ -1,0 +1,290 @@
+"""Starts a cluster's nodes, takes in their answers, and replaces those that are lost."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+import ray
+from gymnasium import Space
+
+from vecenv.engine.ledger import Ledger
+from vecenv.engine.placement import Site
+from vecenv.engine.protocol import EngineConfig
+from vecenv.engine.reports import add_advice, name_range
+from vecenv.engine.supervisor import logger
+from vecenv.errors import VecEnvError, WorkerLost
+from vecenv.monitor.stalls import callers_level
+from vecenv.pickling import Sealed, dumps
+from vecenv.ray import losses
+from vecenv.ray.actions import Actions
+from vecenv.ray.actor import unpacked
+from vecenv.ray.hosts import Surroundings, share_cpus
+from vecenv.ray.link import ASK_STATS, NodeLink
+from vecenv.ray.messages import Answer, Handover, Start
+from vecenv.ray.request import Request
+from vecenv.ray.reservation import Reservation, node_resources
+from vecenv.ray.store import Store
+from vecenv.shm.messages import Recipe, Report
+from vecenv.system.signals import deferred_interrupts
+from vecenv.workers import registry
+
+POLL_SECONDS = 0.5
+_LAUNCH_SECONDS = 60.0  # For Ray to start an actor in a bundle that is already reserved.
+_CLOSE_SECONDS_PER_ENV = 4.0  # An env's time to close, and then to be terminated.
+_CLOSE_MARGIN_SECONDS = 5.0
+
+
+class NodeSupervisor:
+    """`store` and `actions` exist from `attach` on."""
+
+    store: Store
+    actions: Actions
+
+    def __init__(
+        self, request: Request, env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
+    ) -> None:
+        self._config, self._options, self._ledger = config, config.options, ledger
+        request.check(len(env_fns), config.options)
+        self._factories, self._registrations = _pickled(env_fns), registry.snapshot()
+        self._surroundings = Surroundings.of_this_process()
+        size = request.settle(node_resources(), len(env_fns), config.options)
+        shares = request.share_out(*size, len(env_fns), config.options)
+        self.links = [NodeLink(index, share) for index, share in enumerate(shares)]
+        self.reservation = Reservation(request, *size)
+        self.waited = self.listened = 0.0
+        """How long it has waited for answers, and when it last did."""
+        self._running = False
+        self._reports: list[Report] = []
+
+    def start(self) -> list[Report]:
+        self.reservation.acquire()
+        for link in self.links:
+            link.connect(self.reservation.launch(link.index))
+        while not all(link.found for link in self.links):
+            self.listen(None)
+        self._send_start(self.links)
+        while not all(link.running for link in self.links):
+            self.listen(None)
+        return sorted(self._reports, key=lambda report: min(report.spaces))
+
+    def attach(self, observation_space: Space, action_space: Space) -> None:
+        self._spaces, size = (observation_space, action_space), len(self._factories)
+        self.store = Store(observation_space, size, self._config.copy, self._ledger.open_part)
+        self.actions = Actions(action_space)
+        self._running, self.waited = True, 0.0
+
+    def release(self) -> None:
+        """The store's arrays may be held in Ray's object store."""
+        vars(self).pop("store", None)
+
+    def _send_start(self, links: list[NodeLink]) -> None:
+        taken: dict[str, set[int]] = {}
+        for other in self.links:
+            if other.cpus:
+                taken.setdefault(other.host.machine, set()).update(other.cpus)
+        newcomers = [(link.host, len(link.share.workers)) for link in links]
+        shares = share_cpus(newcomers, self._options.affinity, taken)
+        for link, cpus in zip(links, shares, strict=True):
+            link.cpus = cpus
+            start = Start(
+                Site(link.envs, link.share.workers.start, link.host.location),
+                self._config._replace(
+                    options=dataclasses.replace(link.share.options, affinity=cpus)
+                ),
+                Recipe({env: self._factories[env] for env in link.envs}, self._registrations),
+                self._surroundings,
+                self._handover(link) if self._running else None,
+            )
+            link.send(dumps(start))
+
+    def _handover(self, link: NodeLink) -> Handover:
+        seeds, settings = self._ledger.seeds, self._ledger.settings
+        return Handover(
+            self._spaces,
+            {env: name for report in self._reports for env, name in report.names.items()},
+            [worker.restarts for worker in link.workers],
+            {env: seeds[env] for env in link.envs if env in seeds},
+            {env: settings[env] for env in link.envs if env in settings},
+            self.store.last_good(link.envs),
+        )
+
+    def _unanswered(self, link: NodeLink) -> list[Sealed]:
+        """The orders that a replacement must be given."""
+        orders = {link.call[0].ticket: link.call[1]} if link.call else {}
+        for ticket in set(link.tickets.tolist()) - {0}:
+            (rows,) = (link.tickets == ticket).nonzero()
+            envs = (rows + link.envs.start).tolist()
+            orders[ticket] = self.actions.narrowed(link.orders[rows[0]], envs)
+        return [orders[ticket] for ticket in sorted(orders)] + (
+            [ASK_STATS] if link.owes_stats else []
+        )
+
+    def require_connection(self) -> None:
+        if self._ledger.fatal:
+            raise self._ledger.fatal()
+        if not self.reservation.connected:
+            raise VecEnvError(
+                "These envs ended with ray.shutdown(), or belong to the process that created them "
+                "and this is a fork of it."
+            )
+
+    def listen(self, timeout: float | None) -> None:
+        """Take in an answer from each node that has one, after waiting a while for the first."""
+        # Asked only now, since the next step has usually done the asking by this time.
+        if unasked := [link for link in self.links if link.busy and not link.answers]:
+            with deferred_interrupts():
+                for link in unasked:
+                    link.send()
+        heads = {link.answers[0]: link for link in self.links if link.answers}
+        start, seconds = monotonic(), POLL_SECONDS if timeout is None else timeout
+        ready: list[Any] = []
+        if heads:
+            wanted = 1 if seconds > 0 else len(heads)
+            ready, _ = ray.wait([*heads], num_returns=wanted, timeout=min(seconds, POLL_SECONDS))
+        self.listened = monotonic()
+        self.waited += self.listened - start
+        notices: list[str | Warning] = []
+        try:
+            with deferred_interrupts():
+                for reference in ready:
+                    self._take(heads.pop(reference), notices)
+                for link in heads.values():
+                    if start - link.since > POLL_SECONDS:
+                        self._watch(link)
+        finally:  # Last, since a filter may turn a warning into an exception.
+            for notice in notices:
+                if isinstance(notice, Warning):
+                    warnings.warn(notice, stacklevel=callers_level())
+                else:
+                    logger.warning("%s", notice)
+
+    def _take(self, link: NodeLink, notices: list[str | Warning]) -> None:
+        try:
+            answer = ray.get(link.answers.popleft())
+            link.since = monotonic()
+            if not link.found:
+                link.host, link.found = answer, True
+                if self._running:
+                    self._send_start([link])
+                return
+            answer = unpacked(answer)
+        except Exception as cause:
+            if not losses.is_loss(cause):
+                problem = f"The node of {name_range(link.envs)} cannot go on: {cause}"
+                self._ledger.give_up(functools.partial(VecEnvError, problem))
+            if link.found or not self._running:
+                self._replace(link, losses.crash(link, cause))
+            else:
+                self._launch_again(link)
+            return
+        notices += answer.notices
+        self._absorb(link, answer)
+
+    def _absorb(self, link: NodeLink, answer: Answer) -> None:
+        ledger = self._ledger
+        if answer.fatal is not None:
+            ledger.give_up(answer.fatal)
+        link.busy, link.workers = answer.busy, answer.workers or link.workers
+        if (parcel := answer.parcel) is not None:
+            self.store.put(parcel, answer.schemas)
+            link.note_answered(parcel.envs, parcel.tickets)
+            ledger.slots.arrive(parcel.envs, parcel.tickets, link.since)
+        for failure, ticket in answer.failures:
+            ledger.fail(failure, ticket)
+        if answer.returns and link.call and answer.returns[0] == link.call[0].ticket:
+            ledger.note_returns(link.call[0].content, answer.returns[1])
+            link.call = None
+        if answer.stats is not None:
+            link.stats, link.owes_stats = answer.stats, False
+        if answer.reports is not None:
+            self._reports += answer.reports
+            link.running = True
+            if self._running and (orders := self._unanswered(link)):
+                link.send(*orders)
+
+    def _watch(self, link: NodeLink) -> None:
+        """Ray reports a dead actor. One that is frozen, or has no room to start, is only silent."""
+        if not link.found:
+            self._require_launch(link)
+            return
+        limit = self._options.step_timeout if link.running else self._options.start_timeout
+        if limit is None:
+            return
+        # While it starts, a node builds its envs one after another and sends no heartbeat.
+        limit = (limit + losses.SILENCE_SECONDS) * (1 if link.running else len(link.envs) + 2)
+        silence = monotonic() - link.since
+        if silence > limit and not ray.wait([link.answers[0]], timeout=0)[0]:
+            self._replace(link, losses.timeout(link, silence))
+
+    def _require_launch(self, link: NodeLink) -> None:
+        reservation, waited = self.reservation, monotonic() - link.since
+        if waited > reservation.timeout and link.loss and not reservation.is_whole():
+            error = link.loss
+            add_advice(error, f"It could not be rebuilt. {reservation.shortfall(1)}")
+            self._ledger.give_up(functools.partial(copy.copy, error))
+        if waited > reservation.timeout + _LAUNCH_SECONDS:
+            problem = f"Ray did not start an actor in {waited:.0f} s. Its logs may say why."
+            self._ledger.give_up(functools.partial(VecEnvError, problem))
+
+    def _launch_again(self, link: NodeLink) -> None:
+        """Until Ray learns of a node's death it sends replacements there, which is no new loss."""
+        since = link.since
+        link.kill()
+        link.connect(self.reservation.launch(link.index))
+        link.since = since
+        self._require_launch(link)
+
+    def _replace(self, link: NodeLink, error: WorkerLost) -> None:
+        link.kill()
+        allowed = self._options.restarts
+        restart = 1 + max((worker.restarts for worker in link.workers), default=0)
+        if not self._running or restart > allowed:
+            if self._running and self._options.on_failure == "restart":
+                add_advice(error, f"Its workers have used up max_restarts={allowed}.")
+            elif self._running:
+                add_advice(error, 'Pass on_failure="restart" to carry on.')
+            self._ledger.give_up(functools.partial(copy.copy, error))
+        logger.warning("Rebuilding the node (restart %d of %d): %s", restart, allowed, error)
+        link.workers = [worker._replace(restarts=worker.restarts + 1) for worker in link.workers]
+        link.loss = error
+        link.connect(self.reservation.launch(link.index))
+
+
+def close_all(
+    links: Sequence[NodeLink], reservation: Reservation, timeout: float | None = None
+) -> None:
+    if not reservation.connected:
+        return
+    try:
+        running = [link for link in links if link.actor is not None and link.running]
+        if running:
+            longest = _CLOSE_SECONDS_PER_ENV * max(len(link.envs) for link in running)
+            seconds = _CLOSE_MARGIN_SECONDS + (longest if timeout is None else timeout)
+            with contextlib.suppress(ray.exceptions.RayError):
+                closing = [link.actor.close.remote(timeout) for link in running]
+                ray.wait(closing, num_returns=len(closing), timeout=seconds)
+    finally:
+        for link in links:
+            link.kill()
+        reservation.release()
+
+
+def _pickled(env_fns: Sequence[Callable]) -> list[bytes]:
+    pickled: dict[int, bytes] = {}
+    for env, env_fn in enumerate(env_fns):
+        try:
+            if id(env_fn) not in pickled:
+                pickled[id(env_fn)] = dumps(env_fn)
+        except Exception as error:
+            raise ValueError(
+                f"The factory of env {env} cannot be pickled ({error}), so it cannot reach its "
+                "node. Create that object inside the factory."
+            ) from error
+    return [pickled[id(env_fn)] for env_fn in env_fns]

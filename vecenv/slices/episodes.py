@@ -1,0 +1,104 @@
+"""Where each env's episode stands. Every kind of slice stores starts, ends and losses here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from vecenv.shm.messages import Reply
+from vecenv.shm.records import EMPTY
+from vecenv.shm.writer import ResultWriter
+from vecenv.slices.protocol import Context
+
+# Why an env's next step is not an ordinary one.
+ENDED = 1  # It is due for a next-step autoreset.
+LOST = 2  # It was rebuilt, and the caller may have yet to see the old episode end.
+FLAGGED = 3  # Its flags are still set from the last step.
+
+
+class Episodes:
+    """An env that is not in `due` has both its flags clear, so a usual step need not write them."""
+
+    def __init__(self, context: Context, out: ResultWriter, mode: AutoresetMode) -> None:
+        self.same_step = mode is AutoresetMode.SAME_STEP
+        self.due: dict[int, int] = {}
+        self.last: dict[int, Any] = {}
+        """Each env's latest observation."""
+        self.unannounced: set[int] = set()
+        """The rebuilt envs for which the caller has yet to see `info["restarted"]`."""
+        self._next_step = mode is AutoresetMode.NEXT_STEP
+        self._after_end = ENDED if self._next_step else FLAGGED
+        self._out, self._outbox = out, context.outbox
+        self._restartable = context.job.max_restarts > 0
+        for env in context.ids if context.job.restarts else ():
+            self.lose(env)
+
+    def lose(self, env: int) -> None:
+        self.due[env] = LOST
+        self.unannounced.add(env)
+
+    def clear(self, env: int) -> None:
+        self._out.outcome(env, 0.0, False, False)
+        self.due.pop(env, None)
+
+    def begin(self, env: int, observation: Any, info: Any) -> None:
+        """Store a first observation. The reward and flags stay, for a same-step autoreset."""
+        restarted = env in self.unannounced
+        self._store(env, observation, {**info, "restarted": True} if restarted else info)
+        self.unannounced.discard(env)
+
+    def end(self, env: int, observation: Any, terminated: bool, truncated: bool, info: Any) -> None:
+        """Store an episode's last step, whose reward has been written."""
+        if self.same_step:
+            self._out.final(env, observation, info)
+        else:
+            self._store(env, observation, info)
+        self.flag_end(env, terminated, truncated)
+
+    def flag_end(self, env: int, terminated: bool, truncated: bool) -> None:
+        """Complete an end whose other parts are stored. No crash or restart changes it after."""
+        out = self._out
+        out.terminated[env], out.truncated[env] = terminated, truncated
+        self.due[env] = self._after_end
+        if self._restartable:
+            if loose := out.take_loose_of(env):
+                self._outbox.send_ahead(Reply(loose))
+            out.ended_in[env] = out.ticket
+
+    def settle(self, env: int) -> bool:
+        """Take the place of the step of an ENDED or LOST env. Says whether to reset it now."""
+        out = self._out
+        if self.due[env] == LOST and out.ended_in[env] == out.ticket:
+            self.due[env] = self._after_end  # It had really ended, in this very step.
+            return self.same_step
+        if self.due[env] == LOST and not self._was_seen_to_end(env):
+            out.rewards[env] = 0.0
+            self.end(env, out.last_good_observation(env), False, True, {"restarted": True})
+            if not self.same_step:
+                self.unannounced.discard(env)
+            return self.same_step
+        self.clear(env)
+        return True
+
+    def repeat(self, env: int) -> None:
+        """Write the last observation again. The flags stay, and tell of an end that was missed.
+
+        The old row won't do: it may be in another bank, or the caller may have changed it.
+        """
+        out = self._out
+        if self.due.get(env) == LOST:
+            out.outcome(env, 0.0, self._was_seen_to_end(env), False)
+        out.infos.ids[env] = EMPTY
+        if env in self.last:
+            out.observation(env, self.last[env])
+        else:
+            out.repeat_backup(env)
+
+    def _was_seen_to_end(self, env: int) -> bool:
+        return self._next_step and bool(self._out.backup_ended[env])
+
+    def _store(self, env: int, observation: Any, info: Any) -> None:
+        self._out.infos.write(env, info)
+        self._out.observation(env, observation)  # Last, so that only a good result replaces one.
+        self.last[env] = observation

@@ -1,0 +1,71 @@
+"""What a worker may ask of its slice, and what it gives the slice to work with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from gymnasium.vector import AutoresetMode
+
+from vecenv.shm.messages import Build, Call, Reply, Reset
+from vecenv.shm.writer import ResultWriter
+
+
+class Outbox:
+    """Gathers what a slice has to tell the parent, besides its results."""
+
+    def __init__(self, send_ahead: Callable[[Reply], None]) -> None:
+        self.send_ahead = send_ahead
+        """Sends a reply now, in the middle of a command, so that a crash cannot lose it."""
+        self.reply: Reply | None = None
+        """Goes out with the next results. It is None in the usual step."""
+        self.started: list[Any] = []
+        """The envs that were built or first reset since then. They may own new files."""
+
+    def open(self) -> Reply:
+        if self.reply is None:
+            self.reply = Reply()
+        return self.reply
+
+    def note_started(self, env: Any) -> None:
+        self.open()
+        self.started.append(env)
+
+
+class Context(NamedTuple):
+    ids: range
+    """The slice's envs, by their index in the whole batch."""
+    job: Build
+    inherited: Sequence[Callable] | None
+    """The factories, where they were not pickled."""
+    in_worker: bool
+    """False in the caller's own process."""
+    words: Any
+    """The channel's. Each call into an env is first noted in `words[ACTIVITY]`."""
+    outbox: Outbox
+
+
+class Slice(Protocol):
+    """No method raises an env's exception. It goes to the outbox, and the other envs carry on."""
+
+    def build(self) -> None:
+        """Build the envs, and report their spaces."""
+
+    def attach(self, out: ResultWriter, mode: AutoresetMode) -> None:
+        """From now on, results are written to `out`."""
+
+    def reset(self, arguments: Reset) -> None: ...
+
+    def repeat(self, ids: Iterable[int]) -> None:
+        """Write the last observations again, for the envs that a partial reset leaves alone."""
+
+    def step(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
+        """Step these envs, whose ids ascend, or do what is due in place of that."""
+
+    def step_timed(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
+        """`step`, noting what each env takes."""
+
+    def call(self, message: Call) -> None: ...
+
+    def close(self, stuck: int | None = None) -> None:
+        """Close every env, and last the one that was stuck."""
