@@ -1,7 +1,5 @@
 """The errors that vecenv raises where Gymnasium has none of its own."""
 
-from __future__ import annotations
-
 
 class VecEnvError(Exception):
     """The base of vecenv's own errors."""

@@ -1,7 +1,5 @@
 """The front for batched simulators, each worker hosting a Gymnasium `VectorEnv` as its slice."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

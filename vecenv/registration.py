@@ -1,7 +1,5 @@
 """Vector envs from registered ids."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Checks that a user's numbers are in range, and that an extra is installed."""
 
-from __future__ import annotations
-
 import importlib
 import math
 import numbers

@@ -1,7 +1,5 @@
 """The `vecenv` command. Each subcommand is a module with `add_arguments` and `run`."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What the commands' arguments share. ENV is a Gymnasium id, `module:Id` or `module:factory`."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import functools

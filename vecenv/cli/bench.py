@@ -1,7 +1,5 @@
 """Measure steps a second, beside Gymnasium, EnvPool and the limit of the cores."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from pathlib import Path

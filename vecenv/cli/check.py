@@ -1,7 +1,5 @@
 """Tell whether an env is reproducible, can share a process, fits its space and cleans up."""
 
-from __future__ import annotations
-
 import argparse
 
 from vecenv.cli.arguments import UsageError, add_target, find_target, positive

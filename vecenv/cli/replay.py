@@ -3,8 +3,6 @@
 A recording holds pickles, so replaying one runs its code.
 """
 
-from __future__ import annotations
-
 import argparse
 
 from vecenv.cli.arguments import UsageError

@@ -1,7 +1,5 @@
 """Find the fastest worker count, affinity and batch size for an env."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 

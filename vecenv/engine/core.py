@@ -1,7 +1,5 @@
 """The engine: all that a front may ask of its envs, and the rules of what may follow what."""
 
-from __future__ import annotations
-
 import multiprocessing
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.process import BaseProcess

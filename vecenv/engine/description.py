@@ -1,7 +1,5 @@
 """The spaces and metadata of a batch of envs, checked against each other."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ A worker cannot do this itself: an env stuck in native code holds the GIL. The g
 session of its own, so a signal to the parent's whole process group does not reach it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """`num_workers=0`: the same worker, run in the caller's process as each command is sent."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess

@@ -1,7 +1,5 @@
 """What an engine knows of its envs besides their results, wherever they run."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn

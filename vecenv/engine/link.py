@@ -1,7 +1,5 @@
 """The parent's end of a channel. An exception may land anywhere here: each step can be repeated."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

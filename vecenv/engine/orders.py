@@ -1,7 +1,5 @@
 """Cuts a submission into one command for each worker concerned, before anything is sent."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Who owns each env's slot: the caller, a worker, the queue of results, and the caller again."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

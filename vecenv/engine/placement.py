@@ -1,7 +1,5 @@
 """Plans which envs, CPUs and GPU each worker gets. These are pure functions."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The worker processes of one engine: starting, watching, replacing and ending them."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import multiprocessing.connection

@@ -1,7 +1,5 @@
 """What an engine is made with, and what it may ask of the backend that runs its envs."""
 
-from __future__ import annotations
-
 import dataclasses
 from multiprocessing.process import BaseProcess
 from typing import Any, Literal, NamedTuple, Protocol

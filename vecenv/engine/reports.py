@@ -1,7 +1,5 @@
 """Turns a dead or stuck worker into an error that says what happened and what to do."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

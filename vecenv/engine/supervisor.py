@@ -1,7 +1,5 @@
 """Sets workers up, takes in their replies, and replaces those that are lost."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import logging

@@ -1,7 +1,5 @@
 """Finds and ends everything that descends from some workers, and removes their files."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

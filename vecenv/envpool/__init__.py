@@ -1,7 +1,5 @@
 """EnvPool's API and task ids: `import vecenv.envpool as envpool`. See docs/envpool.md."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

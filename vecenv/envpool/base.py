@@ -1,7 +1,5 @@
 """What EnvPool's two flavours share: its way of stepping, on a stream of the engine."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any, NamedTuple
 

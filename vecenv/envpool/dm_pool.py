@@ -1,7 +1,5 @@
 """EnvPool's dm_env flavour."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import dm_env

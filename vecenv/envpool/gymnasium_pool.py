@@ -1,7 +1,5 @@
 """EnvPool's Gymnasium flavour."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

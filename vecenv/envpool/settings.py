@@ -1,7 +1,5 @@
 """Sorting `make`'s keywords into the pool's, the task's and the engine's, and checking them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A task's configuration and spaces, in both of EnvPool's flavours."""
 
-from __future__ import annotations
-
 from collections import namedtuple
 from typing import Any
 

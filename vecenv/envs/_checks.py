@@ -1,7 +1,5 @@
 """Checks of constructor arguments that the envs share."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from vecenv.validation import whole_number

@@ -1,7 +1,5 @@
 """Numbering the combinations of Doom's buttons."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Doom's reward, shaped from changes in the game's variables."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

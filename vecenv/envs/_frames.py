@@ -1,7 +1,5 @@
 """Resizing and stacking screens."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

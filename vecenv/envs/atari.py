@@ -1,7 +1,5 @@
 """Atari games with the usual preprocessing, written straight on the emulator."""
 
-from __future__ import annotations
-
 import difflib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The DeepMind Control Suite as Gymnasium envs."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

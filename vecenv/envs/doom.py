@@ -1,7 +1,5 @@
 """ViZDoom scenarios with EnvPool's preprocessing and shaped reward."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Reproducible NetHack."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium as gym

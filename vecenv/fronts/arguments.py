@@ -1,7 +1,5 @@
 """Checks on the arguments that the fronts share."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

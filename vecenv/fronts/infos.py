@@ -1,7 +1,5 @@
 """Formats infos: batched as Gymnasium does it, or as one dict an env."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import functools

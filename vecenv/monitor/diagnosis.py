@@ -1,7 +1,5 @@
 """Finds the cause of a slowdown in a worker's use of the CPU, and puts it into words."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Sequence

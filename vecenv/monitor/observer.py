@@ -1,7 +1,5 @@
 """Watches an engine at work: for `stats()`, for stall warnings, and to adapt how it waits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from time import monotonic

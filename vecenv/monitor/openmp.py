@@ -1,7 +1,5 @@
 """Keeps the caller's idle OpenMP threads, such as torch's, off the cores that workers need."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import threading

@@ -1,7 +1,5 @@
 """Tells from a series of readings which workers have become slow or stuck. It reads no clock."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import statistics

@@ -1,7 +1,5 @@
 """The raw counters behind `stats()` and the stall warnings. All count up from the start."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Warns, in the parent, when envs slow down, get stuck, or would be faster with more workers."""
 
-from __future__ import annotations
-
 import math
 import os
 import sys

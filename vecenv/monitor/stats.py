@@ -1,7 +1,5 @@
 """Where the time has gone: what `envs.stats()` returns."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Cuts a batch of actions up for the nodes, and pickles each part."""
 
-from __future__ import annotations
-
 import pickle
 from typing import Any
 

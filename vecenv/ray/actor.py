@@ -1,7 +1,5 @@
 """The Ray actor on each node, and the form in which its answers travel."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import os

@@ -1,7 +1,5 @@
 """The backend on a Ray cluster: it sends each node its part of a submission."""
 
-from __future__ import annotations
-
 import multiprocessing.util
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess

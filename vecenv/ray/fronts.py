@@ -1,7 +1,5 @@
 """The local fronts, with a cluster behind them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The caller's end of the connection to one node."""
 
-from __future__ import annotations
-
 from collections import deque
 from time import monotonic
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The errors for a node that has died or fallen silent."""
 
-from __future__ import annotations
-
 from ray.exceptions import RayError, RayTaskError
 
 from vecenv.engine.reports import name_moment, name_range

@@ -1,7 +1,5 @@
 """What the caller and a node say to each other. Env ids and tickets are the caller's."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple

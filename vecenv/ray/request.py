@@ -1,7 +1,5 @@
 """What is asked of the cluster, and each node's share of the envs. These are pure functions."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence

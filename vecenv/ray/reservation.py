@@ -1,7 +1,5 @@
 """The placement group that holds an engine's CPUs and GPUs, and the actors started in it."""
 
-from __future__ import annotations
-
 import os
 import time
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs the caller's orders on a node's dispatcher, and decides when there is enough to answer."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Keeps each env's latest result as its node sent it, and puts batches together from those."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Starts a cluster's nodes, takes in their answers, and replaces those that are lost."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses

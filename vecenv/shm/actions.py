@@ -4,8 +4,6 @@ A slot has room for eight bytes an element whatever it holds, and a tag that say
 a change of dtype never reaches into a neighbouring slot that is in flight.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Lets workers tell when a first-ready batch is complete, so that the parent is woken only then."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

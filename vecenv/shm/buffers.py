@@ -1,7 +1,5 @@
 """The arrays that the parent and its workers share. Both sides lay them out from one `Plan`."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -7,8 +7,6 @@ A command that is answered whole, as the usual step is, has no entry in the repl
 is something to say.
 """
 
-from __future__ import annotations
-
 import struct
 from typing import Any, Protocol
 

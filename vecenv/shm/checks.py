@@ -1,7 +1,5 @@
 """Checks on what an env returned, so that storing it never changes it silently."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Carries an env's exception to the parent, as its own type wherever that can be rebuilt."""
 
-from __future__ import annotations
-
 import contextlib
 import traceback
 from collections.abc import Callable, Sequence

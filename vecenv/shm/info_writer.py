@@ -1,7 +1,5 @@
 """A worker's side of the info records: finds each info's schema, and packs its values."""
 
-from __future__ import annotations
-
 import enum
 import itertools
 import struct

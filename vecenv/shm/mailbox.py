@@ -4,8 +4,6 @@ It is a file and not a pipe. A write of any size never waits for the reader, so 
 block each other, and a read that Ctrl-C interrupted can simply be repeated.
 """
 
-from __future__ import annotations
-
 import io
 import pickle
 from typing import Any, NamedTuple

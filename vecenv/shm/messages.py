@@ -1,7 +1,5 @@
 """What the parent and a worker put in the side channel."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any, NamedTuple
 

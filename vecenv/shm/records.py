@@ -5,8 +5,6 @@ and from then on stores only its id and the packed values. The id is a hash of t
 workers agree on it without talking, and the parent reads a key for all envs as one column.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """The parent's side of the result arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 

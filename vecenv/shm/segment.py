@@ -1,7 +1,5 @@
 """Named blocks of shared memory, and arrays laid out in them."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import math

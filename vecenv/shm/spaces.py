@@ -1,7 +1,5 @@
 """A nested space as a flat list of leaves."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 

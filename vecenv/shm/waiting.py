@@ -1,7 +1,5 @@
 """Waiting on a semaphore: spin briefly while that pays, then block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from time import perf_counter
 

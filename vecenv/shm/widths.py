@@ -1,7 +1,5 @@
 """The width of every index that is stored, declared once and checked against the real sizes."""
 
-from __future__ import annotations
-
 from typing import Any, Final
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A worker's side of the result arrays."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import repeat

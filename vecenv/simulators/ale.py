@@ -1,7 +1,5 @@
 """The Arcade Learning Environment."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from vecenv.simulators.base import Simulator

@@ -1,7 +1,5 @@
 """The interface behind which each simulator's needs sit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """MuJoCo: its OpenGL contexts, and its timers."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """ViZDoom, whose engine is a child process with three files in shared memory."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

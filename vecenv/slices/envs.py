@@ -1,7 +1,5 @@
 """The lives of a slice's envs: building, resetting, calling, rebuilding and closing them."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 import sys

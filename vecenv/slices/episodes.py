@@ -1,7 +1,5 @@
 """Where each env's episode stands. Every kind of slice stores starts, ends and losses here."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from gymnasium.vector import AutoresetMode

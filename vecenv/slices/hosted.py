@@ -1,7 +1,5 @@
 """A slice that is one Gymnasium `VectorEnv`. It is held under the id of its first env."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any

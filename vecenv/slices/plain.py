@@ -1,7 +1,5 @@
 """Resets and steps any Gymnasium envs, one after another."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter

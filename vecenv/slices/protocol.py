@@ -1,7 +1,5 @@
 """What a worker may ask of its slice, and what it gives the slice to work with."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 

@@ -4,8 +4,6 @@ While an env runs, its episode goes to a log: a mapped file, which outlives a se
 system call per step. When the env fails, the log and the env's recipe become a recording.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pickle

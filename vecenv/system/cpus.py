@@ -1,7 +1,5 @@
 """What this process may use: its CPUs, how they are grouped, and its cgroup's quota."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

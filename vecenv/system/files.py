@@ -1,7 +1,5 @@
 """Shared, mapped and scratch files."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import mmap

@@ -1,7 +1,5 @@
 """Priorities, process groups, and the marks by which descendants are found."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

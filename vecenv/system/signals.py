@@ -1,7 +1,5 @@
 """Signals, and holding them back."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import threading

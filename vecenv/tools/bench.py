@@ -1,7 +1,5 @@
 """What `vecenv bench` sets side by side, and how it measures and sums them up."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

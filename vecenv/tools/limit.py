@@ -1,7 +1,5 @@
 """The most steps a second that the cores can give, whatever the vector env."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import pickle

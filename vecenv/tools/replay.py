@@ -1,7 +1,5 @@
 """Repeats a recorded episode in this process, and says how it went."""
 
-from __future__ import annotations
-
 import faulthandler
 import pickle
 import sys

@@ -1,7 +1,5 @@
 """Timed rounds of stepping, which contenders run in turns. `bench` and `tune` both use these."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping

@@ -4,8 +4,6 @@ These stand apart so that a worker imports no front, and so neither SB3 nor torc
 their names: see `vecenv.storage.moved` before renaming one.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from gymnasium import Env, Wrapper

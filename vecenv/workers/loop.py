@@ -1,7 +1,5 @@
 """The life of a worker process, once `boot` has set it up: wait, serve, and in the end close."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import os

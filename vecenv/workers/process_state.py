@@ -1,7 +1,5 @@
 """State that all the envs in a worker share: thread pools and global generators."""
 
-from __future__ import annotations
-
 import random
 import sys
 

@@ -1,7 +1,5 @@
 """Takes a command, runs it on the slice, and publishes the results."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from time import monotonic, perf_counter_ns
 from typing import Any

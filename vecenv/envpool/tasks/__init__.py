@@ -1,7 +1,5 @@
 """EnvPool's task ids, a family a file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

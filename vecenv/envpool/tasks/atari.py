@@ -1,7 +1,5 @@
 """Atari: `Breakout-v5` and the rest."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

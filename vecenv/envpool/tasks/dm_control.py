@@ -1,7 +1,5 @@
 """The DeepMind Control Suite: `CheetahRun-v1` and the rest."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """ViZDoom: `D1Basic-v1` and the rest."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """Classic control, and any other id that Gymnasium knows."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Callable, Iterable
 from typing import Any

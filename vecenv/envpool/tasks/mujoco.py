@@ -1,7 +1,5 @@
 """Gym MuJoCo: Gymnasium's own envs, under EnvPool's ids, option names and info keys."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Callable
 from typing import Any

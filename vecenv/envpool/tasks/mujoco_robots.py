@@ -1,7 +1,5 @@
 """EnvPool's options and info keys for each Gym MuJoCo robot, where Gymnasium can honour them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What EnvPool's API must know about a task."""
 
-from __future__ import annotations
-
 import copy
 import difflib
 import functools

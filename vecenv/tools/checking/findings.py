@@ -1,7 +1,5 @@
 """What `check` returns."""
 
-from __future__ import annotations
-
 import dataclasses
 import textwrap
 from typing import Literal, NamedTuple

@@ -3,8 +3,6 @@
 The child is an ordinary worker: it starts as clean as one, and nothing outlives it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

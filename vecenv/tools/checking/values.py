@@ -1,7 +1,5 @@
 """Looks into what an env returned: fingerprints to compare, and the fit to a space."""
 
-from __future__ import annotations
-
 import hashlib
 import warnings
 from collections.abc import Iterator, Mapping

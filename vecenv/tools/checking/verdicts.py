@@ -1,7 +1,5 @@
 """The experiments of `check`, and what follows from each."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Iterator

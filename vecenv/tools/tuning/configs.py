@@ -1,7 +1,5 @@
 """The settings that `tune` tries, and the order in which it tries them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 

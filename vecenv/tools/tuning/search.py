@@ -1,7 +1,5 @@
 """The search: climb from the default by short trials, then let the best few take turns."""
 
-from __future__ import annotations
-
 import contextlib
 import statistics
 import warnings
