@@ -10,35 +10,48 @@ TORCH := torch==2.13.0
 # Modules are compiled when first imported, which is quicker than having pip compile them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-# These judge how busy the cores are, so nothing runs beside them.
-ALONE := tests/monitor/test_stalls.py tests/monitor/test_stats.py tests/monitor/test_openmp.py
-# These mostly wait, and go well beside the rest.
-WAITING := tests/engine tests/workers tests/storage tests/simulators/test_faults.py tests/tools tests/ray tests/install
+# Each lane is one pytest, which imports only what its own tests need: a process that holds torch
+# or a simulator is slow to fork. A test that no lane lists is in `core`.
+ray := tests/ray
+simulators := tests/envpool tests/envs tests/simulators tests/slices/batched tests/cli
+faults := tests/engine tests/workers tests/storage
+learning := tests/examples tests/test_sb3.py tests/released
+install := tests/install
+tools := tests/tools tests/monitor
+core := tests $(addprefix --ignore=,$(ray) $(simulators) $(faults) $(learning) $(install) $(tools))
+# The longest come first, so that all end at about the same time.
+LANES := simulators core faults ray oldest learning install tools
+# Much of a lane's time is waiting, so one more than the cores keeps those busy.
+JOBS ?= $(shell expr $$(nproc) + 1)
+
 # What depends on Gymnasium's version, and whatever needs NetHack.
 ON_OLDEST := nethack or test_vector or test_wrappers or test_infos or test_properties \
-	or test_registration or test_hosted or whole_episodes_equal_gymnasiums
-LANES := test-most test-waiting test-oldest
+	or test_registration or (test_hosted and not ales) or (whole_episodes_equal_gymnasiums and v5)
+PYTEST := $(NEWEST)/bin/pytest -q
 
-.PHONY: demo test test-alone $(LANES) lint clean
+.PHONY: demo test test-alone test-oldest test-slow lint clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/vecenv bench Hopper-v5 --rounds 3 --seconds 0.5
 
 test:
-	$(MAKE) -j2 --output-sync --keep-going $(LANES)
+	$(MAKE) -j$(JOBS) --output-sync --keep-going $(addprefix test-,$(LANES))
 	$(MAKE) test-alone
 
-test-most: $(NEWEST)/installed
-	$(NEWEST)/bin/pytest $(addprefix --ignore=,$(WAITING) $(ALONE))
-
-test-waiting: $(NEWEST)/installed
-	$(NEWEST)/bin/pytest $(WAITING) $(addprefix --ignore=,$(ALONE))
-
-test-alone: $(NEWEST)/installed
-	$(NEWEST)/bin/pytest $(ALONE)
+test-%: $(NEWEST)/installed
+	$(PYTEST) -m "not slow and not alone" $(or $($*),$(error There is no lane called $*))
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/pytest --ignore=tests/ray -k "$(ON_OLDEST)"
+	$(OLDEST)/bin/pytest -q --ignore=tests/ray -k "$(ON_OLDEST)"
+
+test-alone: $(NEWEST)/installed
+	$(PYTEST) -m "alone and not slow" $$(grep -rl --include="test_*.py" mark.alone tests)
+
+# The full-size forms, and then the promised times with no slack.
+test-slow: $(NEWEST)/installed $(OLDEST)/installed
+	$(PYTEST) -m slow
+	$(OLDEST)/bin/pytest -q tests/slices -k "test_hosted or whole_episodes_equal_gymnasiums"
+	VECENV_TEST_SLACK=0 $(PYTEST) tests/engine tests/simulators/test_faults.py
 
 lint: $(NEWEST)/installed
 	$(NEWEST)/bin/ruff check

@@ -49,8 +49,14 @@ def leak_check(tmp_path, monkeypatch):
 
 @pytest.fixture(params=FRONTS)
 def front(request):
-    """Each front on two workers. They are forked, which is ten times as quick, unless overruled."""
-    return functools.partial(FRONTS[request.param], num_workers=2, context="fork")
+    """Each front on two workers.
+
+    In a test marked `fresh`, the vector front's are fresh interpreters, as a user's are. Each way
+    of failing needs such a test. The rest are forked, for a quarter of the CPU time.
+    """
+    fresh = request.param == "vector" and request.node.get_closest_marker("fresh")
+    context = None if fresh else "fork"
+    return functools.partial(FRONTS[request.param], num_workers=2, context=context)
 
 
 @pytest.fixture(autouse=True)

@@ -39,12 +39,7 @@ def test_a_factory_gets_its_keywords_and_the_table_its_ratios(tmp_path, capsys, 
 
 
 def test_every_contender_but_the_limit_sleeps_for_the_policy(capsys, tmp_path):
-    options = [
-        "--num-workers=1",
-        "--peers=limit,sync,envpool",
-        "--batch-size=2",
-        "--policy-seconds=0.05",
-    ]
+    options = ["--num-workers=1", "--peers=limit,sync", "--batch-size=2", "--policy-seconds=0.05"]
     assert main(["bench", *SHORT, *options, "--json=out"]) == 0
     report = json.loads((tmp_path / "out").read_text())
     assert report["policy_seconds"] == 0.05
@@ -52,15 +47,17 @@ def test_every_contender_but_the_limit_sleeps_for_the_policy(capsys, tmp_path):
     fastest = {name: max(result["rounds"]) for name, result in report["results"].items()}
     assert fastest.pop("limit") > 4 / 0.05
     for name, rate in fastest.items():
-        assert rate <= (2 if name.endswith((" Pool", " async")) else 4) / 0.05, name
+        assert rate <= (2 if name == "vecenv Pool" else 4) / 0.05, name
 
 
 def test_envpool_and_ale_join_for_an_atari_task(capsys):
     pytest.importorskip("envpool")
-    assert main(["bench", "Pong-v5", *SHORT, "--peers=envpool,ale", "--json"]) == 0
-    names = set(json.loads(capsys.readouterr().out)["results"])
+    options = ["--num-envs=2", "--num-workers=1", "--peers=envpool,ale", "--policy-seconds=0.05"]
+    assert main(["bench", "Pong-v5", *SHORT, *options, "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert all(max(result["rounds"]) <= 2 / 0.05 for result in results.values())
     libraries = ("vecenv.envpool", "EnvPool", "ale-py")
-    assert names == {"vecenv"} | {
+    assert set(results) == {"vecenv"} | {
         f"{name} {mode}" for name in libraries for mode in ("sync", "async")
     }
 

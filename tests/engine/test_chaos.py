@@ -22,11 +22,15 @@ def survive(front, mode, context, faults, seed):
 
 
 @pytest.mark.parametrize(
-    ("front", "mode", "seed"),
-    [("vector", "NextStep", 1), ("pool", "SameStep", 2), ("ordered", "Disabled", 3)],
+    ("front", "mode", "context", "seed"),
+    [
+        ("vector", "NextStep", "spawn", 1),
+        ("pool", "SameStep", "fork", 2),
+        ("ordered", "Disabled", "fork", 3),
+    ],
 )
-def test_a_few_random_faults(front, mode, seed):
-    survive(front, mode, "fork", 10, seed)
+def test_a_few_random_faults(front, mode, context, seed):
+    survive(front, mode, context, 10, seed)
 
 
 @pytest.mark.parametrize(("front", "seed"), [("vector", 2), ("pool", 0)])

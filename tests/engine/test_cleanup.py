@@ -64,6 +64,7 @@ def test_all_is_gone_within_three_seconds_of_a_parent_killed_while_envs_are_stuc
     assert not os.listdir("crashes")
 
 
+@pytest.mark.fresh
 @pytest.mark.parametrize("way", ["close", "terminate", "drop", "drop after a crash"])
 def test_workers_their_children_and_their_files_go_with_the_object(front, way):
     envs = front(probes())
@@ -89,7 +90,7 @@ def test_an_exit_without_close_closes_the_envs_and_is_not_held_up_by_a_stuck_one
         import vecenv
         from tests.support.fronts import poisoned, probes
 
-        envs = vecenv.AsyncVectorEnv(probes(), num_workers=2, context="fork")
+        envs = vecenv.AsyncVectorEnv(probes(), num_workers=2)
         envs.reset(seed=0)
         envs.call_at(0, "start_children")
         envs.step_async(poisoned("deadlock"))
@@ -103,7 +104,7 @@ def test_workers_leave_by_themselves_if_the_guardian_was_killed_too():
         import os, psutil, vecenv
         from tests.support.faults import Probe
 
-        envs = vecenv.AsyncVectorEnv([Probe], context="fork")
+        envs = vecenv.AsyncVectorEnv([Probe])
         for child in psutil.Process().children():
             if "vecenv.engine.guardian" in " ".join(child.cmdline()):
                 child.kill()
@@ -114,6 +115,7 @@ def test_workers_leave_by_themselves_if_the_guardian_was_killed_too():
     assert closed() == {0}
 
 
+@pytest.mark.fresh
 def test_a_fork_of_the_parent_neither_uses_nor_closes_its_envs(front):
     def in_the_fork():
         with pytest.raises(vecenv.VecEnvError, match="fork"):
@@ -137,6 +139,7 @@ class UsesAPool(Probe):
             return pool.map(np.square, numbers)
 
 
+@pytest.mark.fresh
 def test_an_env_may_use_multiprocessing(front):
     with front([UsesAPool]) as envs:
         assert envs.call("square", [2, 3]) == ([4, 9],)

@@ -27,7 +27,9 @@ DEATHS = {
 }
 
 
-@pytest.mark.parametrize("phase", ["construction", "reset", "step", "call"])
+@pytest.mark.parametrize(
+    "phase", ["construction", "reset", pytest.param("step", marks=pytest.mark.fresh), "call"]
+)
 @pytest.mark.parametrize("fault", DEATHS)
 def test_a_crash_names_the_env_the_phase_and_the_cause(front, fault, phase):
     factories = probes(culprit=3, fault=fault, phase=phase)
@@ -60,7 +62,9 @@ def test_a_crash_is_reported_within_a_second_while_another_worker_is_busy(front,
     assert vars(pickle.loads(pickle.dumps(caught.value))) == vars(caught.value)
 
 
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGSEGV", "SIGABRT", "SIGTERM"])
+@pytest.mark.parametrize(
+    "name", ["SIGKILL", "SIGSEGV", "SIGABRT", pytest.param("SIGTERM", marks=pytest.mark.fresh)]
+)
 def test_a_death_while_idle_is_reported_by_every_later_call(front, name):
     with front(probes()) as envs:
         envs.reset(seed=0)
@@ -79,7 +83,7 @@ def test_a_death_is_reported_while_the_other_worker_keeps_the_pool_going():
         pool.async_reset(seed=0)
         os.kill(pool.workers[1].pid, signal.SIGKILL)
         with takes(1), pytest.raises(vecenv.WorkerCrashed):
-            for _ in range(200_000):
+            while True:
                 pool.send([0], pool.recv()[4]["env_id"])
 
 
@@ -89,15 +93,17 @@ def test_a_death_is_reported_while_a_call_waits_behind_steady_results():
             time.sleep(0.02)
             return super().step(action)
 
-    with vecenv.Pool([Steady] * 200, num_workers=2, context="fork") as pool:
+    count = 4000  # The other worker's share takes longer than the bound, even with its slack.
+    with vecenv.Pool([Steady] * count, num_workers=2, context="fork") as pool:
         pool.async_reset(seed=0)
-        pool.send([0] * 200, pool.recv()[4]["env_id"])
+        pool.send([0] * count, pool.recv()[4]["env_id"])
         os.kill(pool.workers[1].pid, signal.SIGKILL)
         with takes(1), pytest.raises(vecenv.WorkerCrashed):
             pool.get_attr("gain")
         pool.close(terminate=True)
 
 
+@pytest.mark.fresh
 def test_a_crash_is_seen_through_the_envs_children_and_ends_them(front):
     with front(probes()) as envs:
         envs.reset(seed=0)
@@ -132,6 +138,7 @@ def test_the_stack_is_the_workers_and_not_that_of_a_process_that_it_ended(front)
     assert "help_out" not in caught.value.stack
 
 
+@pytest.mark.fresh
 def test_a_crash_is_seen_by_a_caller_that_ignores_sigchld(front):
     previous = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     try:
@@ -161,6 +168,7 @@ class Awkward(Probe):
         return threading.Lock()
 
 
+@pytest.mark.fresh
 def test_the_message_and_traceback_of_each_of_two_errors_survive(front):
     with front([Awkward] * 4) as envs:
         first, _ = envs.reset(seed=0)
@@ -190,6 +198,7 @@ def test_a_bad_call_fails_alone(front):
         assert envs.workers == workers
 
 
+@pytest.mark.fresh
 def test_an_exception_in_construction_keeps_its_type_and_is_not_retried(front):
     factories = probes(culprit=2, fault="raise", phase="construction", fuse=fuse())
     with pytest.raises(ArithmeticError, match="env 2 in construction"):

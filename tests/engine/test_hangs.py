@@ -1,5 +1,6 @@
 """Every wait can be made to end, and `close()` always does."""
 
+import functools
 import multiprocessing
 import os
 import signal
@@ -22,13 +23,17 @@ STUCK_IN = {"hang": "sleep_for_ever", "deadlock": "hold_the_gil", "stop": "<lamb
 
 @pytest.mark.parametrize(
     ("phase", "fault"),
-    [("construction", "hang"), ("reset", "hang"), *(("step", fault) for fault in STUCK_IN)],
+    [
+        ("construction", "hang"),
+        ("reset", "hang"),
+        *(pytest.param("step", fault, marks=pytest.mark.fresh) for fault in STUCK_IN),
+    ],
 )
 def test_a_timeout_names_the_env_and_shows_where_it_is_stuck(front, phase, fault):
-    option, limit = ("start_timeout", 1.2) if phase == "construction" else ("step_timeout", 0.5)
+    option, limit = ("start_timeout", 2.5) if phase == "construction" else ("step_timeout", 1.2)
     factories = probes(culprit=2, fault=fault, phase=phase)
     stuck = pytest.raises(vecenv.StepTimeout, match=f"env 2 .*{option}={limit} s in {phase}")
-    with takes(limit + 3, limit), stuck as caught, front(factories, **{option: limit}) as envs:
+    with takes(limit + 4, limit), stuck as caught, front(factories, **{option: limit}) as envs:
         envs.reset(seed=0)
         envs.step(ZEROS)
     error = caught.value
@@ -43,7 +48,7 @@ def test_a_timeout_names_the_env_and_shows_where_it_is_stuck(front, phase, fault
 
 
 def test_a_worker_that_is_stopped_while_idle_times_out(front):
-    with front(probes(), step_timeout=0.3) as envs:
+    with front(probes(), step_timeout=1) as envs:
         envs.reset(seed=0)
         os.kill(envs.workers[1].pid, signal.SIGSTOP)
         with pytest.raises(vecenv.StepTimeout, match="SIGSTOP") as caught:
@@ -52,30 +57,37 @@ def test_a_worker_that_is_stopped_while_idle_times_out(front):
 
 
 def test_a_call_may_be_slow_but_not_stopped(front):
-    with front(probes(), step_timeout=0.2) as envs:
-        assert envs.call_at(0, "suffer", "nap") == (None,)
+    with front(probes(), step_timeout=1) as envs:
+        envs.set_attr("nap", functools.partial(time.sleep, 1.5))
+        assert envs.call_at(0, "nap") == (None,)
         with pytest.raises(vecenv.StepTimeout, match=r"env 3 .* in call"):
             envs.call_at(3, "suffer", "stop")
 
 
 class Slow(Probe):
+    def __init__(self, seconds=0.15):
+        super().__init__()
+        self.seconds = seconds
+
     def step(self, action):
-        time.sleep(0.15)
+        time.sleep(self.seconds)
         return super().step(action)
 
 
 @pytest.mark.parametrize("front", ["vector"], indirect=True)
 def test_only_one_envs_work_in_flight_is_timed(front):
-    with front([Slow] * 5, num_workers=1, step_timeout=0.6) as envs:
+    with front([Slow] * 10, num_workers=1, step_timeout=1.2) as envs:
         envs.reset(seed=0)
-        time.sleep(0.7)
-        with takes(5, at_least=0.75):
-            assert envs.step([0] * 5)[0][:, 2].tolist() == [1] * 5
+        time.sleep(1.3)
+        with takes(5, at_least=1.5):
+            assert envs.step([0] * 10)[0][:, 2].tolist() == [1] * 10
 
 
 def test_a_turn_at_the_gate_is_not_timed_and_a_dead_worker_gives_its_turn_back():
-    options = {"num_workers": 6, "max_concurrency": 1, "step_timeout": 0.6, "context": "fork"}
-    with vecenv.AsyncVectorEnv([Slow] * 6, on_failure="restart", **options) as envs:
+    options = {"num_workers": 6, "max_concurrency": 1, "step_timeout": 1.5, "context": "fork"}
+    with vecenv.AsyncVectorEnv(
+        [functools.partial(Slow, 0.4)] * 6, on_failure="restart", **options
+    ) as envs:
         envs.reset(seed=0)
         truncated = envs.step(poisoned("kill", 0, 6))[3]
         assert truncated.tolist() == [True] + [False] * 5
@@ -87,11 +99,13 @@ def test_a_wait_that_timed_out_can_be_repeated_or_reset_but_not_stepped_over():
         envs.reset(seed=0)
         oracle.reset(seed=0)
         for abandon in (False, True):
+            os.kill(envs.workers[1].pid, signal.SIGSTOP)
             envs.step_async(poisoned("nap"))
             with pytest.raises(multiprocessing.TimeoutError):
                 envs.step_wait(0.01)
             with pytest.raises(AlreadyPendingCallError):
                 envs.step(ZEROS)
+            os.kill(envs.workers[1].pid, signal.SIGCONT)
             if abandon:
                 assert_same(envs.reset(seed=1), oracle.reset(seed=1))
             else:
@@ -138,6 +152,7 @@ def test_an_env_that_is_slow_to_close_can_be_given_longer():
     assert closed() == {0}
 
 
+@pytest.mark.fresh
 @pytest.mark.parametrize("fault", ["segfault", "raise"])
 def test_a_failure_in_close_does_not_stop_the_closing(front, fault):
     envs = front(probes(culprit=2, fault=fault, phase="close"))

@@ -34,7 +34,9 @@ def restarted(info, count=4):
     return np.flatnonzero(info.get("restarted", np.zeros(count))).tolist()
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@pytest.mark.parametrize(
+    "mode", [pytest.param("NextStep", marks=pytest.mark.fresh), "SameStep", "Disabled"]
+)
 @pytest.mark.parametrize("fault", ["segfault", "hang", "raise"])
 def test_lost_episodes_are_truncated_and_the_others_match_a_run_with_no_fault(
     front, fault, mode, caplog
@@ -43,7 +45,7 @@ def test_lost_episodes_are_truncated_and_the_others_match_a_run_with_no_fault(
     lost = [2] if fault == "raise" else [2, 3]
     kept = [env for env in range(4) if env not in lost]
     oracle = vecenv.SyncVectorEnv(probes(), autoreset_mode=mode)
-    timeout = 0.5 if fault == "hang" else None
+    timeout = 1.2 if fault == "hang" else None
     with front(probes(), autoreset_mode=mode, step_timeout=timeout) as envs:
 
         def step(actions):
@@ -195,6 +197,7 @@ def test_results_that_were_ready_outlive_their_worker():
             assert_same((observation, truncated.tolist()), (good, [True]))
 
 
+@pytest.mark.fresh
 def test_a_call_that_crashes_fails_but_the_run_goes_on(front):
     with front(probes()) as envs:
         envs.reset(seed=0)
@@ -217,6 +220,7 @@ def test_past_max_restarts_the_error_is_raised(front, fault, error):
             envs.step(poisoned(fault))
 
 
+@pytest.mark.fresh
 @pytest.mark.parametrize("fault", ["segfault", "raise"])
 def test_a_replacement_that_fails_in_construction_is_replaced_in_turn(front, fault):
     factories = probes(culprit=2, fault=fault, phase="construction", fuse="fuse")

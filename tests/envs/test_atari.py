@@ -23,14 +23,22 @@ def beside_envpool(game, steps, **options):
 
 
 @pytest.mark.parametrize(
-    ("game", "steps"), [("breakout", 500), ("pong", 1100), ("space_invaders", 900), ("qbert", 500)]
+    ("game", "steps"),
+    [
+        ("breakout", 500),
+        ("pong", 1100),
+        pytest.param("space_invaders", 900, marks=pytest.mark.slow),
+        pytest.param("qbert", 500, marks=pytest.mark.slow),
+    ],
 )
 def test_whole_games_equal_envpool(game, steps):
     seen = beside_envpool(game, steps)
     assert seen["game_over"] and seen["rewards"]
 
 
-@pytest.mark.parametrize(("game", "steps"), [("breakout", 400), ("ms_pacman", 700)])
+@pytest.mark.parametrize(
+    ("game", "steps"), [("breakout", 400), pytest.param("ms_pacman", 700, marks=pytest.mark.slow)]
+)
 def test_lost_lives_equal_envpool(game, steps):
     seen = beside_envpool(game, steps, episodic_life=True, reward_clip=True)
     assert seen["terminated"] > 2 * seen["game_over"] > 0

@@ -23,10 +23,24 @@ def best_mean(episodes, window):
     return np.convolve(returns, np.ones(window) / window, "valid").max()
 
 
-def test_ppo_learns_cartpole():
-    episodes = ppo.main([])
-    assert np.mean([total for _, total in episodes[:20]]) < 50
-    assert best_mean(episodes, 20) >= 475
+class Solved(Exception):
+    pass
+
+
+def test_ppo_learns_cartpole(monkeypatch):
+    def stop_when_solved(episodes):
+        if len(episodes) >= 20 and best_mean(episodes, 20) >= 475:
+            raise Solved(episodes)
+
+    # It is called after each update. Two thirds of the run come after the goal.
+    monkeypatch.setattr(ppo, "report", stop_when_solved)
+    with pytest.raises(Solved) as solved:
+        ppo.main([])
+    assert np.mean([total for _, total in solved.value.args[0][:20]]) < 50
+
+
+def test_ppo_saves_its_curve():
+    assert ppo.main(["--steps", "2048"])
     assert_has_a_curve("curve-ppo.png")
 
 

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -13,7 +14,11 @@ RUNNABLE = [page for page in PAGES if python_blocks(page) and page.name != "ray.
 
 def assert_runs(blocks):
     Path("page.py").write_text("\n".join(blocks))
-    done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
+    # On a busy machine, torch's threads spend far longer waiting for each other than working.
+    variables = {**os.environ, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [sys.executable, "page.py"], env=variables, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
 
 

@@ -26,9 +26,10 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.timeout(300)
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_a_fresh_install_runs_the_benchmark_and_the_readme(source, tmp_path):
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
+def test_a_fresh_install_runs_the_benchmark_and_the_readme(source, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     run(sys.executable, "-m", "venv", "--without-pip", "fresh")
     python = tmp_path / "fresh/bin/python"
     run(

@@ -47,6 +47,7 @@ assert parked() == 0 and torch.get_num_threads() == 2
 """
 
 
+@pytest.mark.alone
 def test_torchs_idle_threads_sleep_while_envs_step_and_spin_in_a_pause():
     pytest.importorskip("torch")
     cpus = sorted(os.sched_getaffinity(0))[:2]

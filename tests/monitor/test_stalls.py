@@ -82,6 +82,7 @@ def test_a_stopped_process_is_named(caught, impatient, victim):
     assert f"kill -CONT {pid}" in str(warning)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("work", [0.005, 0.0], ids=["in its steps", "between cheap steps"])
 def test_a_worker_that_a_cpu_hog_crowds_out_is_named_as_starved(caught, impatient, start, work):
     cpu = max(os.sched_getaffinity(0))
@@ -97,6 +98,7 @@ def test_a_worker_that_a_cpu_hog_crowds_out_is_named_as_starved(caught, impatien
     assert (warning.env_ids, warning.causes) == ((0,), ("starved",))
 
 
+@pytest.mark.alone
 def test_more_computing_in_an_envs_child_process_is_not_taken_for_waiting(caught, impatient):
     with vecenv.AsyncVectorEnv([partial(Delegating, sleep=0.005)]) as envs:
         envs.reset()
@@ -109,6 +111,7 @@ def test_more_computing_in_an_envs_child_process_is_not_taken_for_waiting(caught
     assert warning.causes == ("computing",) or (crowded and warning.causes == ("starved",))
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_envs_that_mostly_wait_get_one_warning_with_a_worker_count(caught, impatient, num_workers):
     with vecenv.AsyncVectorEnv([partial(Paced, sleep=0.04)] * 3, num_workers=num_workers) as envs:

@@ -15,6 +15,7 @@ import vecenv
 from tests.support.timed import Delegating, Paced, run
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_each_env_has_its_own_step_and_reset_time(num_workers):
     env_fns = [Paced, partial(Paced, sleep=0.06), partial(Paced, reset_sleep=0.15, length=2)]
@@ -30,6 +31,7 @@ def test_each_env_has_its_own_step_and_reset_time(num_workers):
     assert stats.resets.tolist() == [1, 1, 3]
 
 
+@pytest.mark.alone
 def test_a_workers_time_is_split_into_busy_waiting_and_idle_with_its_children():
     env_fns = [partial(Delegating, work=0.02, ballast=200 << 20), partial(Paced, sleep=0.02), Paced]
     with vecenv.AsyncVectorEnv(env_fns, num_workers=3) as envs:
@@ -70,6 +72,7 @@ def test_restarts_are_counted_and_an_envs_times_outlast_its_worker():
     assert stats.step_seconds[0] >= 0.03
 
 
+@pytest.mark.alone
 def test_stats_print_as_a_table_and_flatten_to_plain_numbers():
     env_fns = [Paced] * 39 + [partial(Paced, sleep=0.05)]
     with vecenv.AsyncVectorEnv(env_fns, num_workers=0) as envs:

@@ -3,13 +3,13 @@
 import subprocess
 import sys
 import threading
-import time
 from functools import partial
 
 import pytest
 
 import vecenv
 from tests.support.envs import Echo, echoes
+from tests.support.fronts import takes
 from vecenv.engine.options import Options
 from vecenv.system.cpus import Cpu, Topology
 
@@ -56,10 +56,11 @@ def test_a_factory_that_cannot_be_pickled_is_named(on_ray):
     "options", [{"num_nodes": 3, "cpus_per_node": 1}, {"cpus_per_node": 3}, {"gpus_per_node": 1}]
 )
 def test_what_the_cluster_lacks_is_an_error_in_bounded_time(ray, on_ray, cluster, options):
-    start = time.monotonic()
-    with pytest.raises(vecenv.VecEnvError, match=r"did not supply .* have \[2, 2\] CPUs"):
+    with (
+        takes(20),
+        pytest.raises(vecenv.VecEnvError, match=r"did not supply .* have \[2, 2\] CPUs"),
+    ):
         on_ray.Pool(echoes(4), reserve_timeout=0.3, **options)
-    assert time.monotonic() - start < 20
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 

@@ -26,6 +26,13 @@ DOOM = "vizdoom.gymnasium_wrapper:VizdoomBasic-v1"
 SPLITS = [(NEXT_STEP, 2), (SAME_STEP, 3), (DISABLED, 0)]
 
 
+def splits_with_one_quick(mode):
+    """Emulators take long to start, so `make test` gives each one split."""
+    return [
+        pytest.param(*each, marks=() if each[0] is mode else pytest.mark.slow) for each in SPLITS
+    ]
+
+
 def breakout(length):
     env = gym.make("ale_py:ALE/Breakout-v5", frameskip=1)
     env = gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
@@ -57,13 +64,13 @@ def test_mujoco_equals_sync(mode, num_workers):
     assert_equals_sync(env_fns, 60, mode, **quick(num_workers))
 
 
-@pytest.mark.parametrize(("mode", "num_workers"), SPLITS)
+@pytest.mark.parametrize(("mode", "num_workers"), splits_with_one_quick(SAME_STEP))
 def test_atari_equals_sync(mode, num_workers):
     env_fns = [partial(breakout, length) for length in (7, 11, 30)]
     assert_equals_sync(env_fns, 35, mode, **quick(num_workers))
 
 
-@pytest.mark.parametrize(("mode", "num_workers"), SPLITS)
+@pytest.mark.parametrize(("mode", "num_workers"), splits_with_one_quick(NEXT_STEP))
 def test_vizdoom_equals_sync(mode, num_workers):
     env_fns = [partial(gym.make, DOOM, max_episode_steps=length) for length in (7, 11, 30)]
     assert_equals_sync(env_fns, 35, mode, **quick(num_workers))
@@ -120,20 +127,22 @@ def digests_of_a_run(envs, steps):
 
 
 @pytest.mark.parametrize(
-    ("env_id", "steps", "worker_counts"),
+    ("env_id", "count", "steps", "worker_counts"),
     [
-        ("HalfCheetah-v5", 40, (2, 5)),
-        (DOOM, 10, (8,)),  # Starting 32 engines takes seconds.
-        pytest.param(DOOM, 400, (2, 11), marks=pytest.mark.slow),
+        ("HalfCheetah-v5", 32, 40, (2, 5)),
+        (DOOM, 4, 10, (2,)),
+        pytest.param(DOOM, 32, 400, (2, 11), marks=pytest.mark.slow),
     ],
 )
-def test_each_of_32_envs_gets_its_float64_action_and_runs_are_equal(env_id, steps, worker_counts):
+def test_each_env_gets_its_float64_action_and_runs_are_equal(env_id, count, steps, worker_counts):
     runs = []
     for num_workers in worker_counts:
-        with vecenv.AsyncVectorEnv([partial(Witness, env_id)] * 32, **quick(num_workers)) as envs:
+        with vecenv.AsyncVectorEnv(
+            [partial(Witness, env_id)] * count, **quick(num_workers)
+        ) as envs:
             runs += [digests_of_a_run(envs, steps) for _ in range(2)]
     assert all(run == runs[0] for run in runs)
-    assert len(set(runs[0])) == 32
+    assert len(set(runs[0])) == count
 
 
 def test_32_mujoco_envs_with_float64_actions_equal_sync():

@@ -79,7 +79,7 @@ def test_an_engine_killed_while_starting_leaves_no_file_and_spares_those_of_othe
 def test_vizdoom_that_was_never_closed_goes_with_the_parent(killed):
     code = """
         import sys, vecenv
-        envs = vecenv.make_vec("vizdoom.gymnasium_wrapper:VizdoomBasic-v1", 2, context="fork")
+        envs = vecenv.make_vec("vizdoom.gymnasium_wrapper:VizdoomBasic-v1", 2)
         envs.reset()
         print("ready", file=sys.stderr, flush=True)
         input()

@@ -164,14 +164,19 @@ def test_pdb_stops_just_before_the_call_that_failed():
 
 
 @pytest.mark.parametrize(
-    ("fault", "phase"), [("segfault", "construction"), ("segfault", "reset"), ("hang", "step")]
+    ("fault", "phase"),
+    [
+        pytest.param("segfault", "construction", marks=pytest.mark.fresh),
+        ("segfault", "reset"),
+        ("hang", "step"),
+    ],
 )
 def test_a_failure_in_any_phase_is_recorded(front, replay_here, fault, phase):
     factories = probes(culprit=3, fault=fault, phase=phase, fuse="fuse")
     Path("fuse").touch()
     with (
         pytest.raises((vecenv.WorkerCrashed, vecenv.StepTimeout)) as caught,
-        front(factories, record_dir="crashes", step_timeout=0.5) as envs,
+        front(factories, record_dir="crashes", step_timeout=1.2) as envs,
     ):
         envs.reset(seed=0)
         envs.step(ZEROS)

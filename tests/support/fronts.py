@@ -13,6 +13,7 @@ import numpy as np
 
 import vecenv
 from tests.support.faults import POISON, Probe
+from tests.support.leaks import SLACK
 
 ROOT = str(Path(__file__).parents[2])
 
@@ -56,7 +57,7 @@ def fuse():
 def takes(at_most, at_least=0.0):
     began = time.monotonic()
     yield
-    assert at_least <= time.monotonic() - began <= at_most
+    assert at_least <= time.monotonic() - began <= at_most + SLACK
 
 
 def start(*arguments, prefix=(), **keywords):
@@ -71,7 +72,7 @@ def start(*arguments, prefix=(), **keywords):
     )
 
 
-def finish(process, text=None, seconds=100):
+def finish(process, text=None, seconds=200):
     """The exit code, output and error output."""
     with process:
         try:

@@ -9,10 +9,13 @@ import psutil
 VARIABLE = "VECENV_TEST"
 # These last until exit, by multiprocessing's design.
 HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+# Added to each upper bound on time, so that a hang breaks it and a slow machine does not.
+# `make test-slow` also holds the bounds themselves, while nothing else runs.
+SLACK = float(os.environ.get("VECENV_TEST_SLACK", 30))
 
 
 def eventually(condition, seconds=5.0):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds + SLACK
     while not condition():
         if time.monotonic() > deadline:
             return False

@@ -10,6 +10,7 @@ from gymnasium import spaces
 import vecenv
 from tests.tools import defects
 from vecenv.cli import main
+from vecenv.tools.checking import probe
 from vecenv.tools.checking.values import fingerprints, misfit
 
 check = partial(vecenv.check, steps=40)
@@ -39,7 +40,11 @@ def test_a_sound_env_with_a_child_process_and_times_in_its_infos_passes():
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_defect_is_the_one_fault_and_has_its_remedy(env_fn, question, detail, remedy):
+def test_a_defect_is_the_one_fault_and_has_its_remedy(
+    env_fn, question, detail, remedy, monkeypatch
+):
+    # A check starts four processes. The other tests give it fresh ones.
+    monkeypatch.setattr(probe, "AsyncVectorEnv", partial(probe.AsyncVectorEnv, context="fork"))
     findings = check(env_fn)
     assert list(findings.faults) == [question], findings
     assert detail in findings.faults[question].detail
@@ -48,7 +53,7 @@ def test_a_defect_is_the_one_fault_and_has_its_remedy(env_fn, question, detail, 
 
 
 def test_a_hang_is_a_finding_and_leaves_the_other_questions_open():
-    findings = check(partial(defects.Failing, "hang"), timeout=2)
+    findings = check(partial(defects.Failing, "hang"), timeout=4)
     assert "hung in step" in findings.runs.detail
     assert {findings.seed.status, findings.sibling.status, findings.processes.status} == {"unknown"}
 
