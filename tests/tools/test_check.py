@@ -50,6 +50,8 @@ def test_a_defect_is_the_one_fault_and_has_its_remedy(
     assert detail in findings.faults[question].detail
     assert remedy in findings.faults[question].remedy
     assert not findings.ok
+    if "died" in detail:  # The stack shows the env's code, and not the check's.
+        assert probe.__file__ not in str(findings)
 
 
 def test_a_hang_is_a_finding_and_leaves_the_other_questions_open():

@@ -1,67 +1,42 @@
 """The most steps a second that the cores can give, whatever the vector env."""
 
 import contextlib
-import multiprocessing
+import functools
 import pickle
-import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vecenv.engine.placement import Assignment, place
+import gymnasium
+
+from vecenv.engine.placement import place
 from vecenv.pickling import dumps
-from vecenv.simulators import SIMULATORS
-from vecenv.system.cpus import pin, read_topology
+from vecenv.system.cpus import read_topology
 from vecenv.tools.rounds import Round, random_actions, timed
-from vecenv.workers.process_state import limit_threads
+from vecenv.vector import AsyncVectorEnv
 
 
 @contextlib.contextmanager
 def limit(env_fn: Callable, num_envs: int) -> Iterator[Round]:
     """One bare pinned loop per core, over its share of the envs, that shares nothing."""
-    context = multiprocessing.get_context("spawn")
-    pipes, processes = [], []
-    try:
-        for assignment in place(read_topology(), num_envs).assignments:
-            pipe, far_end = context.Pipe()
-            process = context.Process(target=_bare_loop, args=(dumps(env_fn), assignment, far_end))
-            with far_end:
-                process.start()
-            pipes.append(pipe)
-            processes.append(process)
-
-        def run(seconds: float) -> float:
-            for pipe in pipes:
-                pipe.send(seconds)
-            return sum(pipe.recv() for pipe in pipes)
-
-        yield run
-    finally:
-        for pipe in pipes:
-            with pipe, contextlib.suppress(OSError):
-                pipe.send(None)
-        for process in processes:
-            process.join(10)
-            process.kill()
-            process.join()
-            process.close()
+    shares = [assignment.envs for assignment in place(read_topology(), num_envs).assignments]
+    loops = [functools.partial(_BareLoop, dumps(env_fn), share) for share in shares]
+    # Workers only start and pin the loops. A whole round runs, and is timed, inside one call.
+    with AsyncVectorEnv(loops, num_workers=len(loops)) as workers:
+        workers.reset()
+        yield lambda seconds: sum(workers.call("run", seconds))
 
 
-def _bare_loop(pickled: bytes, assignment: Assignment, pipe: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if assignment.cpus:
-        pin(assignment.cpus)
-    for simulator in SIMULATORS:
-        simulator.before_construction()
-    with contextlib.ExitStack() as stack:
-        envs = [stack.enter_context(pickle.loads(pickled)()) for _ in assignment.envs]
-        # As in a worker, or this would be no limit.
-        limit_threads(1)
-        for simulator in SIMULATORS:
-            simulator.after_construction(in_worker=True)
-        for seed, env in zip(assignment.envs, envs, strict=True):
+class _BareLoop(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(1)
+
+    def __init__(self, pickled_env_fn: bytes, share: range) -> None:
+        self._seeds, self._envs = share, [pickle.loads(pickled_env_fn)() for _ in share]
+
+    def reset(self, **_: Any) -> tuple[int, dict]:
+        envs, ended = self._envs, [False] * len(self._envs)
+        for seed, env in zip(self._seeds, envs, strict=True):
             env.reset(seed=seed)
         actions = random_actions(envs[0].action_space, None)
-        ended = [False] * len(envs)
 
         def advance() -> None:
             # A reset counts as a step, as it does under next-step autoreset.
@@ -73,7 +48,9 @@ def _bare_loop(pickled: bytes, assignment: Assignment, pipe: Any) -> None:
                     _, _, terminated, truncated, _ = env.step(next(actions))
                     ended[i] = terminated or truncated
 
-        run = timed(advance, len(envs))
-        with contextlib.suppress(EOFError, OSError):
-            while (seconds := pipe.recv()) is not None:
-                pipe.send(run(seconds))
+        self.run = timed(advance, len(envs))
+        return 0, {}
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()

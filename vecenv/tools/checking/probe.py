@@ -73,7 +73,7 @@ class Probe:
         except WorkerCrashed as error:
             what = f"died of {error.signal}" if error.signal else f"exited ({error.exit_code})"
             frames = [line for line in str(error).splitlines() if line.startswith("  File")]
-            frames = [line for line in frames if f"{os.sep}vecenv{os.sep}checking" not in line]
+            frames = [line for line in frames if __file__ not in line]
             raise Breakdown(
                 "\n".join([f"Its process {what} in {operation}.", *frames[:4]]),
                 'Run it with on_failure="restart" to carry on, and record_dir=... to replay it.',
