@@ -141,3 +141,17 @@ def test_no_order_of_keeping_dropping_scribbling_and_resetting_changes_a_batch(
                 assert all(shows(old, *then) for old, then in kept)
 
     check()
+
+
+def test_lending_goes_on_after_forks_and_a_forks_writes_are_its_own(envs):
+    def scribble():
+        batch[...] = 255
+
+    envs.reset()
+    for calls in range(2, 7):
+        batch = envs.step(GO)[0]
+        child = multiprocessing.get_context("fork").Process(target=scribble)
+        child.start()
+        child.join()
+        assert child.exitcode == 0 and shows(batch, calls) and not batch.flags.owndata
+        child.close()

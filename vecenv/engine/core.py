@@ -80,10 +80,13 @@ class Engine:
             return None
         return latest.kind
 
-    @property
-    def ticket(self) -> int:
-        """The number of the latest submission. It changes just when one is accepted."""
-        return self._latest.ticket
+    def those_in_flight(self, envs: np.ndarray) -> np.ndarray:
+        """Those of a stream's envs that are not the caller's."""
+        if self._latest.stage == SENDING:
+            self._catch_up()
+        if self._slots.in_flight() == len(self.everyone):
+            return envs
+        return envs[self._slots.tickets_of(envs) != 0]
 
     def reset(self, arguments: ResetArguments) -> None:
         """In a batch, the other envs repeat their last observation."""

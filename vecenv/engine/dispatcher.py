@@ -1,7 +1,5 @@
 """The backend on this machine: it writes actions to shared memory, and waits for the workers."""
 
-from __future__ import annotations
-
 import math
 import multiprocessing.util
 import os
@@ -26,23 +24,23 @@ from vecenv.engine.supervisor import Supervisor
 from vecenv.errors import VecEnvError
 from vecenv.monitor.observer import Meter, Observer
 from vecenv.monitor.stats import Stats
-from vecenv.pickling import Sealed
+from vecenv.shm import transfer
 from vecenv.shm.buffers import HOME
 from vecenv.shm.channel import FINISHED, SENT
 from vecenv.shm.messages import Report
-from vecenv.shm.results import LastGood, Results
+from vecenv.shm.results import Results
 from vecenv.shm.waiting import Waiter
 from vecenv.system.signals import deferred_interrupts
 
 POLL_SECONDS = 0.05
 """How long the parent sleeps between looks at its workers' health."""
 
-_open: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+_open: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
 def open_dispatcher(
     env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
-) -> Dispatcher:
+) -> "Dispatcher":
     options = config.options
     if options.num_workers == 0:
         return Dispatcher(InProcess(env_fns), config, ledger)
@@ -91,13 +89,16 @@ class Dispatcher:
         return [report for _, report in sorted(self._supervisor.reports.items())]
 
     def attach(
-        self, observation_space: Space, action_space: Space, last_good: LastGood | None = None
+        self,
+        observation_space: Space,
+        action_space: Space,
+        last_good: transfer.Parcel | None = None,
     ) -> None:
         """With `last_good`, these workers take over from others that were lost."""
         supervisor, node = self._supervisor, self._group.site.node
         supervisor.allocate(observation_space, action_space)
         if last_good is not None:
-            supervisor.reader.restore(self._envs, last_good)
+            transfer.unpack(supervisor.reader, last_good)
         for link in self._links:
             supervisor.post_attach(link)
         self.wait(None)
@@ -120,7 +121,7 @@ class Dispatcher:
         slots, count = reader.buffers.actions, len(self._envs if envs is None else envs)
         loose = None
         if not ((envs is None or envs is self._everyone) and slots.rewrite(actions)):
-            rows = slice(self._envs.start, None) if envs is None else envs
+            rows = slice(self._envs.start, self._envs.stop) if envs is None else envs
             loose = slots.write(actions, rows, count, check_shape=envs is not None)
         # Where none of the envs is wanted before the others, a stream is answered as a batch is.
         in_pieces = envs is not None and not count == len(self._envs) == self._config.batch_size
@@ -201,10 +202,9 @@ class Dispatcher:
         rows = None if envs is self._everyone else envs
         return self._supervisor.reader.read(rows, self._bank, self._config.copy)
 
-    def sealed_observations(self, envs: list[int]) -> dict[int, Sealed]:
-        """The leaves that took the side channel, as the workers pickled them."""
-        opaque = self._supervisor.reader.opaque
-        return {env: opaque[env] for env in envs if env in opaque}
+    def pack(self, envs: np.ndarray) -> transfer.Parcel:
+        """In place of `read`, for results that go on to another machine."""
+        return transfer.pack_results(self._supervisor.reader, envs)
 
     def stats(self) -> Stats:
         assert self._observer is not None

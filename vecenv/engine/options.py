@@ -1,7 +1,5 @@
 """The options that every front passes on to its engine."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import multiprocessing
@@ -58,7 +56,7 @@ class Options:
     max_concurrency: int | None = None
 
     @classmethod
-    def from_keywords(cls, keywords: Any, **fixed: Any) -> Options:
+    def from_keywords(cls, keywords: Any, **fixed: Any) -> "Options":
         if unknown := sorted(set(keywords) - ENGINE_KEYWORDS):
             raise TypeError(
                 f"Unknown option {unknown[0]!r}. The engine options are "

@@ -33,19 +33,15 @@ def sealer(what: str, in_process: bool = False) -> Callable[[Any], Sealed]:
     return seal
 
 
-def share_out(by_env: Mapping[int, Any], slices: Sequence[range]) -> list[dict[int, Any]]:
-    """The items of each of some consecutive slices."""
-    shares: list[dict[int, Any]] = [{} for _ in slices]
-    owners = np.searchsorted([each.stop for each in slices], list(by_env), "right").tolist()
-    for owner, (env, value) in zip(owners, by_env.items(), strict=True):
-        shares[owner][env] = value
-    return shares
+def share_of(by_env: Mapping[int, Any], envs: range) -> dict[int, Any]:
+    if len(by_env) < len(envs):
+        return {env: value for env, value in by_env.items() if env in envs}
+    return {env: by_env[env] for env in envs if env in by_env}
 
 
 class Orders:
     def __init__(self, links: list[Link], in_process: bool) -> None:
         self._links, self._in_process = links, in_process
-        self._slices = [link.envs for link in links]
         self._ids = [np.array(link.envs) for link in links]
         self._bounds = np.array([link.envs.start for link in links] + [links[-1].envs.stop])
 
@@ -102,4 +98,4 @@ class Orders:
         return [(link, command._replace(message=message(rows[link]))) for link, command in posts]
 
     def _shares(self, by_env: Mapping[int, Any]) -> list[tuple[Link, dict[int, Any]]]:
-        return list(zip(self._links, share_out(by_env, self._slices), strict=True))
+        return [(link, share_of(by_env, link.envs)) for link in self._links]

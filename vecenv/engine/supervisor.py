@@ -3,7 +3,6 @@
 import copy
 import functools
 import logging
-from typing import Any
 
 import numpy as np
 from gymnasium import Space
@@ -11,6 +10,7 @@ from gymnasium import Space
 from vecenv.engine.in_process import InProcess
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.link import Command, Link
+from vecenv.engine.orders import share_of
 from vecenv.engine.processes import Processes
 from vecenv.engine.protocol import EngineConfig
 from vecenv.engine.reports import add_advice
@@ -45,17 +45,14 @@ class Supervisor:
         self._options = config.options
 
     def post_build(self, link: Link) -> None:
-        def own(by_env: dict[int, Any]) -> dict[int, Any]:
-            return {env: by_env[env] for env in link.envs if env in by_env}
-
         group, options = self._group, self._options
         job = Build(
-            group.recipe._replace(factories=own(group.recipe.factories)),
+            group.recipe._replace(factories=share_of(group.recipe.factories, link.envs)),
             self._config.observation_mode == "different",
             link.restarts,
             options.restarts,
-            own(self._ledger.seeds),
-            own(self._ledger.settings),
+            share_of(self._ledger.seeds, link.envs),
+            share_of(self._ledger.settings, link.envs),
             None if options.record_dir is None else str(options.record_dir),
             group.log_dir,
             self._config.hosted,
@@ -64,10 +61,10 @@ class Supervisor:
         link.post(Command(ch.BUILD, message=job))
 
     def allocate(self, observation_space: Space, action_space: Space) -> None:
-        """On a node, the arrays begin with rows for earlier nodes' envs, which take no memory."""
+        """On a node, the arrays have rows for the other nodes' envs too, which take no memory."""
         group, config, envs = self._group, self._config, self._group.site.envs
         plan = Plan(
-            envs.stop,
+            len(self._ledger.slots.everyone),
             len(group.links),
             observation_space,
             action_space,
@@ -76,7 +73,7 @@ class Supervisor:
         )
         buffers = Buffers(plan)
         free = free_bytes() if isinstance(group, Processes) else float("inf")
-        if (needed := buffers.layout.size * len(envs) // envs.stop) > free:
+        if (needed := buffers.layout.size * len(envs) // plan.num_envs) > free:
             raise no_room(needed)
         if config.copy and config.batch_size is None and buffers.bank_bytes >= _LEND_FROM_BYTES:
             roomier = Buffers(plan._replace(spare_banks=_SPARE_BANKS))
@@ -92,9 +89,9 @@ class Supervisor:
         vars(self).pop("reader", None)
 
     def post_attach(self, link: Link) -> None:
-        buffers, opaque = self.reader.buffers, self.reader.opaque
+        buffers, opaque = self.reader.buffers, self.reader.loose.observations
         dense, sparse = (s.name or s for s in (buffers.dense, buffers.sparse))
-        last_good = {env: opaque[env] for env in link.envs if env in opaque}
+        last_good = share_of(opaque, link.envs)
         link.post(Command(ch.ATTACH, message=Attach(buffers.plan, dense, sparse, last_good)))
 
     def absorb(

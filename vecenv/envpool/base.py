@@ -64,19 +64,26 @@ class EnvPool(Front):
         self._ids = EnvIds(self._all)
         self._unstarted = set(range(num_envs))  # Their seeds have yet to be used.
         self._next_step = np.zeros(num_envs, np.int32)  # Each env's next `elapsed_step`.
-        self._sent: list[np.ndarray] = []  # What a synchronous `recv` will return.
+        self._sent: list[np.ndarray] = []
+        """The order of a synchronous `recv`. The engine knows which of them are in flight."""
 
     def async_reset(self) -> None:
         """Start a reset of all envs, dropping what they have in flight. `recv` returns it."""
-        self._start_reset(self._all)
+        self._sent = [] if self.is_async else [self._all]
+        self._reset_envs(self._all)
 
     def reset(self, env_id: Any = None) -> Any:
         """Reset these envs, or all, and return their rows; if asynchronous, the next batch."""
         envs = self._chosen(env_id)
-        self._start_reset(envs)
-        if self.is_async:
-            return self.recv()
-        return self._receive(envs, None, still_sent=self._sent[:-1])
+        if not len(envs):
+            raise ValueError("env_id names no env to reset.")
+        if not self.is_async:
+            others = (sent[~np.isin(sent, envs)] for sent in self._sent)
+            self._sent = [*(sent for sent in others if len(sent)), envs]
+        self._reset_envs(envs)
+        batch = self._receive(None if self.is_async else envs, None)
+        del self._sent[-1:]
+        return batch
 
     def send(self, action: Any, env_id: Any = None) -> None:
         """Start a step of these envs, or of all. An env that was never reset is reset instead.
@@ -88,28 +95,29 @@ class EnvPool(Front):
         if self.closed:
             self._require_open("send")
         envs = self._chosen(env_id)
-        action, ticket = self._cast(action, len(envs)), self._engine.ticket
-        try:
-            if self._unstarted:
-                self._send_or_reset(action, envs)
-            else:
-                self._engine.step(action, envs)
-        finally:  # An exception may break in after the engine has accepted the step.
-            if not self.is_async and len(envs) and self._engine.ticket != ticket:
-                self._sent.append(envs)
+        action = self._cast(action, len(envs))
+        if not self.is_async:
+            self._sent.append(envs)
+        if self._unstarted:
+            self._send_or_reset(action, envs)
+        else:
+            self._engine.step(action, envs)
 
     def recv(self, timeout: float | None = None) -> Any:
         """The next batch. After `timeout` seconds, raises `multiprocessing.TimeoutError`."""
         if self.closed:
             self._require_open("recv")
-        sent, envs = self._sent, None
-        if not self.is_async:
-            if not sent:
-                raise SlotOwnershipError(
-                    "recv() has no env in flight. Call async_reset() or send()."
-                )
-            envs = sent[0] if len(sent) == 1 else np.concatenate(sent)
-        return self._receive(envs, timeout, still_sent=[])
+        if self.is_async:
+            return self._receive(None, timeout)
+        sent = self._sent
+        if len(sent) != 1:  # A send that was refused may have named an env again.
+            ids = dict.fromkeys(env for envs in sent for env in envs.tolist())
+            sent = [np.array(list(ids), np.intp)]
+        if not len(envs := self._engine.those_in_flight(sent[0])):
+            raise SlotOwnershipError("recv() has no env in flight. Call async_reset() or send().")
+        batch = self._receive(envs, timeout)
+        self._sent = []
+        return batch
 
     def step(self, action: Any, env_id: Any = None) -> Any:
         """`send`, then `recv`."""
@@ -174,16 +182,8 @@ class EnvPool(Front):
             self._engine.step(concatenate(space, kept, out), envs[started])
         self._reset_envs(envs[~started])
 
-    def _start_reset(self, envs: np.ndarray) -> None:
-        self._require_open("reset")
-        if not len(envs):
-            raise ValueError("env_id names no env to reset.")
-        self._reset_envs(envs)
-        if not self.is_async:
-            others = (sent[~np.isin(sent, envs)] for sent in self._sent)
-            self._sent = [*(sent for sent in others if len(sent)), envs]
-
     def _reset_envs(self, envs: np.ndarray) -> None:
+        self._require_open("reset")
         unstarted, seeds = self._unstarted, None
         if unstarted:
             seeds = [s if env in unstarted else None for env, s in enumerate(self._settings.seeds)]
@@ -192,9 +192,7 @@ class EnvPool(Front):
         unstarted.difference_update(envs.tolist())
         self._next_step[envs] = 0
 
-    def _receive(
-        self, wanted: np.ndarray | None, timeout: float | None, still_sent: list[np.ndarray]
-    ) -> Any:
+    def _receive(self, wanted: np.ndarray | None, timeout: float | None) -> Any:
         envs, results = self._engine.receive(timeout, wanted)
         observations, rewards, terminated, truncated, _, _ = results
         env_id, info = self._ids.give(envs), vector_info(results)
@@ -220,7 +218,7 @@ class EnvPool(Front):
         )
         presented = self._present(batch)
         self._engine.acknowledge(envs)
-        self._next_step[envs], self._sent = following, still_sent
+        self._next_step[envs] = following
         return presented
 
 

@@ -114,7 +114,7 @@ class Pace:
         self.tracks = [Track(worker) for worker in first.workers]
         self.seconds = first.seconds
         self._starts = [worker.env_ids.start for worker in first.workers]
-        # On a cluster's node, the first rows belong to the envs of other nodes.
+        # On a cluster's node, some rows belong to the envs of other nodes.
         self._sizes = np.diff([0, *self._starts[1:], len(first.timed_steps)])
         self._step_seconds = np.array(first.step_seconds, float)
         self._steps = np.array(first.timed_steps, float)

@@ -12,7 +12,7 @@ import ray
 from vecenv.errors import RemoteTraceback
 from vecenv.pickling import seal, unseal
 from vecenv.ray.hosts import Host
-from vecenv.ray.messages import Answer, AskStats, Start
+from vecenv.ray.messages import Answer, AskStats, Attach, Start
 from vecenv.ray.service import Service
 from vecenv.shm.failures import Location, annotate
 from vecenv.system.cpus import machine_id, read_topology
@@ -66,7 +66,9 @@ class Node:
                 if isinstance(order, Start):
                     self._location = order.site.node
                     self._service = Service(order, self._interrupted)
-                    answer.reports = self._service.build()
+                    answer.reports = self._service.dispatcher.build()
+                elif isinstance(order, Attach):
+                    self._started().dispatcher.attach(*order)
                 elif isinstance(order, AskStats):
                     answer.stats = self._started().dispatcher.stats()
                 else:
@@ -104,9 +106,9 @@ def _relayed(error: Exception, text: str, location: Location | None) -> Exceptio
 def _packed(answer: Answer) -> Any:
     """Bytes skip Ray's own pickler. Large arrays go beside them, and Ray maps those in place."""
     parcel = answer.parcel
-    if parcel is None or sum(array.nbytes for array in parcel.arrays.values()) < _INLINE_BYTES:
+    if parcel is None or sum(array.nbytes for array in parcel.arrays) < _INLINE_BYTES:
         return seal(answer)
-    answer.parcel = parcel._replace(arrays={})
+    answer.parcel = parcel._replace(arrays=[])
     return seal(answer), parcel.arrays
 
 
@@ -114,5 +116,5 @@ def unpacked(packed: Any) -> Answer:
     if isinstance(packed, bytes):
         return unseal(packed)
     answer = unseal(packed[0])
-    answer.parcel.arrays.update(packed[1])
+    answer.parcel.arrays.extend(packed[1])
     return answer

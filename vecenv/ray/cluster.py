@@ -10,14 +10,15 @@ import numpy as np
 from gymnasium import Space
 
 from vecenv.engine.ledger import Ledger
-from vecenv.engine.orders import share_out
+from vecenv.engine.orders import share_of
 from vecenv.engine.protocol import EngineConfig, Submission, WorkerInfo
 from vecenv.monitor.stats import Stats
-from vecenv.pickling import dumps
+from vecenv.pickling import Sealed, dumps
 from vecenv.ray.link import ASK_STATS, MAX_CALLS, NodeInfo, NodeLink
 from vecenv.ray.messages import Order
 from vecenv.ray.request import Request
 from vecenv.ray.supervisor import NodeSupervisor, close_all
+from vecenv.shm.buffers import HOME
 from vecenv.shm.messages import Call, Report
 from vecenv.shm.results import Results
 from vecenv.system.signals import deferred_interrupts
@@ -36,6 +37,7 @@ class Cluster:
         self._supervisor = supervisor = NodeSupervisor(request, env_fns, config, ledger)
         self._links, self._all = supervisor.links, ledger.slots.everyone
         self._owners = np.repeat(range(len(self._links)), [len(k.envs) for k in self._links])
+        self._copy = config.copy
         self._sent_ticket = 0
         self._ready_at = 0.0
         self._finalizer = multiprocessing.util.Finalize(
@@ -66,7 +68,7 @@ class Cluster:
         """Each post is a node, the envs that are to answer, and an order."""
         self._supervisor.require_connection()
         kind, ticket, envs = submission.kind, submission.ticket, submission.envs
-        slices, posts = [link.envs for link in self._links], []
+        posts: list[tuple[NodeLink, np.ndarray | None, Sealed]] = []
         if kind == "step":
             chosen = self._all if envs is None else envs
             leaves = self._supervisor.actions.checked(actions, len(chosen), envs is not None)
@@ -77,15 +79,16 @@ class Cluster:
                 order = self._supervisor.actions.order(ticket, ids, leaves, rows)
                 posts.append((self._links[index], chosen[rows], order))
         elif kind == "reset":
-            for link, own in zip(self._links, share_out(submission.content, slices), strict=True):
-                ids = None if envs is None else list(own)
-                if ids != []:
+            for link in self._links:
+                own = share_of(submission.content, link.envs)
+                if own or envs is None:
+                    ids = None if envs is None else list(own)
                     order = dumps(Order(kind, ticket, ids, own))
                     posts.append((link, np.array(ids or link.envs), order))
         else:
             calls, setting = submission.content
-            for link, own in zip(self._links, share_out(calls, slices), strict=True):
-                if own:
+            for link in self._links:
+                if own := share_of(calls, link.envs):
                     posts.append((link, None, dumps(Order(kind, ticket, None, Call(own, setting)))))
         self._make_room([link for link, _, _ in posts])
         submission.posts = posts
@@ -125,7 +128,7 @@ class Cluster:
             self._supervisor.listen(0)
 
     def read(self, envs: np.ndarray | None) -> Results:
-        return self._supervisor.store.read(self._all if envs is None else envs)
+        return self._supervisor.reader.read(envs, HOME, self._copy)
 
     def stats(self) -> Stats:
         """This takes a round trip to each node."""
@@ -139,9 +142,9 @@ class Cluster:
                     link.send(ASK_STATS)
         while any(link.owes_stats for link in self._links):
             self._supervisor.listen(None)
-        parts = [(link.stats, link.envs.start) for link in self._links if link.stats]
+        parts = [(link.stats, link.envs) for link in self._links if link.stats]
         step_seconds, reset_seconds, resets = (
-            np.concatenate([getattr(stats, name)[first:] for stats, first in parts])
+            np.concatenate([getattr(stats, name)[envs] for stats, envs in parts])
             for name in ("step_seconds", "reset_seconds", "resets")
         )
         workers = [worker for stats, _ in parts for worker in stats.workers]

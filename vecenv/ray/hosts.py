@@ -1,7 +1,5 @@
 """The machines under the nodes: what they have, and what their workers get from the caller."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -39,7 +37,7 @@ class Surroundings(NamedTuple):
     sys_path: list[str]
 
     @classmethod
-    def of_this_process(cls) -> Surroundings:
+    def of_this_process(cls) -> "Surroundings":
         environ = {
             name: value
             for name, value in os.environ.items()

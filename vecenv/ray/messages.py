@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 from gymnasium import Space
 
 from vecenv.engine.ledger import Returned
@@ -15,30 +14,30 @@ from vecenv.pickling import Sealed
 from vecenv.ray.hosts import Surroundings
 from vecenv.shm.failures import Failure
 from vecenv.shm.messages import Recipe, Report
-from vecenv.shm.records import Infos, Schema
-from vecenv.shm.results import Final, LastGood
-
-Path = tuple[Any, ...]
-
-
-class Handover(NamedTuple):
-    """What a replacement needs to go on where a lost node stopped."""
-
-    spaces: tuple[Space, Space]
-    names: dict[int, str]
-    restarts: list[int]
-    """Of each worker, this one included."""
-    seeds: dict[int, int]
-    settings: dict[int, dict[str, Sealed]]
-    last_good: LastGood
+from vecenv.shm.transfer import Parcel
 
 
 class Start(NamedTuple):
+    """A node's first order. Only a replacement has restarts, names, seeds and settings."""
+
+    num_envs: int
     site: Site
     config: EngineConfig
     recipe: Recipe
     surroundings: Surroundings
-    handover: Handover | None
+    restarts: list[int]
+    """Of each worker, this one included."""
+    names: dict[int, str]
+    seeds: dict[int, int]
+    settings: dict[int, dict[str, Sealed]]
+
+
+class Attach(NamedTuple):
+    """Its second. The spaces are the caller's, so that all nodes lay their arrays out alike."""
+
+    observation_space: Space
+    action_space: Space
+    last_good: Parcel | None
 
 
 class Order(NamedTuple):
@@ -56,22 +55,6 @@ class AskStats(NamedTuple):
     pass
 
 
-class Parcel(NamedTuple):
-    """Some envs' results. On the way, each group of infos has its schema's id for its schema, and
-    other infos and final observations are pickled one by one."""
-
-    envs: np.ndarray
-    tickets: np.ndarray
-    arrays: dict[Path, np.ndarray]
-    opaque_paths: list[Path]
-    opaque: dict[int, Sealed]
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    infos: Infos
-    final: Final | None
-
-
 @dataclasses.dataclass
 class Answer:
     """Each message has one, and they are read in order. Most fields are set only on a change."""
@@ -79,7 +62,8 @@ class Answer:
     busy: bool = False
     """Whether more is to come, so that the node must be asked again."""
     parcel: Parcel | None = None
-    schemas: list[Schema] = dataclasses.field(default_factory=list)
+    answered: Any = None
+    """The parcel's envs, and their tickets."""
     failures: list[tuple[Failure, int]] = dataclasses.field(default_factory=list)
     """Each with its ticket."""
     returns: tuple[int, dict[int, Returned]] | None = None

@@ -14,11 +14,7 @@ from vecenv.engine.processes import Processes
 from vecenv.engine.protocol import Submission, WorkerInfo
 from vecenv.engine.supervisor import logger
 from vecenv.monitor.stalls import StallWarning
-from vecenv.pickling import seal
-from vecenv.ray.messages import Answer, Order, Parcel, Start
-from vecenv.shm.messages import Report
-from vecenv.shm.records import Infos
-from vecenv.shm.spaces import SpaceTree
+from vecenv.ray.messages import Answer, Order, Start
 from vecenv.shm.widths import WORD
 from vecenv.system.cpus import pin_threads
 
@@ -57,32 +53,21 @@ class Service:
         start.surroundings.adopt()
         options = start.config.options
         self.notices = Notices()
-        self.ledger = Ledger(start.site.envs.stop, options)
-        self._group = Processes(start.site, options, start.recipe, options.context or "spawn")
+        self.ledger = Ledger(start.num_envs, options)
+        self.ledger.seeds, self.ledger.settings = start.seeds, start.settings
+        group = Processes(start.site, options, start.recipe, options.context or "spawn")
+        for link, restarts in zip(group.links, start.restarts, strict=False):
+            link.restarts, link.names = restarts, start.names  # As if it had crashed.
         # Results are always picked by id, so nothing is to be lent or held back for a batch.
-        self.dispatcher = Dispatcher(self._group, start.config._replace(batch_size=0), self.ledger)
+        self.dispatcher = Dispatcher(group, start.config._replace(batch_size=0), self.ledger)
+        if isinstance(options.affinity, list):
+            pin_threads(options.affinity)  # Or Ray's would run on other actors' workers' cores.
         self._start, self._interrupted = start, interrupted
         self._slots, self._all = self.ledger.slots, np.array(start.site.envs)
         self._pending: Submission | None = None
         """The batch or call that is under way."""
         self._ship_by = 0.0
         self._workers: list[WorkerInfo] = []
-        self._schemas: set[int] = set()
-
-    def build(self) -> list[Report]:
-        handover = self._start.handover
-        if handover:  # Each worker then acts as the replacement of a crashed one.
-            self.ledger.seeds, self.ledger.settings = handover.seeds, handover.settings
-            for link, restarts in zip(self._group.links, handover.restarts, strict=True):
-                link.restarts, link.names = restarts, handover.names
-        reports = self.dispatcher.build()
-        # The caller compares the spaces, of all nodes at once.
-        spaces = handover.spaces if handover else reports[0].spaces[self._start.site.envs.start]
-        self.dispatcher.attach(*spaces, handover.last_good if handover else None)
-        self._tree = SpaceTree(spaces[0])
-        if isinstance(cpus := self._start.config.options.affinity, list):
-            pin_threads(cpus)  # Or Ray's threads would run on the cores of other actors' workers.
-        return reports
 
     def submit(self, order: Order) -> None:
         kind, ticket, ids, content = order
@@ -143,29 +128,6 @@ class Service:
         return True
 
     def _pack(self, envs: np.ndarray, tickets: np.ndarray, answer: Answer) -> None:
-        observations, rewards, terminated, truncated, infos, final = self.dispatcher.read(envs)
-        if final is not None:
-            sealed = [*map(seal, final.observations)]
-            final = final._replace(observations=sealed, infos=self._packed(final.infos, answer))
-        tree, ids = self._tree, envs.tolist()
-        opaque = self.dispatcher.sealed_observations(ids if tree.opaque else [])
-        arrays = {leaf.path: leaf.pick(observations) for leaf in tree.arrays}
-        answer.parcel = Parcel(
-            envs, tickets, arrays, [leaf.path for leaf in tree.opaque], opaque,
-            rewards, terminated, truncated, self._packed(infos, answer), final,
-        )  # fmt: skip
-        if self.ledger.failures:
-            failures = self.ledger.take_failures(envs)
-            answer.failures = [(each, tickets.item(ids.index(each.env))) for each in failures]
-
-    def _packed(self, infos: Infos, answer: Answer) -> Infos:
-        """Each schema is sent only once: it takes longer to pickle than the columns."""
-        groups = []
-        for group in infos.groups:
-            schema_id: Any = group.schema.id
-            if schema_id not in self._schemas:
-                self._schemas.add(schema_id)
-                answer.schemas.append(group.schema)
-            groups.append(group._replace(schema=schema_id))
-        loose: Any = {row: seal(info) for row, info in infos.loose.items()}
-        return Infos(infos.size, groups, loose)
+        answer.parcel, answer.answered = self.dispatcher.pack(envs), (envs, tickets)
+        for failure in self.ledger.take_failures(envs):
+            answer.failures.append((failure, tickets.item(envs.tolist().index(failure.env))))

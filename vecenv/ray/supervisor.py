@@ -12,7 +12,9 @@ from typing import Any
 import ray
 from gymnasium import Space
 
+from vecenv.engine import launch
 from vecenv.engine.ledger import Ledger
+from vecenv.engine.orders import share_of
 from vecenv.engine.placement import Site
 from vecenv.engine.protocol import EngineConfig
 from vecenv.engine.reports import add_advice, name_range
@@ -25,13 +27,15 @@ from vecenv.ray.actions import Actions
 from vecenv.ray.actor import unpacked
 from vecenv.ray.hosts import Surroundings, share_cpus
 from vecenv.ray.link import ASK_STATS, NodeLink
-from vecenv.ray.messages import Answer, Handover, Start
+from vecenv.ray.messages import Answer, Attach, Start
 from vecenv.ray.request import Request
 from vecenv.ray.reservation import Reservation, node_resources
-from vecenv.ray.store import Store
-from vecenv.shm.messages import Recipe, Report
+from vecenv.shm.buffers import Buffers, Plan
+from vecenv.shm.messages import Report
+from vecenv.shm.results import ResultReader
+from vecenv.shm.segment import Segment
+from vecenv.shm.transfer import pack_last_good, unpack_results
 from vecenv.system.signals import deferred_interrupts
-from vecenv.workers import registry
 
 POLL_SECONDS = 0.5
 _LAUNCH_SECONDS = 60.0  # For Ray to start an actor in a bundle that is already reserved.
@@ -40,9 +44,9 @@ _CLOSE_MARGIN_SECONDS = 5.0
 
 
 class NodeSupervisor:
-    """`store` and `actions` exist from `attach` on."""
+    """`reader` and `actions` exist from `attach` on."""
 
-    store: Store
+    reader: ResultReader
     actions: Actions
 
     def __init__(
@@ -50,7 +54,7 @@ class NodeSupervisor:
     ) -> None:
         self._config, self._options, self._ledger = config, config.options, ledger
         request.check(len(env_fns), config.options)
-        self._factories, self._registrations = _pickled(env_fns), registry.snapshot()
+        self._recipe, _ = launch.pack(env_fns, dataclasses.replace(config.options, context="spawn"))
         self._surroundings = Surroundings.of_this_process()
         size = request.settle(node_resources(), len(env_fns), config.options)
         shares = request.share_out(*size, len(env_fns), config.options)
@@ -73,14 +77,22 @@ class NodeSupervisor:
         return sorted(self._reports, key=lambda report: min(report.spaces))
 
     def attach(self, observation_space: Space, action_space: Space) -> None:
-        self._spaces, size = (observation_space, action_space), len(self._factories)
-        self.store = Store(observation_space, size, self._config.copy, self._ledger.open_part)
-        self.actions = Actions(action_space)
+        """The caller keeps the same arrays as a node, in private memory, and reads them alike."""
+        self._spaces, self.actions = (observation_space, action_space), Actions(action_space)
+        mode, backup = self._config.autoreset_mode, self._options.restarts > 0
+        buffers = Buffers(Plan(len(self._recipe.factories), 0, *self._spaces, mode, backup))
+        buffers.attach(
+            Segment(None, buffers.layout.size), Segment(None, buffers.sparse_layout.size)
+        )
+        self.reader = ResultReader(buffers, self._ledger.open_part)
+        for link in self.links:
+            link.send(dumps(Attach(*self._spaces, None)))
+        while any(link.answers for link in self.links):
+            self.listen(None)
         self._running, self.waited = True, 0.0
 
     def release(self) -> None:
-        """The store's arrays may be held in Ray's object store."""
-        vars(self).pop("store", None)
+        vars(self).pop("reader", None)
 
     def _send_start(self, links: list[NodeLink]) -> None:
         taken: dict[str, set[int]] = {}
@@ -91,27 +103,23 @@ class NodeSupervisor:
         shares = share_cpus(newcomers, self._options.affinity, taken)
         for link, cpus in zip(links, shares, strict=True):
             link.cpus = cpus
+            options = dataclasses.replace(link.share.options, affinity=cpus)
+            names = {env: name for report in self._reports for env, name in report.names.items()}
+            by_env = self._recipe.factories, names, self._ledger.seeds, self._ledger.settings
+            factories, *own = (share_of(each, link.envs) for each in by_env)
             start = Start(
+                len(self._recipe.factories),
                 Site(link.envs, link.share.workers.start, link.host.location),
-                self._config._replace(
-                    options=dataclasses.replace(link.share.options, affinity=cpus)
-                ),
-                Recipe({env: self._factories[env] for env in link.envs}, self._registrations),
+                self._config._replace(options=options),
+                self._recipe._replace(factories=factories),
                 self._surroundings,
-                self._handover(link) if self._running else None,
+                [worker.restarts for worker in link.workers],
+                *own,
             )
-            link.send(dumps(start))
-
-    def _handover(self, link: NodeLink) -> Handover:
-        seeds, settings = self._ledger.seeds, self._ledger.settings
-        return Handover(
-            self._spaces,
-            {env: name for report in self._reports for env, name in report.names.items()},
-            [worker.restarts for worker in link.workers],
-            {env: seeds[env] for env in link.envs if env in seeds},
-            {env: settings[env] for env in link.envs if env in settings},
-            self.store.last_good(link.envs),
-        )
+            orders = [dumps(start)]
+            if self._running:
+                orders.append(dumps(Attach(*self._spaces, pack_last_good(self.reader, link.envs))))
+            link.send(*orders)
 
     def _unanswered(self, link: NodeLink) -> list[Sealed]:
         """The orders that a replacement must be given."""
@@ -190,10 +198,11 @@ class NodeSupervisor:
         if answer.fatal is not None:
             ledger.give_up(answer.fatal)
         link.busy, link.workers = answer.busy, answer.workers or link.workers
-        if (parcel := answer.parcel) is not None:
-            self.store.put(parcel, answer.schemas)
-            link.note_answered(parcel.envs, parcel.tickets)
-            ledger.slots.arrive(parcel.envs, parcel.tickets, link.since)
+        if answer.parcel is not None:
+            envs, tickets = answer.answered
+            unpack_results(self.reader, answer.parcel, envs)
+            link.note_answered(envs, tickets)
+            ledger.slots.arrive(envs, tickets, link.since)
         for failure, ticket in answer.failures:
             ledger.fail(failure, ticket)
         if answer.returns and link.call and answer.returns[0] == link.call[0].ticket:
@@ -272,17 +281,3 @@ def close_all(
         for link in links:
             link.kill()
         reservation.release()
-
-
-def _pickled(env_fns: Sequence[Callable]) -> list[bytes]:
-    pickled: dict[int, bytes] = {}
-    for env, env_fn in enumerate(env_fns):
-        try:
-            if id(env_fn) not in pickled:
-                pickled[id(env_fn)] = dumps(env_fn)
-        except Exception as error:
-            raise ValueError(
-                f"The factory of env {env} cannot be pickled ({error}), so it cannot reach its "
-                "node. Create that object inside the factory."
-            ) from error
-    return [pickled[id(env_fn)] for env_fn in env_fns]

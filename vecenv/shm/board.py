@@ -9,11 +9,6 @@ from vecenv.shm.widths import WORD_FORMAT
 _TARGET, _COUNTS = 0, 1
 
 
-def board_shape(num_workers: int) -> tuple[int, int]:
-    """A single row, which is no env's."""
-    return 1, _COUNTS + num_workers
-
-
 class Board:
     """Each worker posts how many results it has published, and the parent the total it needs."""
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from vecenv.shm.actions import ActionSlots
-from vecenv.shm.board import Board, board_shape
+from vecenv.shm.board import Board
 from vecenv.shm.records import InfoTable
 from vecenv.shm.segment import Layout, Region, Segment
 from vecenv.shm.spaces import SpaceTree
@@ -38,7 +38,6 @@ class Buffers:
         self.tree = SpaceTree(plan.observation_space)
         self.actions = ActionSlots(plan.action_space, n, layout)
         self._tickets = layout.add((n,), WORD)
-        self._board = layout.add(board_shape(plan.num_workers), WORD)
         self.timings = layout.add((n, 4), np.float64)
         """Seconds and count of the timed steps, then of the resets."""
         self.rewards = layout.add((n,), np.float64)
@@ -58,6 +57,8 @@ class Buffers:
         # Only the parent writes these, as it collects, so a dying worker cannot tear them.
         self.backup_bank = self._bank() if plan.keep_backup else []
         self.backup_ended = layout.add((n,), bool)
+        # Last, so that all else lies alike on the nodes of a cluster.
+        self._board = layout.add((1, 1 + plan.num_workers), WORD)
 
     def _bank(self) -> list[Region]:
         n = self.plan.num_envs

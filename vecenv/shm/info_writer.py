@@ -117,7 +117,7 @@ class InfoWriter:
         if form not in cache:
             sample = _row(columns, 0)
             packer = self._packer(_flatten(sample, []), sample)
-            region = packer and self._table.region(packer.schema)
+            region = packer and self._table.region(packer.id)
             cache[form] = packer and region and (
                 packer.id, record_columns(packer.schema, region, self._sparse.memory)
             )  # fmt: skip
@@ -159,7 +159,7 @@ class InfoWriter:
         if not all(type(f.path[-1]) is str and f.path[-1] != "final_obs" for f in fields):
             return None
         schema = Schema(fields)
-        region = self._table.region(schema)
+        region = self._table.region(schema.id)
         if region is None:
             return None
         try:

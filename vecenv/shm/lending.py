@@ -1,7 +1,5 @@
 """Lends the caller whole banks of large observations, which spares a copy."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import threading
@@ -12,7 +10,7 @@ import numpy as np
 from vecenv.shm.buffers import HOME, Buffers
 from vecenv.system.files import make_private
 
-_lenders: weakref.WeakSet[Loans] = weakref.WeakSet()
+_lenders: "weakref.WeakSet[Loans]" = weakref.WeakSet()
 _forking = threading.local()
 
 

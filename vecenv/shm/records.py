@@ -5,6 +5,7 @@ and from then on stores only its id and the packed values. The id is a hash of t
 workers agree on it without talking, and the parent reads a key for all envs as one column.
 """
 
+import bisect
 import enum
 import functools
 import hashlib
@@ -51,7 +52,9 @@ class Schema:
         )
         self.keys = [(f.path[0], "_" + f.path[0]) for f in fields] if simple else None
         """If it is flat: each field's key, and the key of its mask."""
-        self.id = (int.from_bytes(digest, "little") >> 1) | 2
+        table = bisect.bisect_left(_STRIDES, self.record.itemsize)
+        self.id = (int.from_bytes(digest, "little") >> 4 | 1) << 3 | table
+        """Its last three bits say in which table its records lie."""
 
     @functools.cached_property
     def objects(self) -> list[Callable[[np.ndarray], np.ndarray] | None]:
@@ -94,8 +97,8 @@ class InfoTable:
             if stride == _STRIDES[0] or num_envs * stride <= _MAX_TABLE_BYTES
         ]
 
-    def region(self, schema: Schema) -> Region | None:
-        return next((t for t in self._tables if t.shape[1] >= schema.record.itemsize), None)
+    def region(self, schema_id: int) -> Region | None:
+        return self._tables[schema_id & 7] if schema_id & 7 < len(self._tables) else None
 
 
 def record_columns(schema: Schema, region: Region, memory: np.ndarray) -> list[np.ndarray]:
@@ -107,10 +110,10 @@ class InfoReader:
     """The parent's side of a table."""
 
     def __init__(
-        self, table: InfoTable, memory: np.ndarray, sparse: np.ndarray, open_part: Opener
-    ) -> None:
-        self.loose: dict[int, Sealed] = {}
-        self.schemas: dict[int, Sealed] = {}
+        self, table: InfoTable, memory: np.ndarray, sparse: np.ndarray, open_part: Opener,
+        loose: dict[int, Sealed], schemas: dict[int, Sealed],
+    ) -> None:  # fmt: skip
+        self._loose, self._schemas = loose, schemas
         self._table, self._sparse, self._open = table, sparse, open_part
         self._ids = table.ids.view(memory)
         self._none = Infos(len(self._ids), [], {})
@@ -138,17 +141,17 @@ class InfoReader:
             chosen = rows if envs is None else envs[rows]
             if schema_id == LOOSE:
                 for row, env in zip(rows.tolist(), chosen.tolist(), strict=True):
-                    infos.loose[row] = self._open(env, "The info", self.loose[env]) or {}
+                    infos.loose[row] = self._open(env, "The info", self._loose[env]) or {}
             elif schema_id in self._known or self._learn(schema_id, chosen.item(0)):
                 schema, views = self._known[schema_id]
                 infos.groups.append(Group(schema, rows, [view[chosen] for view in views]))
         return infos
 
     def _learn(self, schema_id: int, env: int) -> bool:
-        schema = self._open(env, "The info", self.schemas[schema_id])
+        schema = self._open(env, "The info", self._schemas[schema_id])
         if schema is None:
             return False
-        region = self._table.region(schema)
+        region = self._table.region(schema_id)
         assert region is not None
         self._known[schema_id] = schema, record_columns(schema, region, self._sparse)
         return True

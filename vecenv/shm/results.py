@@ -1,17 +1,14 @@
 """The parent's side of the result arrays."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from vecenv.pickling import Sealed
 from vecenv.shm.buffers import HOME, Buffers
 from vecenv.shm.lending import Loans
 from vecenv.shm.records import InfoReader, Infos, Opener
-from vecenv.shm.spaces import SpaceTree
 from vecenv.shm.writer import LooseResults
 
 
@@ -32,15 +29,6 @@ class Results(NamedTuple):
     final: Final | None
 
 
-class LastGood(NamedTuple):
-    """The last results that the caller was given, for consecutive envs."""
-
-    arrays: list[np.ndarray]
-    """The array leaves of the observations."""
-    opaque: dict[int, Sealed]
-    ended: np.ndarray
-
-
 class ResultReader:
     """Copies results out, or lends the caller a whole bank of large observations."""
 
@@ -52,9 +40,12 @@ class ResultReader:
         self._rewards = buffers.rewards.view(memory)
         self._terminated = buffers.terminated.view(memory)
         self._truncated = buffers.truncated.view(memory)
-        self._infos = InfoReader(buffers.infos, memory, buffers.sparse.memory, open_part)
+        self.loose = loose = LooseResults.empty()
+        """The latest of each env. Only what its rows point to is current."""
+        shared = memory, buffers.sparse.memory, open_part
+        self._infos = InfoReader(buffers.infos, *shared, loose.infos, loose.schemas)
         self._final_infos = InfoReader(
-            buffers.final_infos, memory, buffers.sparse.memory, open_part
+            buffers.final_infos, *shared, loose.final_infos, loose.final_schemas
         )
         self._home = buffers.views(buffers.banks[HOME])
         self._final = buffers.views(buffers.final_bank)
@@ -64,24 +55,10 @@ class ResultReader:
         self._simple = self._tree.is_leaf and not (
             self._tree.opaque or buffers.same_step or buffers.plan.keep_backup
         )
-        self._final_observations: dict[int, Sealed] = {}
-        self.opaque: dict[int, Sealed] = {}
 
     def absorb(self, loose: LooseResults) -> None:
-        self.opaque.update(loose.observations)
-        self._final_observations.update(loose.final_observations)
-        self._infos.loose.update(loose.infos)
-        self._final_infos.loose.update(loose.final_infos)
-        self._infos.schemas.update(loose.schemas)
-        self._final_infos.schemas.update(loose.final_schemas)
-
-    def restore(self, envs: range, last_good: LastGood) -> None:
-        """Take over from a reader that was lost, as if it had read these results itself."""
-        rows = slice(envs.start, envs.stop)
-        for backup, array in zip(self._backup, last_good.arrays, strict=True):
-            backup[rows] = array
-        self._backup_ended[rows] = last_good.ended
-        self.opaque.update(last_good.opaque)
+        for own, new in zip(self.loose, loose, strict=True):
+            own.update(new)
 
     def read(self, envs: np.ndarray | None, bank: int, copy: bool) -> Results:
         """The results of these envs, or of all. Reading twice gives the same twice."""
@@ -113,12 +90,8 @@ class ResultReader:
             for backup, array in zip(self._backup, arrays, strict=True):
                 backup[rows] = array
             self._backup_ended[rows] = terminated | truncated
-        opaque = []
-        if self._tree.opaque:
-            ids = range(len(rewards)) if envs is None else envs.tolist()
-            opaque = opaque_batches(self._tree, ids, self.opaque, self._open)
         return Results(
-            self._tree.join(arrays, opaque),
+            self._tree.join(arrays, self._read_opaque(envs) if self._tree.opaque else ()),
             rewards,
             terminated,
             truncated,
@@ -126,30 +99,28 @@ class ResultReader:
             self._read_final(envs, terminated | truncated) if self.buffers.same_step else None,
         )
 
+    def _read_opaque(self, envs: np.ndarray | None) -> list[Any]:
+        """A batch for each leaf that takes the side channel. An env with no result has None."""
+        leaves, sealed = self._tree.opaque, self.loose.observations
+        rows = [
+            self._open(env, "The observation", sealed[env]) if env in sealed else None
+            for env in (range(len(self._rewards)) if envs is None else envs.tolist())
+        ]
+        columns = zip(*(row or [None] * len(leaves) for row in rows), strict=True)
+        return [batch_of(leaf.space, column) for leaf, column in zip(leaves, columns, strict=True)]
+
     def _read_final(self, envs: np.ndarray | None, ended: np.ndarray) -> Final | None:
         (rows,) = ended.nonzero()
         if not len(rows):
             return None
         chosen = rows if envs is None else envs[rows]
         observations = [
-            self._open(env, "The final observation", self._final_observations[env])
+            self._open(env, "The final observation", self.loose.final_observations[env])
             if self._final_is_loose[env]
             else self._tree.join([array[env, ...].copy() for array in self._final], ())
             for env in chosen.tolist()
         ]
         return Final(rows, observations, self._final_infos.read(chosen))
-
-
-def opaque_batches(
-    tree: SpaceTree, envs: Iterable[int], sealed: Mapping[int, Sealed], open_part: Opener
-) -> list[Any]:
-    """A batch for each leaf that takes the side channel. An env with no result yet has None."""
-    nothing = [None] * len(tree.opaque)
-    rows = [
-        open_part(env, "The observation", sealed[env]) if env in sealed else None for env in envs
-    ]
-    columns = zip(*(row or nothing for row in rows), strict=True)
-    return [batch_of(leaf.space, column) for leaf, column in zip(tree.opaque, columns, strict=True)]
 
 
 def batch_of(space: spaces.Space, items: tuple[Any, ...]) -> Any:

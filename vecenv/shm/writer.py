@@ -1,7 +1,7 @@
 """A worker's side of the result arrays."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -30,6 +30,18 @@ class LooseResults(NamedTuple):
     final_observations: dict[int, Sealed]
     final_infos: dict[int, Sealed]
     final_schemas: dict[int, Sealed]
+
+    @classmethod
+    def empty(cls) -> "LooseResults":
+        return cls({}, {}, {}, {}, {}, {})
+
+    def take(self, envs: Iterable[int]) -> "LooseResults":
+        """Remove the parts of these envs, and all the schemas."""
+        taken = self.empty()
+        for name, own, out in zip(self._fields, self, taken, strict=True):
+            keys = list(own) if name.endswith("schemas") else own.keys() & envs
+            out.update({key: own.pop(key) for key in keys})
+        return taken
 
 
 class ResultWriter:
@@ -129,30 +141,6 @@ class ResultWriter:
         """Write the last good observation, or zeros for an env that has had none."""
         for k, array in enumerate(self.bank):
             array[env] = self._backup[k][env] if self._backup else 0
-
-    def take_loose(self) -> LooseResults | None:
-        """What has gathered for the side channel since the last call."""
-        if not any(self.loose):
-            return None
-        taken = LooseResults._make([part.copy() for part in self.loose])
-        for part in self.loose:
-            part.clear()
-        return taken
-
-    def take_loose_of(self, env: int) -> LooseResults | None:
-        """The same for one env. Schemas are keyed otherwise, and all go."""
-        observations, infos, schemas, final_observations, final_infos, final_schemas = self.loose
-
-        def own(part: dict[int, Sealed]) -> dict[int, Sealed]:
-            return {env: part.pop(env)} if env in part else {}
-
-        taken = LooseResults(
-            own(observations), own(infos), schemas.copy(),
-            own(final_observations), own(final_infos), final_schemas.copy(),
-        )  # fmt: skip
-        schemas.clear()
-        final_schemas.clear()
-        return taken if any(taken) else None
 
     def _store(self, bank: list[np.ndarray], env: int, observation: Any) -> bool:
         """Write the array leaves, and say whether all were arrays of just the space's form."""

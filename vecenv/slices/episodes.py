@@ -60,7 +60,7 @@ class Episodes:
         out.terminated[env], out.truncated[env] = terminated, truncated
         self.due[env] = self._after_end
         if self._restartable:
-            if loose := out.take_loose_of(env):
+            if any(loose := out.loose.take([env])):
                 self._outbox.send_ahead(Reply(loose))
             out.ended_in[env] = out.ticket
 

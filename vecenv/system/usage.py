@@ -1,7 +1,5 @@
 """What the operating system knows about a worker, together with the processes its envs started."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Collection
@@ -23,7 +21,7 @@ class Usage(NamedTuple):
     """The pid of a process that is stopped, if any is."""
     runnable: bool = False
 
-    def since(self, earlier: Usage) -> Usage:
+    def since(self, earlier: "Usage") -> "Usage":
         # A thread that ends takes its counts with it.
         return self._replace(
             cpu_seconds=max(0.0, self.cpu_seconds - earlier.cpu_seconds),

@@ -207,7 +207,7 @@ class Worker:
         words, outbox = self._words, self._outbox
         words[ACTIVITY] = IDLE
         if self._attached and any(self._out.loose):
-            outbox.open().loose = self._out.take_loose()
+            outbox.open().loose = self._out.loose.take(self._ids)
         if outbox.reply is None and not stop:  # The usual step has nothing to say.
             words[SERVED] += 1
             self._channel.post_done()

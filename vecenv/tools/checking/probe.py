@@ -21,6 +21,7 @@ from vecenv.engine.sweep import GUARDIAN_MODULE, MARKER_PREFIX, Leader, Sweep
 from vecenv.errors import WorkerCrashed
 from vecenv.pickling import dumps
 from vecenv.simulators import SIMULATORS
+from vecenv.slices.plain import make_env
 from vecenv.tools.checking.values import fingerprints, misfit
 from vecenv.vector import AsyncVectorEnv
 
@@ -121,9 +122,7 @@ class _Stage(gymnasium.Env):
         env_fn = self._env_fn
         with contextlib.suppress(Exception):  # As in a worker, each gets a factory of its own.
             env_fn = pickle.loads(dumps(env_fn))
-        env = env_fn()
-        if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step")):
-            raise TypeError(f"A factory must return a Gymnasium env; this one gave {env!r}.")
+        env = make_env(env_fn)
         for simulator in SIMULATORS:
             simulator.after_construction(in_worker=True)
         self._players.append(_Player(env))

@@ -1,7 +1,5 @@
 """What `tune` found, and what may be concluded from it."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import statistics
@@ -27,7 +25,7 @@ class Trial(NamedTuple):
     def steps_per_second(self) -> float:
         return statistics.median(self.rounds)
 
-    def clearly_beats(self, other: Trial) -> bool:
+    def clearly_beats(self, other: "Trial") -> bool:
         """Whether the lead over another finalist is more than the scatter of the rounds allows."""
         leads = [math.log(a / b) for a, b in zip(self.rounds, other.rounds, strict=False)]
         if len(leads) < 2:

@@ -1,0 +1,79 @@
+"""Copies envs' rows between two machines' arrays, which are laid out alike."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from vecenv.shm.buffers import HOME, Buffers
+from vecenv.shm.records import EMPTY, LOOSE
+from vecenv.shm.results import ResultReader
+from vecenv.shm.segment import Region
+from vecenv.shm.writer import LooseResults
+
+
+class Parcel(NamedTuple):
+    places: list[tuple[Region, bool, np.ndarray]]
+    """For each array: its region, whether that is in the sparse segment, and its envs."""
+    arrays: list[np.ndarray]
+    loose: LooseResults
+
+
+def pack_results(reader: ResultReader, envs: np.ndarray) -> Parcel:
+    """These envs' results, which count as read."""
+    buffers = reader.buffers
+    whole = [buffers.rewards, buffers.terminated, buffers.truncated, *buffers.banks[HOME]]
+    places = [(region, False, envs) for region in whole]
+    ended = envs[_ended(buffers, envs)] if buffers.same_step else envs[:0]
+    if len(ended):
+        places += [
+            (region, False, ended) for region in (buffers.final_is_loose, *buffers.final_bank)
+        ]
+    for table, rows in ((buffers.infos, envs), (buffers.final_infos, ended)):
+        ids = table.ids.view(buffers.dense.memory)[rows]
+        places += [(table.ids, False, rows)] if len(rows) else []
+        for schema_id in set(ids.tolist()) - {EMPTY, LOOSE}:
+            if region := table.region(schema_id):
+                places.append((region, True, rows[ids == schema_id]))
+    _back_up(buffers, envs)
+    loose = reader.loose.take(envs.tolist())
+    reader.loose.observations.update(loose.observations)  # A restart needs them.
+    return _pack(buffers, places, loose)
+
+
+def unpack_results(reader: ResultReader, parcel: Parcel, envs: np.ndarray) -> None:
+    unpack(reader, parcel)
+    _back_up(reader.buffers, envs)
+
+
+def pack_last_good(reader: ResultReader, envs: range) -> Parcel:
+    """What workers need in order to end the episodes of others that were lost."""
+    buffers, rows, opaque = reader.buffers, np.array(envs), reader.loose.observations
+    places = [(region, False, rows) for region in (buffers.backup_ended, *buffers.backup_bank)]
+    own = {env: opaque[env] for env in envs if env in opaque}
+    return _pack(buffers, places, LooseResults.empty()._replace(observations=own))
+
+
+def unpack(reader: ResultReader, parcel: Parcel) -> None:
+    for (region, sparse, envs), array in zip(parcel.places, parcel.arrays, strict=True):
+        _view(reader.buffers, region, sparse)[envs] = array
+    reader.absorb(parcel.loose)
+
+
+def _pack(buffers: Buffers, places: list, loose: LooseResults) -> Parcel:
+    arrays = [_view(buffers, region, sparse).take(envs, 0) for region, sparse, envs in places]
+    return Parcel(places, arrays, loose)
+
+
+def _view(buffers: Buffers, region: Region, sparse: bool = False) -> np.ndarray:
+    return region.view((buffers.sparse if sparse else buffers.dense).memory)
+
+
+def _ended(buffers: Buffers, envs: np.ndarray) -> np.ndarray:
+    return _view(buffers, buffers.terminated)[envs] | _view(buffers, buffers.truncated)[envs]
+
+
+def _back_up(buffers: Buffers, envs: np.ndarray) -> None:
+    if buffers.plan.keep_backup:
+        _view(buffers, buffers.backup_ended)[envs] = _ended(buffers, envs)
+        for backup, home in zip(buffers.backup_bank, buffers.banks[HOME], strict=True):
+            _view(buffers, backup)[envs] = _view(buffers, home)[envs]
