@@ -57,6 +57,7 @@ lint: $(NEWEST)/installed
 	$(NEWEST)/bin/ruff check
 	$(NEWEST)/bin/ruff format --check
 	$(NEWEST)/bin/mypy
+	$(NEWEST)/bin/lint-imports --no-cache
 
 clean:
 	rm -rf $(NEWEST) $(OLDEST) $(DEMO)
