@@ -1,6 +1,6 @@
 """Wall time of the PPO examples on vecenv, and on Gymnasium's Sync and Async.
 
-python benchmarks/end_to_end.py {cartpole,halfcheetah,atari} [--steps N] [--rounds 3]
+python benchmarks/end_to_end.py {cartpole,halfcheetah,cleanrl,atari} [--steps N] [--rounds 3]
 
 A round builds the envs, trains from the same seed, and closes them. All of that is timed.
 """
@@ -30,14 +30,27 @@ TASKS = {
         "--env HalfCheetah-v5 --num-envs 16 --normalize --rollout 128 --learning-rate 6e-4",
         100_000,
     ),
+    "cleanrl": (
+        "ppo.py",
+        "--env HalfCheetah-v4 --num-envs 16 --rollout 128 --learning-rate 6e-4",
+        100_000,
+    ),
     "atari": ("ppo_pixels.py", "--game breakout --num-envs 8", 20_000),
 }
 
 
-def builders(args):
+def factory(task, args):
+    if task == "atari":
+        return partial(AtariEnv, args.game)
+    workloads = runpy.run_path(str(Path(__file__).with_name("workloads.py")))
+    # The example keeps statistics of its own under "episode".
+    return partial(workloads["cleanrl_mujoco"], args.env, stats_key="unscaled_episode")
+
+
+def builders(task, args):
     """Each library's usual way to build the same envs."""
-    if hasattr(args, "game"):
-        env_fns = [partial(AtariEnv, args.game)] * args.num_envs
+    if task in ("atari", "cleanrl"):
+        env_fns = [factory(task, args)] * args.num_envs
         return {
             "vecenv": partial(vecenv.AsyncVectorEnv, env_fns),
             "Gymnasium Sync": partial(gym.vector.SyncVectorEnv, env_fns),
@@ -82,7 +95,7 @@ def main():
     line += f" --steps {options.steps or steps}"
     example = runpy.run_path(str(EXAMPLES / script))
     args = example["parse_arguments"](line.split())
-    builds = builders(args)
+    builds = builders(options.task, args)
     if options.no_async:
         del builds["Gymnasium Async"]
     logs = {name: [] for name in builds}

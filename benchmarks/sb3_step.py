@@ -1,6 +1,6 @@
 """Steps a second of vecenv's SubprocVecEnv, beside SB3's own classes.
 
-python benchmarks/sb3_step.py [--env HalfCheetah-v5] [--num-envs 16] [--monitor]
+python benchmarks/sb3_step.py [--env HalfCheetah-v5] [--num-envs 16] [--monitor | --atari]
 """
 
 import argparse
@@ -35,14 +35,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=1.0, help="of a round")
     parser.add_argument("--monitor", action="store_true", help="build with make_vec_env")
+    parser.add_argument("--atari", action="store_true", help="build with make_atari_env")
     parser.add_argument("--start-method", help="for SB3's class; it is not timed")
     args = parser.parse_args()
 
     def build(cls, **keywords):
-        if args.monitor:
-            return env_util.make_vec_env(
-                args.env, args.num_envs, vec_env_cls=cls, vec_env_kwargs=keywords
-            )
+        if args.monitor or args.atari:
+            make = env_util.make_atari_env if args.atari else env_util.make_vec_env
+            return make(args.env, args.num_envs, vec_env_cls=cls, vec_env_kwargs=keywords)
         return cls([partial(gym.make, args.env)] * args.num_envs, **keywords)
 
     builders = {

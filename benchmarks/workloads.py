@@ -4,12 +4,35 @@ import random
 from time import thread_time
 
 import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
 
 
 def breakout():
     """Breakout with Gymnasium's own preprocessing and a stack of four frames."""
     env = gym.make("ale_py:ALE/Breakout-v5", frameskip=1)
-    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
+    return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), 4)
+
+
+def cleanrl_breakout():
+    """Breakout with the wrappers of CleanRL's PPO for Atari, five of which are SB3's."""
+    from stable_baselines3.common import atari_wrappers as sb3
+
+    env = wrappers.RecordEpisodeStatistics(gym.make("ale_py:BreakoutNoFrameskip-v4"))
+    env = sb3.MaxAndSkipEnv(sb3.NoopResetEnv(env, noop_max=30), skip=4)
+    env = sb3.ClipRewardEnv(sb3.FireResetEnv(sb3.EpisodicLifeEnv(env)))
+    env = wrappers.GrayscaleObservation(wrappers.ResizeObservation(env, (84, 84)))
+    return wrappers.FrameStackObservation(env, 4)
+
+
+def cleanrl_mujoco(id="HalfCheetah-v4", stats_key="episode"):
+    """A MuJoCo task with the wrappers of CleanRL's PPO for continuous actions."""
+    env = wrappers.FlattenObservation(gym.make(id))
+    env = wrappers.RecordEpisodeStatistics(env, stats_key=stats_key)
+    env = wrappers.NormalizeObservation(wrappers.ClipAction(env))
+    env = wrappers.TransformObservation(env, lambda o: np.clip(o, -10, 10), env.observation_space)
+    env = wrappers.NormalizeReward(env, gamma=0.99)
+    return wrappers.TransformReward(env, lambda reward: np.clip(reward, -10, 10))
 
 
 class RareSlowSteps(gym.Wrapper):

@@ -87,7 +87,7 @@ def test_stats_print_as_a_table_and_flatten_to_plain_numbers():
     assert flat["worker/0/idle"] == stats.workers[0].idle
     assert stats.as_dict(per_env=False) == {k: v for k, v in flat.items() if k[:4] != "env/"}
     rows = [line.split() for line in str(stats).splitlines()]
-    assert rows[2] == ["worker", "pid", "envs", "busy", "waiting", "idle", "memory", "restarts"]
+    assert " ".join(rows[2]) == "worker pid envs busy waiting idle memory restarts path"
     assert rows[3][:3] == ["0", str(os.getpid()), "0-39"]
     assert rows[-2][:3] == ["39", f"{1000 * stats.step_seconds[39]:.1f}", "ms"]
     assert str(stats).endswith("(the 16 slowest of 40)")

@@ -18,7 +18,8 @@ check = partial(vecenv.check, steps=40)
 
 def test_a_sound_env_with_a_child_process_and_times_in_its_infos_passes():
     findings = check(defects.Tidy)
-    assert [finding.status for finding in vars(findings).values()] == ["ok"] * 5
+    assert [finding.status for finding in vars(findings).values()] == ["ok"] * 6
+    assert "Tidy has no batched form" in findings.path.detail
     assert findings.ok
 
 
@@ -117,7 +118,7 @@ def test_a_bad_argument_is_named(arguments, error, message):
 
 def test_the_command_exits_with_0_for_a_sound_env(capsys):
     assert main(["check", "Pendulum-v1", "g=3.7", "--steps", "40"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 5
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 6
 
 
 def test_the_command_exits_with_1_on_a_fault_and_shows_where_it_crashed(capsys):

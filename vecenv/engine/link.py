@@ -34,7 +34,7 @@ class Link:
     def __init__(self, index: int, envs: range, cpus: tuple[int, ...] | None = None) -> None:
         self.index, self.envs, self.cpus = index, envs, cpus
         self.restarts = 0
-        self.kind = "plain"
+        self.kind, self.reason = "plain", "fast=False"  # Any other slice reports its own.
         self.names: dict[int, str] = {}
         """Of its envs, for messages."""
 
@@ -132,4 +132,6 @@ class Link:
             env,
             None if progress[0] == words[SENT] else progress,
             progress[0],
+            self.kind,
+            self.reason,
         )

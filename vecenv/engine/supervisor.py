@@ -117,7 +117,8 @@ class Supervisor:
         if reply.report is not None:
             self.reports[link.index] = unseal(reply.report)
             link.names = self.reports[link.index].names
-        link.kind = reply.kind or link.kind
+        if reply.kind:
+            link.kind, link.reason = reply.kind, reply.reason
         for restart, failure in reply.recovered:
             if restart > link.restarts:
                 link.restarts = restart

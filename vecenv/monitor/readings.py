@@ -20,6 +20,8 @@ class WorkerReading(NamedTuple):
     """Changes whenever it moves on to another env or command. None with nothing to do."""
     served: int = 0
     """The commands that it has completed."""
+    kind: str = "plain"
+    reason: str = ""
 
 
 class Readings(NamedTuple):

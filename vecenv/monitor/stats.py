@@ -28,6 +28,10 @@ class WorkerStats(NamedTuple):
     memory: int
     """Resident bytes."""
     restarts: int
+    kind: str = "plain"
+    """How its envs are stepped: "plain", "hosted", or batched as "mujoco", "atari" or "classic"."""
+    reason: str = ""
+    """If that is "plain": why, starting with the env or wrapper concerned, if there is one."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -68,6 +72,7 @@ class Stats:
                 *(f"{share:.0%}" for share in (w.busy, w.waiting, w.idle)),
                 f"{w.memory / 2**20:,.0f} MiB",
                 w.restarts,
+                w.kind,
             )
             for index, w in enumerate(self.workers)
         ]
@@ -78,10 +83,11 @@ class Stats:
             for env in sorted(slowest)
         ]
         headings = ("worker", "pid", "envs", "busy", "waiting", "idle", "memory", "restarts")
+        reasons = dict.fromkeys(f"\nplain path: {w.reason}" for w in self.workers if w.reason)
         return "\n\n".join(
             [
                 f"{self.seconds:,.1f} s, {self.caller:.0%} of it in the caller",
-                table([headings, *workers]),
+                table([(*headings, "path"), *workers]) + "".join(reasons),
                 table([("env", "step", "reset", "resets"), *envs])
                 + (f"\n(the {_SHOWN_ENVS} slowest of {count:,})" if count > _SHOWN_ENVS else ""),
             ]
@@ -112,7 +118,8 @@ def _worker(
     working = _share(worker.busy_seconds - origin.busy_seconds, elapsed)
     busy = min(working, _share(used.cpu_seconds, elapsed))
     shares = busy, working - busy, 1 - working
-    return WorkerStats(worker.pid, worker.env_ids, *shares, used.memory, worker.restarts)
+    path = worker.kind, worker.reason
+    return WorkerStats(worker.pid, worker.env_ids, *shares, used.memory, worker.restarts, *path)
 
 
 def _share(part: float, whole: float) -> float:

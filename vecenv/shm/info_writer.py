@@ -111,7 +111,7 @@ class InfoWriter:
         return True
 
     def write_columns(
-        self, envs: Sequence[int], rows: Any, columns: dict[str, np.ndarray], cache: dict, form: Any
+        self, envs: Sequence[int], rows: Any, columns: dict[str, Any], cache: dict, form: Any
     ) -> None:
         """Write infos that come as one array a key. `form` stands for their keys and dtypes."""
         if form not in cache:
@@ -175,12 +175,16 @@ class InfoWriter:
         return _Packer(packer.pack_into, region.offset, region.shape[1], schema.id, schema)
 
 
-def _row(columns: dict[str, np.ndarray], k: int) -> dict[str, Any]:
+def _row(columns: dict[str, Any], k: int) -> dict[str, Any]:
     # Gymnasium batches Python's bools as bools, and NumPy's as objects.
     return {
-        key: column.item(k) if column.ndim == 1 and column.dtype == bool else column[k]
+        key: column.item(k) if _holds_bools(column) else column[k]
         for key, column in columns.items()
     }
+
+
+def _holds_bools(column: Any) -> bool:
+    return type(column) is not list and column.ndim == 1 and column.dtype == bool
 
 
 def _flatten(info: dict, values: list[Any]) -> tuple | None:

@@ -90,4 +90,6 @@ class Reply:
     report: Sealed | None = None
     kind: str | None = None
     """How the slice is stepped, if that may have changed."""
+    reason: str = ""
+    """If that is "plain": why it is not batched."""
     leftovers: list[str] = dataclasses.field(default_factory=list)

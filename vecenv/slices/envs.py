@@ -29,6 +29,8 @@ class Envs:
         self.instances: dict[int, Any] = {}
         self.runners: dict[int, Any] = {}
         """What to call `reset` and `step` on: the env, or its recorder."""
+        self.changes = 0
+        """Counts the envs that were added to `instances`, or taken out."""
         self._context, self._job, self._words = context, context.job, context.words
         self._ids, self._make, self._outbox = ids, make, context.outbox
         self._seal: Callable[[Any], Sealed] = seal if context.in_worker else Kept
@@ -66,6 +68,7 @@ class Envs:
         else:  # Unpickled for each env, so that what a factory closes over is never shared.
             instance = self._make(pickle.loads(job.recipe.factories[env]))
         self.instances[env] = self.runners[env] = instance
+        self.changes += 1
         self._outbox.note_started(instance)
         for simulator in SIMULATORS:
             simulator.after_construction(self._context.in_worker)
@@ -170,6 +173,7 @@ class Envs:
     def _discard(self, env: int) -> None:
         self._words[ACTIVITY] = activity(CLOSE, env)
         self.runners.pop(env, None)
+        self.changes += 1
         with contextlib.suppress(Exception):
             self.instances.pop(env).close()
 

@@ -17,7 +17,7 @@ import vecenv
 import vecenv.envpool
 from vecenv.envpool.tasks.atari import IDS as ATARI_GAMES
 from vecenv.registration import SpecFactory
-from vecenv.slices.batched.mujoco_tasks import TASKS
+from vecenv.slices.batched.cores.mujoco_tasks import TASKS
 from vecenv.system.cpus import processor_name, read_topology
 from vecenv.tools.limit import limit
 from vecenv.tools.rounds import (

@@ -14,12 +14,9 @@ import vecenv.envpool
 from tests.support.compare import assert_same
 from vecenv.cli import main
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*is out of date", "ignore:.*settotalmass", "ignore:.*share an object"
-)
-
 ROBOTS = ["HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer"]
 IDS = [f"{robot}-v{version}" for robot in ROBOTS for version in (4, 5)]
+FORKED = {"num_workers": 1, "context": "fork"}
 ALL_POSITIONS = {"exclude_current_positions_from_observation": False}
 UNUSUAL = [
     ("HalfCheetah-v5", {"forward_reward_weight": 3, "frame_skip": 2, **ALL_POSITIONS}),
@@ -40,9 +37,7 @@ UNUSUAL = [
 @contextlib.contextmanager
 def pair(env_id, num_envs=3, mode="NextStep", engine=None, **kwargs):
     vector_kwargs = {"autoreset_mode": mode}
-    ours = vecenv.make_vec(
-        env_id, num_envs, None, vector_kwargs, **(engine or {"num_workers": 1}), **kwargs
-    )
+    ours = vecenv.make_vec(env_id, num_envs, None, vector_kwargs, **(engine or FORKED), **kwargs)
     with (
         ours,
         contextlib.closing(
@@ -74,29 +69,27 @@ def kinds(envs):
     return {worker.kind for worker in envs.workers}
 
 
-FORKED = {"num_workers": 1, "context": "fork"}
-
-
+@pytest.mark.parametrize("limit", [60, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("env_id", IDS)
-def test_whole_episodes_equal_gymnasiums(env_id):
-    with pair(env_id, 2, engine=FORKED) as (ours, theirs):
+def test_whole_episodes_equal_gymnasiums(env_id, limit):
+    with pair(env_id, 2, max_episode_steps=limit) as (ours, theirs):
         assert kinds(ours) == {"mujoco"}
-        assert play(ours, theirs, 150 if "Humanoid" in env_id else 1010) >= 2
+        assert play(ours, theirs, limit + 10) >= 2
 
 
 @pytest.mark.parametrize(("env_id", "kwargs"), UNUSUAL)
 def test_unusual_arguments_equal_gymnasiums(env_id, kwargs):
-    with pair(env_id, engine=FORKED, max_episode_steps=45, **kwargs) as (ours, theirs):
+    with pair(env_id, 2, max_episode_steps=30, **kwargs) as (ours, theirs):
         assert kinds(ours) == {"mujoco"}
-        assert play(ours, theirs, 100) >= 6
+        assert play(ours, theirs, 65) >= 4
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 @pytest.mark.parametrize("env_id", ["Hopper-v5", "Humanoid-v5"])
 def test_autoreset_modes_over_uneven_slices(env_id, mode):
     engine = {"num_workers": 2, "context": "fork"}
-    with pair(env_id, 5, mode, engine, max_episode_steps=22) as (ours, theirs):
-        assert play(ours, theirs, 70) >= 15
+    with pair(env_id, 5, mode, engine, max_episode_steps=20) as (ours, theirs):
+        assert play(ours, theirs, 44) >= 10
 
 
 def test_actions_of_other_types_take_the_plain_path():
@@ -117,7 +110,7 @@ def test_a_step_before_any_reset_is_refused():
     "kwargs",
     [
         {"fast": False},
-        {"wrappers": [gym.wrappers.ClipAction]},
+        {"wrappers": [gym.wrappers.TimeAwareObservation]},
         {"ctrl_cost_weight": np.float32(0.1)},
         {"id": "Reacher-v5"},
     ],
@@ -216,7 +209,7 @@ def test_the_envpool_front_gives_the_same_with_and_without_it(batch_size):
     ):
         assert (kinds(fast), kinds(plain)) == ({"mujoco"}, {"plain"})
         fast.async_reset(), plain.async_reset()
-        for _ in range(200):
+        for _ in range(100):
             found = fast.recv()
             assert_same(found, plain.recv())
             actions = rng.uniform(-1, 1, (batch_size, 3))

@@ -26,6 +26,8 @@ class Findings:
     """Do they fit its space?"""
     processes: Finding
     """Does `close()` end every process that it started?"""
+    path: Finding = Finding("unknown", "The env did not get that far.")  # noqa: RUF009
+    """Will a worker batch it, and if not, why? The plain path is slower, but no fault."""
 
     @property
     def faults(self) -> dict[str, Finding]:

@@ -21,6 +21,7 @@ from vecenv.engine.sweep import GUARDIAN_MODULE, MARKER_PREFIX, Leader, Sweep
 from vecenv.errors import WorkerCrashed
 from vecenv.pickling import dumps
 from vecenv.simulators import SIMULATORS
+from vecenv.slices.batched.stack import describe_path
 from vecenv.slices.plain import make_env
 from vecenv.tools.checking.values import fingerprints, misfit
 from vecenv.vector import AsyncVectorEnv
@@ -173,6 +174,9 @@ class _Player:
         if draws and self._steps % _FRAME_EVERY == 0:
             parts.update(fingerprints("the rendered frame", self._env.render()))
         return Event(parts, ended, problem)
+
+    def path(self) -> str:
+        return describe_path(self._env)
 
     def close(self) -> None:
         self._env.close()

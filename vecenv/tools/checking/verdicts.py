@@ -49,10 +49,11 @@ class _Check:
 
     def run(self) -> Findings:
         runs = Finding("ok", f"It was built, played for {self._steps} steps and closed.")
-        seed = sibling = processes = _NOT_REACHED
+        seed = sibling = processes = path = _NOT_REACHED
         try:
             with self._fresh_process() as probe:
                 advice = probe.do("construction")
+                path = Finding("ok", probe.do("path", 0))
                 first, reseeded = (list(self._play(probe, 0, _SEED)) for _ in range(2))
                 probe.do("close", 0)
                 processes = _judge_processes(probe.do("survey"))
@@ -62,7 +63,7 @@ class _Check:
             sibling = self._beside_a_sibling(alone)
         except Breakdown as breakdown:
             runs = Finding("fault", str(breakdown), breakdown.remedy)
-        return Findings(runs, seed, sibling, self._judge_observations(), processes)
+        return Findings(runs, seed, sibling, self._judge_observations(), processes, path)
 
     def _play(self, probe: Probe, player: int, seed: int) -> Iterator[tuple[str, Event]]:
         """Only the first reset is seeded, as in a vector env."""

@@ -3,8 +3,6 @@
 Results equal Gymnasium's to the bit, so the order of each sum and the dtype of each term matter.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -12,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-Outcome = tuple[np.ndarray, np.ndarray | None, dict[str, np.ndarray]]
+Outcome = tuple[np.ndarray, np.ndarray | None, dict[str, Any]]
 """Rewards, terminations (None for none) and infos."""
 
 _total = np.add.reduce
@@ -36,6 +34,7 @@ class Task:
         self.skipped = self.hidden if env._exclude_current_positions_from_observation else 0
         self.width = sum(view.size for view in self.observed(env.data))
         self.exact = (self.width,) == env.observation_space.shape
+        self.exact &= type(getattr(env, "_healthy_reward", 0)) is not bool
         self.velocities = slice(
             env.model.nq - self.skipped, env.model.nq + env.model.nv - self.skipped
         )
@@ -67,6 +66,10 @@ class Task:
         ends = self.env._terminate_when_unhealthy
         paid = healthy if self.v5 else (healthy | bool(ends)).astype(float)
         return paid * self.env._healthy_reward, ~healthy if ends else None
+
+    def as_python(self, alive: np.ndarray) -> Any:
+        """Some tasks compute that reward without NumPy, which shows in an env's own info."""
+        return alive if type(self.env._healthy_reward) is np.float64 else alive.tolist()
 
 
 def _inside(values: np.ndarray, bounds: Any) -> np.ndarray:
@@ -150,11 +153,12 @@ class Walker2d(Task):
         _clip(state[:, self.velocities], -10.0, 10.0)
         speed = velocity[:, 0]
         forward, control = self.env._forward_reward_weight * speed, self.control_cost(actions)
-        info = {"x_position": at[:, 0], "x_velocity": speed}
+        info: dict[str, Any] = {"x_position": at[:, 0], "x_velocity": speed}
         if self.v5:
             height = at[:, 1] - self.env.init_qpos[1]
             info = {"x_position": at[:, 0], "z_distance_from_origin": height, "x_velocity": speed}
-            info |= {"reward_forward": forward, "reward_ctrl": -control, "reward_survive": alive}
+            info |= {"reward_forward": forward, "reward_ctrl": -control}
+            info["reward_survive"] = self.as_python(alive) if type(self) is Hopper else alive
         return forward + alive - control, terminated, info
 
 
@@ -201,7 +205,8 @@ class Ant(Task):
             info |= {"reward_ctrl": -control, "reward_contact": -contact, "reward_survive": alive}
         else:
             forward, reported = velocity[:, 0], contact if self.forces else control
-            info = {"reward_forward": forward, "reward_ctrl": -reported, "reward_survive": alive}
+            info = {"reward_forward": forward, "reward_ctrl": -reported}
+            info["reward_survive"] = self.as_python(alive)
             info |= _place(at) | _motion(at, velocity) | {"forward_reward": forward}
         return forward + alive - costs, terminated, info
 
@@ -255,7 +260,8 @@ class Humanoid(Task):
         forward = env._forward_reward_weight * velocity[:, 0]
         control = self.control_cost(actions.astype(float))  # It reads them back from MuJoCo.
         if not self.v5:
-            info = {"reward_linvel": forward, "reward_quadctrl": -control, "reward_alive": alive}
+            info = {"reward_linvel": forward, "reward_quadctrl": -control}
+            info["reward_alive"] = self.as_python(alive)
             info |= _place(at) | _motion(at, velocity) | {"forward_reward": forward}
             return forward + alive - control, terminated, info
         n = env.model.ntendon

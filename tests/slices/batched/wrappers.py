@@ -1,0 +1,86 @@
+"""Wrappers as users write them, some of which read or change the env beneath."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers as w
+
+from tests.slices.batched.twins import state_of
+
+
+def clipped_observations(env):
+    return w.TransformObservation(env, lambda obs: np.clip(obs, -10, 10), env.observation_space)
+
+
+def cleanrl_mujoco(env):
+    env = w.RecordEpisodeStatistics(w.FlattenObservation(env))
+    env = clipped_observations(w.NormalizeObservation(w.ClipAction(env)))
+    return w.TransformReward(w.NormalizeReward(env, gamma=0.99), lambda r: np.clip(r, -10, 10))
+
+
+class Onlooker(gym.ObservationWrapper):
+    """Keeps what it finds beneath it in each step, with no copy of what it is handed."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.seen = []
+
+    def observation(self, observation):
+        self.seen.append((observation, repr(state_of(self.env)) if len(self.seen) % 8 == 5 else ""))
+        return observation
+
+
+class InPlace(gym.ObservationWrapper):
+    def observation(self, observation):
+        observation *= 0.5
+        return observation
+
+
+class Noisy(gym.RewardWrapper):
+    """Draws from the env's generator, and gives rewards of several types."""
+
+    def reward(self, reward):
+        kind = (float, np.float32, np.float64)[self.np_random.integers(3)]
+        return kind(reward + self.np_random.normal())
+
+
+class Delayed(gym.ActionWrapper):
+    previous = None
+
+    def action(self, action):
+        previous, self.previous = self.previous, action
+        return action if previous is None else previous
+
+
+def _vary(env, factor):
+    core = env.unwrapped
+    for name in ("force_mag", "m", "force", "power", "LINK_MASS_2", "_ctrl_cost_weight"):
+        if hasattr(core, name):
+            setattr(core, name, getattr(core, name) * factor)
+    if hasattr(core, "model"):
+        core.model.body_mass[1] *= factor
+
+
+class Randomised(gym.RewardWrapper):
+    """Changes the dynamics in some of its resets."""
+
+    def reset(self, **arguments):
+        result = self.env.reset(**arguments)
+        _vary(self, (1.0, 1.0, 1.25)[self.np_random.integers(3)])
+        return result
+
+    def reward(self, reward):
+        return reward
+
+
+class Meddling(gym.ActionWrapper):
+    """Changes the env and the wrappers beneath it on the way down."""
+
+    steps = 0
+
+    def action(self, action):
+        self.steps += 1
+        if self.steps % 5 in (3, 4):
+            _vary(self, 2.0 if self.steps % 5 == 3 else 0.5)
+            if self.env.has_wrapper_attr("update_running_mean"):
+                self.env.set_wrapper_attr("update_running_mean", self.steps % 5 == 4)
+        return action

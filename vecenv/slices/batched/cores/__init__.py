@@ -1,0 +1,1 @@
+"""The batched forms of envs, which lie at the bottom of a stack."""

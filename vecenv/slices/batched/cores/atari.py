@@ -1,0 +1,76 @@
+"""ale-py's env, which under a frame-skipping wrapper leaves out the screens that nobody reads."""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from vecenv.shm.channel import ACTIVITY
+from vecenv.slices.batched.batch import STEPPING, Batch
+from vecenv.slices.batched.cores.core import Core
+from vecenv.slices.batched.layer import Unbatchable
+
+_GRABBERS = {"rgb": "getScreenRGB", "grayscale": "getScreenGrayscale", "ram": "getRAM"}
+
+
+class Atari(Core):
+    kind = "atari"
+
+    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
+        super().__init__(objects, inner, watched)
+        first = self.first
+        if first.continuous or first.sound_obs or type(first._frameskip) is not int:
+            raise Unbatchable("AtariEnv has continuous actions, sound or a random frameskip")
+        self.observing = True
+        """If False, observations are None, and the wrapper above calls `grab` for a few."""
+        self._frames, self._grabber = range(first._frameskip), _GRABBERS[first._obs_type]
+        self._shape = first.observation_space.shape
+
+    @property
+    def saving(self) -> float:  # type: ignore[override]
+        return 0.0 if self.observing else 100.0
+
+    def settings(self, instance: Any) -> tuple:
+        return instance._frameskip, instance._obs_type, instance.continuous, instance.sound_obs
+
+    def from_integers(self, actions: list[int]) -> ndarray | None:
+        return np.array(actions)
+
+    def together(self, batch: Batch, actions: ndarray) -> bool:
+        if actions.ndim != 1 or actions.dtype.kind not in "iu":
+            return False
+        words, infos, observations, rewards = batch.words, batch.infos, [], []
+        for env, action in zip(batch.ids, actions.tolist()):  # noqa: B905
+            words[ACTIVITY] = STEPPING + env
+            instance, reward, observation = self.objects[env], 0.0, None
+            try:
+                ale, key = instance.ale, instance._action_set[action]
+                for _ in self._frames:
+                    reward += ale.act(key, 1.0)
+                if ale.game_over(with_truncation=False):
+                    batch.terminated.add(env)
+                if ale.game_truncated():
+                    batch.truncated.add(env)
+                if self.observing:
+                    observation = getattr(ale, self._grabber)()
+                infos[env] = {
+                    "lives": ale.lives(),
+                    "episode_frame_number": ale.getEpisodeFrameNumber(),
+                    "frame_number": ale.getFrameNumber(),
+                }
+            except Exception as error:
+                batch.errors[env] = error
+            observations.append(observation)
+            rewards.append(reward)
+        batch.observations, batch.rewards = observations, rewards
+        if batch.errors:
+            batch.drop_failed()
+        return True
+
+    def grab(self, env: int, into: ndarray) -> None:
+        """Write an env's observation."""
+        grabber = getattr(self.objects[env].ale, self._grabber)
+        if into.shape == self._shape and into.dtype == np.uint8 and into.flags.c_contiguous:
+            grabber(into)
+        else:
+            into[...] = grabber()

@@ -1,0 +1,237 @@
+"""Gymnasium's classic control, but for Acrobot. Resets, and so all random draws, are the envs' own.
+
+Results equal Gymnasium's to the bit, so the order of the operations and the dtype of each term
+matter.
+"""
+
+import math
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Discrete
+from numpy import float32, float64, ndarray
+
+from vecenv.shm.channel import ACTIVITY
+from vecenv.slices.batched.batch import STEPPING, Batch, Column, stacked
+from vecenv.slices.batched.cores.core import Core
+
+_state = attrgetter("state")
+
+
+class Outcome(NamedTuple):
+    states: Column
+    observations: ndarray
+    rewards: Column
+    terminated: Sequence[int]
+    """The rows."""
+
+
+class Classic(Core):
+    kind = "classic"
+    parameters: attrgetter
+    choices = 0
+    """How many discrete actions there are. With none, an action is one float."""
+
+    def settings(self, instance: Any) -> tuple:
+        space = instance.action_space
+        extent = (int(space.start), int(space.n)) if type(space) is Discrete else None
+        return *self.parameters(instance), extent
+
+    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
+        super().__init__(objects, inner, watched)
+        self._usual_space = self.settings(self.first)[-1] == (0, self.choices)
+        self._valid = frozenset(range(self.choices))
+
+    def from_integers(self, actions: list[int]) -> ndarray | None:
+        return np.array(actions) if self.choices else None
+
+    def _accepts(self, actions: ndarray) -> bool:
+        if not self.choices:
+            return actions.shape[1:] == (1,) and actions.dtype in (float32, float64)
+        integers = actions.ndim == 1 and actions.dtype.kind == "i"
+        return integers and self._usual_space and self._valid.issuperset(actions.tolist())
+
+    def together(self, batch: Batch, actions: ndarray) -> bool:
+        if not self._accepts(actions):
+            return False
+        ids = batch.ids
+        batch.words[ACTIVITY] = STEPPING + ids[0]
+        envs = [*map(self.objects.__getitem__, ids)]
+        try:
+            outcome = self.advance(envs, actions)
+        except (ArithmeticError, ValueError, RuntimeWarning):
+            return False  # The real envs will raise it, each for itself.
+        if outcome is None:
+            return False
+        states, batch.observations, batch.rewards, terminated = outcome
+        for env, state in zip(envs, states):  # noqa: B905
+            env.state = state
+        for row in terminated:
+            batch.terminated.add(ids[row])
+        return True
+
+    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+        """None, with nothing changed, if the real envs must take this step."""
+        raise NotImplementedError
+
+
+def is_vector(state: Any, size: int, *dtypes: type) -> bool:
+    fits = type(state) is ndarray and state.shape == (size,) and state.dtype in dtypes
+    return fits and state.flags.c_contiguous
+
+
+def states_of(envs: list[Any]) -> ndarray:
+    """A row for each variable, from envs whose states are vectors of float64."""
+    # Joining the bytes takes a third of the time of np.array or np.concatenate.
+    return np.frombuffer(b"".join(map(_state, envs))).reshape(len(envs), -1).T
+
+
+def scalar_squares(values: ndarray) -> ndarray:
+    """`x ** 2` for each float64. A scalar uses C's `pow`, which may differ from `x * x`."""
+    return np.float_power(values, 2.0)
+
+
+def by_env(*variables: ndarray, dtype: type = float64) -> ndarray:
+    return np.array(variables).T.astype(dtype, order="C")
+
+
+class CartPole(Classic):
+    parameters = attrgetter(
+        "gravity", "masspole", "total_mass", "length", "polemass_length", "force_mag", "tau",
+        "kinematics_integrator", "x_threshold", "theta_threshold_radians", "_sutton_barto_reward",
+    )  # fmt: skip
+    choices = 2
+    saving, cost = 9.0, 45.0
+
+    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
+        super().__init__(objects, inner, watched)
+        env = self.first
+        self._forces = np.array([-env.force_mag, env.force_mag], float64)
+        self._bounds = np.array([env.x_threshold, np.inf, env.theta_threshold_radians, np.inf])
+        # An array with no axes costs a ufunc two thirds of what a Python float does.
+        numbers = (*self.parameters(env)[:5], env.tau, 4.0 / 3.0)
+        self._constants = [np.array(number, float64) for number in numbers]
+
+    def ready(self, instance: Any) -> bool:
+        return is_vector(instance.state, 4, float64)
+
+    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+        gravity, pole_mass, mass, length, moment, tau, four_thirds = self._constants
+        before = states_of(envs)
+        speed, angle, spin = before[1], before[2], before[3]
+        cos, sin = np.cos(angle), np.sin(angle)
+        push = (self._forces.take(actions) + moment * (spin * spin) * sin) / mass
+        inertia = length * (four_thirds - pole_mass * (cos * cos) / mass)
+        angular = (gravity * sin - cos * push) / inertia
+        linear = push - moment * angular * cos / mass
+        if self.first.kinematics_integrator != "euler":
+            speed, spin = speed + tau * linear, spin + tau * angular
+        rates = np.empty((len(envs), 4))
+        rates[:, 0], rates[:, 1], rates[:, 2], rates[:, 3] = speed, linear, spin, angular
+        states = before.T + tau * rates
+
+        fallen = (np.abs(states) > self._bounds).nonzero()[0].tolist()
+        standing, falling = (0.0, -1.0) if self.first._sutton_barto_reward else (1.0, 1.0)
+        observations, rewards = states.astype(float32), [standing] * len(envs)
+        for row in fallen:
+            if envs[row].steps_beyond_terminated is not None:
+                return None
+        for row in fallen:
+            envs[row].steps_beyond_terminated, rewards[row] = 0, falling
+        return Outcome(states, observations, rewards, fallen)
+
+
+class Pendulum(Classic):
+    parameters = attrgetter("g", "m", "l", "dt", "max_torque", "max_speed")
+    saving, cost = 18.0, 45.0
+
+    def ready(self, instance: Any) -> bool:
+        return is_vector(getattr(instance, "state", None), 2, float64)
+
+    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+        gravity, mass, length, dt, max_torque, max_speed = self.parameters(self.first)
+        angle, spin = states_of(envs)
+        torque = actions[:, 0].clip(-max_torque, max_torque)
+        torques = list(torque)
+        effort = np.array([each**2 for each in torques])
+        from_top = (angle + np.pi) % (2 * np.pi) - np.pi
+        costs = scalar_squares(from_top) + 0.1 * scalar_squares(spin) + 0.001 * effort
+        pull = 3 * gravity / (2 * length) * np.sin(angle) + 3.0 / (mass * length**2) * torque
+        spin = (spin + pull * dt).clip(-max_speed, max_speed)
+        angle = angle + spin * dt
+        observations = by_env(np.cos(angle), np.sin(angle), spin, dtype=float32)
+        for env, applied in zip(envs, torques, strict=True):
+            env.last_u = applied
+        return Outcome(by_env(angle, spin), observations, -costs, ())
+
+
+def _slopes(positions: ndarray) -> ndarray:
+    """With `math`, as the envs have it: NumPy's cosine may be another."""
+    return np.array([*map(math.cos, (3 * positions).tolist())])
+
+
+class MountainCar(Classic):
+    parameters = attrgetter(
+        "force", "gravity", "max_speed", "min_position", "max_position", "goal_position",
+        "goal_velocity",
+    )  # fmt: skip
+    choices = 3
+    saving, cost = 14.0, 40.0
+
+    def ready(self, instance: Any) -> bool:
+        state = getattr(instance, "state", None)
+        if type(state) is tuple:
+            return [*map(type, state)] in ([float64, float64], [float64, int])
+        return is_vector(state, 2, float64)
+
+    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+        force, gravity, max_speed, left, right, goal, goal_speed = self.parameters(self.first)
+        position, speed = np.array([*map(_state, envs)], float64).T
+        speed = speed + ((actions - 1) * force + _slopes(position) * -gravity)
+        speed = speed.clip(-max_speed, max_speed)
+        position = (position + speed).clip(left, right)
+        states: list[tuple] = list(zip(position, speed, strict=True))
+        for row in ((position == left) & (speed < 0)).nonzero()[0].tolist():
+            states[row], speed[row] = (position[row], 0), 0
+        arrived = ((position >= goal) & (speed >= goal_speed)).nonzero()[0].tolist()
+        return Outcome(states, by_env(position, speed, dtype=float32), [-1.0] * len(envs), arrived)
+
+
+class MountainCarContinuous(Classic):
+    """The env's arithmetic changes its precision with the types that it meets.
+
+    This is the usual case: float32 states, which all are from an episode's second step on, and
+    float32 actions.
+    """
+
+    parameters = attrgetter(
+        "power", "min_action", "max_action", "max_speed", "min_position", "max_position",
+        "goal_position", "goal_velocity",
+    )  # fmt: skip
+    saving, cost = 3.5, 45.0
+
+    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+        parameters = self.parameters(self.first)
+        power, least, most, max_speed, left, right, goal, goal_speed = parameters
+        before = stacked([*map(_state, envs)])
+        if before is None or before.shape[1:] != (2,) or float64 in map(type, parameters):
+            return None
+        if not before.dtype == actions.dtype == float32:
+            return None
+        (position, speed), force = before.T, actions[:, 0]
+        weight = 0.0025 * _slopes(position)
+        change = force * power - weight.astype(float32)
+        # A force that was cut to its bound is a Python float, so that its sum is a double.
+        for bound, beyond in ((least, force < least), (most, force > most)):
+            change[beyond] = bound * power - weight[beyond]
+        speed = speed + change
+        position = position + speed
+        if not ((left < position) & (position <= right) & (abs(speed) <= max_speed)).all():
+            return None  # So does a position or a speed that is cut, which is rare.
+        arrived = ((position >= goal) & (speed >= goal_speed)).nonzero()[0].tolist()
+        costs = [math.pow(each, 2) * 0.1 for each in force.tolist()]
+        rewards = [(100.0 if row in arrived else 0) - cost for row, cost in enumerate(costs)]
+        states = by_env(position, speed, dtype=float32)
+        return Outcome(states, states, rewards, arrived)  # The env too returns its state itself.

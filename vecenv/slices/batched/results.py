@@ -1,0 +1,69 @@
+"""Stores a batch's results: a column at a time where it needs no checks, else env by env."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from vecenv.shm.checks import scalar
+from vecenv.shm.records import EMPTY
+from vecenv.shm.writer import ResultWriter
+from vecenv.slices.batched.batch import Batch, float_rewards
+
+
+class BatchWriter:
+    """An env whose result cannot be stored leaves the batch, with its error."""
+
+    def __init__(self, out: ResultWriter) -> None:
+        self._out = out
+        self._info_views: dict[Any, Any] = {}
+
+    def write(self, batch: Batch) -> None:
+        out, ids, observations = self._out, batch.ids, batch.observations
+        rows = _rows(ids)
+        if (rewards := float_rewards(batch.rewards)) is not None:
+            out.reward_array[rows] = rewards
+        if batch.info_columns:
+            out.infos.write_columns(
+                ids, rows, batch.info_columns, self._info_views, batch.info_form
+            )
+        elif out.infos.used:
+            out.infos.id_array[rows] = EMPTY
+
+        if rewards is None:
+            batch.for_each(self._write_reward, batch.rewards)
+        if batch.infos:
+            self._write_whole_infos(batch)
+        # Last, so that only a good result replaces an observation.
+        if len(batch.ids) == len(ids) and self._fit(observations):
+            out.bank[0][rows] = observations
+        else:
+            batch.for_each(out.observation, batch.observations)
+
+    def _fit(self, observations: Any) -> bool:
+        out = self._out
+        if type(observations) is not ndarray or observations.shape[1:] != out.leaf_shape:
+            return False
+        return bool(observations.dtype == out.leaf_dtype)
+
+    def _write_reward(self, env: int, reward: Any) -> None:
+        self._out.rewards[env] = scalar("reward", reward)
+
+    def _write_whole_infos(self, batch: Batch) -> None:
+        writer = self._out.infos
+        infos = [*map(batch.infos.get, batch.ids)]
+        if {*map(type, infos)} == {dict} and writer.write_all(infos):  # type: ignore[arg-type]
+            return
+        for env, info in batch.infos.items():
+            try:
+                writer.write(env, info)
+            except Exception as error:
+                batch.errors[env] = error
+        if batch.errors:
+            batch.drop_failed()
+
+
+def _rows(ids: Sequence[int]) -> Any:
+    first, count = ids[0], len(ids)
+    return slice(first, first + count) if ids[-1] - first < count else np.array(ids)

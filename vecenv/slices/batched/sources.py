@@ -1,0 +1,136 @@
+"""Tells whether the code that a method would run is the code that its batched form was matched to.
+
+A version number would not do: it misses a patched class, and would turn away each new release,
+though most change none of this code.
+"""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import linecache
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+
+# What a step names, but a batched form either calls itself or never stands in for.
+_NOT_STEPPING = {
+    "unwrapped", "np_random", "action_space", "observation_space", "render", "map_action_idx",
+}  # fmt: skip
+_NO_EFFECT = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "msg"}
+
+
+class Source(NamedTuple):
+    digest: str
+    methods: frozenset[str]
+    """The names of all the class's methods, which an attribute of an instance must not hide."""
+    patched: frozenset[str]
+    """Those that come from another package. Even a `reset` might change what a step reads."""
+
+
+_known: dict[tuple[type, str], tuple[Source, list[Any], list[dict]]] = {}
+"""Each answer, the classes and modules that it came from, and what they held then."""
+
+
+def source_of(cls: type, method: str) -> Source:
+    """It is asked after every call into the envs, so it looks again only if something changed."""
+    if (cls, method) in _known:
+        source, namespaces, copies = _known[cls, method]
+        with contextlib.suppress(ValueError):  # An array has been replaced.
+            if namespaces == copies:
+                return source
+    functions = _functions_run(cls, method)
+    methods = [
+        (name, _package(base.__module__), _package(item.__globals__.get("__name__", "")))
+        for base in cls.__mro__
+        for name, item in vars(base).items()
+        if type(item) is FunctionType
+    ]
+    source = Source(
+        _digest("".join(sorted(map(digest_of, functions)))),
+        frozenset(name for name, _, _ in methods),
+        frozenset(name for name, home, origin in methods if home != origin),
+    )
+    modules = [getattr(function, "__globals__", {}) for function in functions]
+    namespaces = [*map(vars, cls.__mro__), *{id(each): each for each in modules}.values()]
+    _known[cls, method] = source, namespaces, [*map(dict, namespaces)]
+    return source
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _functions_run(cls: type, method: str) -> list[Any]:
+    """The method, and the methods and the functions of its own module that it calls."""
+    found: list[Any] = []
+    seen, pending = {method, *_NOT_STEPPING}, _definitions(cls, method)
+    while pending:
+        function = pending.pop()
+        if function in found:
+            continue
+        found.append(function)
+        for name in function.__code__.co_names if type(function) is FunctionType else ():
+            helper = function.__globals__.get(name)
+            if type(helper) is FunctionType and helper.__module__ == function.__module__:
+                pending.append(helper)
+            elif name not in seen and hasattr(cls, name):
+                seen.add(name)
+                pending += filter(callable, _definitions(cls, name))
+    return found
+
+
+def digest_of(function: Any) -> str:
+    """For one function. What has no source to read gets a digest that nothing else has."""
+    if type(function) is not FunctionType:
+        return "unknown"
+    code = function.__code__
+    return _digest_at(code.co_filename, code.co_firstlineno, code.co_name)
+
+
+def _definitions(cls: type, name: str) -> list[Any]:
+    """All of them, since one may call the next through `super()`."""
+    found = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+    return [item.fget if isinstance(item, property) else item for item in found]
+
+
+@functools.cache
+def _digest_at(path: str, line: int, name: str) -> str:
+    node = _functions_in(path).get((line, name))
+    return "unknown" if node is None else _digest(" ".join(_words(node)))
+
+
+@functools.lru_cache(4)
+def _functions_in(path: str) -> dict[tuple[int, str], ast.AST]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(path)))
+    except SyntaxError:
+        return {}
+    functions: dict[tuple[int, str], ast.AST] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            first_line = min([node.lineno] + [each.lineno for each in node.decorator_list])
+            functions[first_line, node.name] = node
+        elif isinstance(node, ast.Lambda):
+            functions[node.lineno, "<lambda>"] = node
+    return functions
+
+
+def _words(node: Any) -> Iterator[str]:
+    """A syntax tree without its docstrings, annotations and messages, alike on every Python."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _words(item)
+    elif not isinstance(node, ast.AST):
+        yield repr(node)
+    elif isinstance(node, ast.Raise | ast.JoinedStr):
+        yield type(node).__name__
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        yield type(node).__name__
+        for name, value in sorted(ast.iter_fields(node)):
+            if name not in _NO_EFFECT and value is not None and value != []:
+                yield from (name, "(", *_words(value), ")")
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=4).hexdigest()

@@ -1,0 +1,1 @@
+"""The batched forms of wrappers."""

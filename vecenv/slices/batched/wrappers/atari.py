@@ -1,0 +1,165 @@
+"""Wrappers that repeat an action over several frames, and SB3's others for Atari."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from vecenv.slices.batched.batch import Batch, take
+from vecenv.slices.batched.cores.atari import Atari
+from vecenv.slices.batched.layer import Layer, Unbatchable
+from vecenv.slices.batched.wrappers.images import Resizers
+
+
+class FrameSkip(Layer):
+    """Steps the layers beneath once for each frame, with the envs whose episodes go on."""
+
+    reads_observations = True  # It makes its own, which a wrapper above must not pass over.
+
+    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
+        super().__init__(objects, inner, watched)
+        self.require_alike()
+        if type(self.frames()) is not int or self.frames() < 1:
+            raise Unbatchable(f"{type(self.first).__name__} skips {self.frames()!r} frames")
+        while inner.inner is not None and not inner.reads_observations:
+            inner = inner.inner
+        self.emulators = inner if isinstance(inner, Atari) else None
+        """The core, if no layer between reads its screens. Then it grabs them only on demand."""
+        if self.emulators:
+            self.emulators.observing = False
+
+    def frames(self) -> int:
+        return self.settings(self.first)[0]
+
+    def step(self, batch: Batch) -> None:
+        if not self.unchanged(batch.ids):
+            self.step_each(batch)
+            return
+        totals = dict.fromkeys(batch.ids, 0.0)
+        for remaining, frame in self._play(batch):
+            frame.for_each(lambda env, reward: self.add(totals, env, reward), frame.rewards)
+            self.take_frame(frame, remaining)
+        if batch.errors:
+            batch.drop_failed()
+        batch.rewards = [totals[env] for env in batch.ids]
+        batch.observations = batch.for_each(self.observe, batch.rewards)
+
+    def _play(self, batch: Batch) -> Iterator[tuple[int, Batch]]:
+        """Each frame and how many follow it. An env's last frame gives its flags and info."""
+        ids, actions = batch.ids, batch.actions
+        for remaining in reversed(range(self.frames())):
+            frame = Batch(ids, actions, batch.words, batch.errors)
+            self.inner.step(frame)
+            yield remaining, frame
+            for env in frame.terminated | frame.truncated if remaining else frame.ids:
+                batch.infos[env] = frame.info(frame.row(env))
+            if frame.terminated or frame.truncated or batch.errors:
+                batch.terminated |= frame.terminated
+                batch.truncated |= frame.truncated
+                over = {*batch.terminated, *batch.truncated, *batch.errors}
+                rows = [row for row, env in enumerate(ids) if env not in over]
+                if not rows:
+                    return
+                ids, actions = take(ids, rows), take(actions, rows)
+
+    def add(self, totals: dict[int, Any], env: int, reward: Any) -> None:
+        totals[env] += reward
+
+    def take_frame(self, frame: Batch, remaining: int) -> None:
+        raise NotImplementedError
+
+    def observe(self, env: int, reward: Any) -> Any:
+        raise NotImplementedError
+
+
+class MaxAndSkip(FrameSkip):
+    """SB3's `MaxAndSkipEnv` and Gymnasium's `MaxAndSkipObservation`."""
+
+    def settings(self, instance: Any) -> tuple:
+        return (instance._skip,)
+
+    def add(self, totals: dict[int, Any], env: int, reward: Any) -> None:
+        totals[env] += float(reward)
+
+    def take_frame(self, frame: Batch, remaining: int) -> None:
+        if remaining > 1:
+            return
+
+        def keep(env: int, observation: Any) -> None:
+            buffer = self.objects[env]._obs_buffer
+            if observation is None and self.emulators:
+                self.emulators.grab(env, buffer[1 - remaining])
+            else:
+                buffer[1 - remaining] = observation
+
+        frame.for_each(keep, frame.observations)
+
+    def observe(self, env: int, reward: Any) -> Any:
+        return np.maximum(*self.objects[env]._obs_buffer)
+
+
+class AtariPreprocessing(FrameSkip):
+    saving = 300.0
+
+    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
+        super().__init__(objects, inner, watched)
+        self._resizers = Resizers()
+        self._cores = {env: wrapper.unwrapped for env, wrapper in objects.items()}
+
+    def settings(self, instance: Any) -> tuple:
+        return (instance.frame_skip,)
+
+    def take_frame(self, frame: Batch, remaining: int) -> None:
+        def look(env: int, reward: Any) -> None:
+            wrapper, ale = self.objects[env], self._cores[env].ale
+            if wrapper.terminal_on_life_loss:
+                before, wrapper.lives = wrapper.lives, ale.lives()
+                if wrapper.lives < before:
+                    frame.terminated.add(env)
+            wrapper.game_over = env in frame.terminated
+            if remaining < 2 and not (wrapper.game_over or env in frame.truncated):
+                grab = ale.getScreenGrayscale if wrapper.grayscale_obs else ale.getScreenRGB
+                grab(wrapper.obs_buffer[remaining])
+
+        frame.for_each(look, frame.rewards)
+
+    def observe(self, env: int, reward: Any) -> Any:
+        wrapper = self.objects[env]
+        screen, earlier = wrapper.obs_buffer
+        if wrapper.frame_skip > 1:
+            np.maximum(screen, earlier, out=screen)
+        width, height = wrapper.screen_size
+        image = self._resizers.resize(env, screen, height, width)
+        if wrapper.scale_obs:
+            image = image.astype(np.float32) / 255.0
+        return image[:, :, None] if wrapper.grayscale_obs and wrapper.grayscale_newaxis else image
+
+
+class EpisodicLife(Layer):
+    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
+        super().__init__(objects, inner, watched)
+        self._cores = {env: wrapper.unwrapped for env, wrapper in objects.items()}
+
+    def step(self, batch: Batch) -> None:
+        self.inner.step(batch)
+
+        def count_lives(env: int, reward: Any) -> None:
+            wrapper = self.objects[env]
+            wrapper.was_real_done = env in batch.terminated or env in batch.truncated
+            before, wrapper.lives = wrapper.lives, self._cores[env].ale.lives()
+            if 0 < wrapper.lives < before:
+                batch.terminated.add(env)
+
+        batch.for_each(count_lives, batch.rewards)
+
+
+class StickyAction(Layer):
+    def step(self, batch: Batch) -> None:
+        batch.actions = batch.for_each(self._choose, batch.actions)
+        self.inner.step(batch)
+
+    def _choose(self, env: int, action: Any) -> Any:
+        wrapper = self.objects[env]
+        if wrapper.np_random.random() >= wrapper.action_repeat_probability:
+            wrapper._sticky_action = action
+        return wrapper._sticky_action
