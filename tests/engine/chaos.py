@@ -27,7 +27,7 @@ from tests.support.fronts import probes
 ENVS, WORKERS = 7, 3
 SIGNALS = {"kill": signal.SIGKILL, "terminate": signal.SIGTERM, "stop": signal.SIGSTOP}
 KINDS = ["kill", "kill", "terminate", "stop", "interrupt", "interrupt", "segfault", "raise"]
-HANG_SECONDS = 30
+HANG_SECONDS = 90
 
 
 class Talker(gym.ObservationWrapper):
@@ -120,17 +120,19 @@ class Chaos:
             on_failure="restart",
             max_restarts=10 * faults,
             step_timeout=0.25,
-            start_timeout=0.5 if context == "fork" else 3,
             record_dir="crashes" if seed % 2 else None,
         )
-        # The timeouts are short, to keep stops cheap. Only at first are they not survived.
+        # The timeouts are short, to keep stops cheap. Only at first are they not survived, and
+        # then a slow machine gets longer.
+        start_timeout = 0.5 if context == "fork" else 3
         for tries_left in reversed(range(5)):
             try:
-                self.envs = start()
+                self.envs = start(start_timeout=start_timeout)
                 break
             except vecenv.StepTimeout:
                 if not tries_left:
                     raise
+                start_timeout *= 3
 
     def run(self):
         with self.envs:

@@ -188,32 +188,17 @@ class Introspective(Echo):
 
 def test_workers_here_are_pinned_as_planned_before_their_envs_are_built():
     before = threadpoolctl.threadpool_info(), os.getpriority(os.PRIO_PROCESS, 0)
-    with vecenv.AsyncVectorEnv([Introspective] * 2, nice=19) as envs:
+    nice = min(before[1] + 1, 19)  # At 19, a busy machine would starve them for minutes.
+    with vecenv.AsyncVectorEnv([Introspective] * 2, nice=nice) as envs:
         assert [worker.cpus for worker in envs.workers] == cpu_sets(read_topology(), 2)
         for worker in envs.workers:
             process, expected = psutil.Process(worker.pid), list(worker.cpus or ALLOWED)
             assert process.cpu_affinity() == expected
             assert envs.get_attr("built_on", worker.env_ids[0]) == (expected,)
-            assert process.nice() == 19
+            assert process.nice() == nice
         assert envs.call("blas_threads") == ({1}, {1})
     assert sorted(os.sched_getaffinity(0)) == ALLOWED
     assert (threadpoolctl.threadpool_info(), os.getpriority(os.PRIO_PROCESS, 0)) == before
-
-
-def test_torch_gets_one_thread_in_a_worker_and_keeps_its_own_in_the_parent():
-    torch = pytest.importorskip("torch")
-
-    class Neural(Echo):
-        def threads(self):
-            return torch.get_num_threads()
-
-    original = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
-        with vecenv.AsyncVectorEnv([Neural]) as envs:
-            assert (*envs.call("threads"), torch.get_num_threads()) == (1, 3)
-    finally:
-        torch.set_num_threads(original)
 
 
 def test_workers_under_a_quota_really_run_unpinned(monkeypatch):

@@ -1,10 +1,13 @@
-"""The caller's OpenMP threads stop spinning while workers need the cores."""
+"""torch's threads: a worker has one, and the caller's don't spin while workers need the cores."""
 
 import os
 import subprocess
 import sys
 
 import pytest
+
+import vecenv
+from tests.support.envs import Echo
 
 SCRIPT = """
 import threading, time
@@ -60,3 +63,19 @@ def test_torchs_idle_threads_sleep_while_envs_step_and_spin_in_a_pause():
         [sys.executable, "-c", code], env=variables, capture_output=True, text=True
     )
     assert (run.returncode, run.stderr) == (0, "")
+
+
+def test_torch_gets_one_thread_in_a_worker_and_keeps_its_own_in_the_parent():
+    torch = pytest.importorskip("torch")
+
+    class Neural(Echo):
+        def threads(self):
+            return torch.get_num_threads()
+
+    original = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with vecenv.AsyncVectorEnv([Neural]) as envs:
+            assert (*envs.call("threads"), torch.get_num_threads()) == (1, 3)
+    finally:
+        torch.set_num_threads(original)
