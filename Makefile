@@ -26,6 +26,7 @@ JOBS ?= $(shell expr $$(nproc) + 1)
 
 # What depends on Gymnasium's version, and whatever needs NetHack.
 ON_OLDEST := nethack or test_vector or test_wrappers or test_infos or test_properties \
+	or test_dialects \
 	or test_registration or (test_hosted and not ales) or (whole_episodes_equal_gymnasiums and v5)
 PYTEST := $(NEWEST)/bin/pytest -q
 
@@ -63,7 +64,8 @@ clean:
 	rm -rf $(NEWEST) $(OLDEST) $(DEMO)
 
 $(DEMO)/installed: PACKAGES = -e ".[mujoco]"
-$(OLDEST)/installed: PACKAGES = -e ".[$(EXTRAS),nle]" $(TORCH)
+# gym prints a notice when SB3 imports it, so it is kept apart from that.
+$(OLDEST)/installed: PACKAGES = -e ".[$(EXTRAS),nle]" $(TORCH) gym==0.26.2 mo-gymnasium
 $(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,sb3,ray,lint]" $(TORCH) \
 	"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client
 

@@ -271,3 +271,15 @@ def test_start_method_is_the_context():
         SubprocVecEnv([Plain], "spawn", context="fork")
     with pytest.raises(TypeError, match="Unknown option 'workers'"):
         SubprocVecEnv([Plain], workers=2)
+
+
+def test_action_bounds_may_differ_between_envs_as_in_sb3():
+    def pendulum(bound):
+        return gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), *np.float32([-bound, bound]))
+
+    env_fns, actions = [lambda: pendulum(1), lambda: pendulum(3)], np.ones((2, 1), np.float32)
+    oracle = DummyVecEnv(env_fns)
+    with SubprocVecEnv(env_fns, num_workers=0) as envs:
+        assert envs.action_space == oracle.action_space
+        envs.seed(0), oracle.seed(0), envs.reset(), oracle.reset()
+        assert_same(envs.step(actions)[:3], oracle.step(actions)[:3])

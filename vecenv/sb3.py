@@ -60,7 +60,8 @@ class SubprocVecEnv(Front, VecEnv):
         self._early: Results | None = None
         """A step that was collected to make way for a call, until `step_wait` takes it."""
         # SB3 takes the spaces of env 0, and lets the bounds of the others differ.
-        self._start(listed, EngineConfig(options, AutoresetMode.SAME_STEP, "different"))
+        config = EngineConfig(options, AutoresetMode.SAME_STEP, "different", same_actions=False)
+        self._start(listed, config)
         try:
             described = self._engine.description
             self._actions = SpaceTree(described.single_action_space)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import Env
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, async_vector_env
 from gymnasium.vector.utils import batch_space, create_empty_array
 
 from vecenv.engine.description import ObservationMode
@@ -28,12 +28,14 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class AsyncVectorEnv(GymnasiumFront, VectorEnv):  # type: ignore[misc]
+class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: ignore[misc]
     """Steps envs in worker processes, with the results of Gymnasium's `SyncVectorEnv`.
 
     The arguments are those of Gymnasium's `AsyncVectorEnv`, and then the engine options:
     `num_workers`, `affinity`, `step_timeout`, `start_timeout`, `on_failure`, `max_restarts`,
     `threads`, `devices`, `nice`, `record_dir` and `fast`.
+
+    It is a subclass of that class, since libraries test for it, but uses none of its workings.
 
     After a wait has timed out or was interrupted, wait again or `reset()`; a new step is refused.
     After an env has raised, `reset()` it.
@@ -63,7 +65,7 @@ class AsyncVectorEnv(GymnasiumFront, VectorEnv):  # type: ignore[misc]
         self.env_fns = factories(env_fns)
         self.shared_memory, self.copy, self.context = shared_memory, copy, context
         self.daemon, self.worker, self.max_concurrency = daemon, worker, max_concurrency
-        self.observation_mode = observation_mode
+        self.observation_mode: Any = observation_mode
         mode = AutoresetMode(autoreset_mode)
         options = Options.from_keywords(
             engine_options, context=context, max_concurrency=max_concurrency
@@ -90,7 +92,7 @@ class AsyncVectorEnv(GymnasiumFront, VectorEnv):  # type: ignore[misc]
         self._tree = SpaceTree(self.single_observation_space)
 
     @property
-    def processes(self) -> list[BaseProcess]:
+    def processes(self) -> list[BaseProcess]:  # type: ignore[override]
         """One for each worker."""
         return self._engine.processes
 

@@ -131,7 +131,8 @@ def test_close_ends_within_five_seconds_when_nothing_responds():
     pids = [worker.pid for envs in (vector, pool) for worker in envs.workers]
     for envs in (vector, pool):
         os.kill(envs.workers[5].pid, signal.SIGSTOP)
-    with takes(5), ThreadPoolExecutor() as threads:
+    cut_short = pytest.warns(RuntimeWarning, match=r"close\(\) of env 2 and env 5 was cut short")
+    with takes(5), cut_short, ThreadPoolExecutor() as threads:
         closing = threads.submit(pool.close)
         vector.close()
         closing.result()
@@ -143,6 +144,19 @@ class WritesAVideo(Probe):
     def close(self):
         time.sleep(3.3)
         super().close()
+
+
+class EncodesAVideo(Probe):
+    def close(self):
+        end = time.monotonic() + 4.5
+        while time.monotonic() < end:
+            pass
+        super().close()
+
+
+def test_an_env_that_is_working_in_its_close_gets_its_time():
+    vecenv.AsyncVectorEnv([EncodesAVideo], context="fork").close()
+    assert closed() == {0}
 
 
 def test_an_env_that_is_slow_to_close_can_be_given_longer():

@@ -88,7 +88,7 @@ def test_actors_on_one_machine_never_get_the_same_cpu(on_ray):
     from vecenv.ray.hosts import Host, share_cpus
 
     eight = Topology(tuple(Cpu(0, cpu, cpu) for cpu in range(8)))
-    a, b = (Host("", "", 0, machine, eight) for machine in "ab")
+    a, b = (Host(None, 0, machine, eight) for machine in "ab")
     low, high = [0, 1, 2, 3], [4, 5, 6, 7]
     assert share_cpus([(a, 2), (b, 2), (a, 2)], "auto", {}) == [low, low + high, high]
     assert share_cpus([(a, 2)], "auto", {"a": set(high)}) == [low]

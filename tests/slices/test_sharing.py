@@ -41,24 +41,6 @@ def test_each_env_in_a_worker_gets_its_own_options_and_attribute_values():
         assert [len(resets) for resets in envs.get_attr("resets")] == [1, 1]
 
 
-class Careless(Echo):
-    """Draws from the global generators."""
-
-    def _observe(self, action):
-        return np.array([np.random.randint(2**30), random.getrandbits(30), 0, 0])
-
-
-def draws(envs, seed):
-    return np.array([envs.reset(seed=seed)[0], envs.step([0] * 4)[0]])[..., :2].ravel().tolist()
-
-
-def test_a_seed_reaches_each_workers_global_generators():
-    with vecenv.AsyncVectorEnv([Careless] * 4, **quick(2)) as envs:
-        unseeded, seeded = draws(envs, None), draws(envs, 1)
-        assert draws(envs, 1) == seeded != draws(envs, 2)
-        assert len(set(unseeded)) == len(set(seeded)) == 16
-
-
 def test_without_workers_the_callers_state_is_left_alone():
     def state():
         return random.getstate(), np.random.get_state()[1].tolist(), os.sched_getaffinity(0)

@@ -58,7 +58,10 @@ class Engine:
         self._latest = Submission("reset", 0, stage=DONE)
         self._backend = backend = open_backend(env_fns, config, self._ledger)
         try:
-            self.description = described = describe(backend.build(), config.observation_mode)
+            offers_mode = config.batch_size is None and not config.hosted
+            self.description = described = describe(
+                backend.build(), config.observation_mode, config.same_actions, offers_mode
+            )
             backend.attach(described.single_observation_space, described.single_action_space)
         except BaseException:
             self.close(timeout=0.25)

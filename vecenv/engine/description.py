@@ -42,26 +42,39 @@ def check_observation_mode(mode: Any) -> None:
         )
 
 
-def describe(reports: Sequence[Report], mode: ObservationMode) -> Description:
+def describe(
+    reports: Sequence[Report], mode: ObservationMode, same_actions: bool, offers_mode: bool
+) -> Description:
+    """`offers_mode` says whether the front has `observation_mode=`, and so may advise it."""
     spaces = {env: pair for report in reports for env, pair in report.spaces.items()}
     single, action = spaces[0]
     if isinstance(mode, tuple):
         single = mode[1]
     for env, (own, own_action) in spaces.items():
         if mode == "same" and env and own != single:
+            remedy = "They must be equal."
+            if offers_mode and _is_alike(own, single):
+                remedy = 'Only their bounds differ, so pass observation_mode="different".'
             raise RuntimeError(
                 f"The observation space of env {env} is {own}, and that of env 0 is {single}. "
-                'If only their bounds differ, pass observation_mode="different".'
+                + remedy
             )
-        if mode != "same" and own is not single and not is_space_dtype_shape_equiv(own, single):
+        if mode != "same" and not _is_alike(own, single):
             raise RuntimeError(
                 f"The observation space of env {env}, {own}, must have the shape and dtype of "
                 f"{single}."
             )
-        if env and own_action != action:
+        if env and own_action != action and (same_actions or not _is_alike(own_action, action)):
             raise RuntimeError(
                 f"The action space of env {env} is {own_action}, and that of env 0 is {action}. "
-                "They must be equal."
+                f"They must be {'equal' if same_actions else 'of one shape and dtype'}."
             )
     each = [own for own, _ in spaces.values()] if mode == "different" else []
     return Description(single, action, each, reports[0].metadata, reports[0].render_mode)
+
+
+def _is_alike(space: Space, other: Space) -> bool:
+    try:
+        return space is other or is_space_dtype_shape_equiv(space, other)
+    except NotImplementedError:  # A custom space.
+        return space == other

@@ -6,29 +6,27 @@ import multiprocessing.connection
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from time import monotonic
 from typing import Any
 
 from vecenv.engine import launch, reports
+from vecenv.engine.closing import end_in_good_order, end_stuck
 from vecenv.engine.guardian import Guardian
-from vecenv.engine.link import Command, Link
+from vecenv.engine.link import Link
 from vecenv.engine.options import Options
 from vecenv.engine.placement import Assignment, Placement, Site, place
 from vecenv.engine.sweep import Sweep, remove
 from vecenv.errors import WorkerLost
+from vecenv.monitor.diagnosis import name_envs
+from vecenv.monitor.stalls import callers_level
 from vecenv.shm import channel as ch
 from vecenv.shm.messages import Recipe
 from vecenv.shm.segment import Segment
 from vecenv.system.cpus import read_topology
 from vecenv.system.signals import deferred_interrupts
-
-_ASK_SECONDS = 3.0
-_TERMINATE_SECONDS = 1.0
-_BREAK_IN_SECONDS = 0.25  # A hung worker that has not begun to close by then is in native code.
-
-_Linked = list[tuple[Link, launch.WorkerProcess]]
 
 
 class Processes:
@@ -143,7 +141,7 @@ class Processes:
         sweep = self._sweep([worker])
         if not worker.has_ended():  # It hangs. Its other envs may yet be closed.
             sweep.resume()
-            _end([(link, worker)], _BREAK_IN_SECONDS, _TERMINATE_SECONDS, terminate=True)
+            end_stuck(link, worker)
         sweep.finish(worker.leftovers)
         if link.words[ch.HOLDS_GATE]:
             link.words[ch.HOLDS_GATE] = 0
@@ -168,12 +166,7 @@ class Processes:
             sweep.resume()
             pairs = zip(self.links, workers, strict=False)
             live = [(link, worker) for link, worker in pairs if not worker.has_ended()]
-            if timeout is None:
-                _end(live, _ASK_SECONDS, _ASK_SECONDS, terminate=False)
-            elif timeout:
-                _end(live, timeout, 0.0, terminate=False)
-            per_env = _TERMINATE_SECONDS if timeout is None else 0.0
-            _end(live, _TERMINATE_SECONDS, per_env, terminate=True)
+            cut_short = end_in_good_order(live, timeout)
         finally:
             with deferred_interrupts(), self._held:
                 self._closed = True
@@ -181,27 +174,10 @@ class Processes:
                 for worker in workers:
                     worker.release()
                 self._wake = self._gate = None
-
-
-def _end(workers: _Linked, seconds: float, per_env: float, *, terminate: bool) -> None:
-    """Ask or terminate the workers, and wait for them to exit.
-
-    Each has `seconds`, and `per_env` from whenever it goes on to close another env.
-    """
-    deadlines = {link: monotonic() + seconds for link, _ in workers}
-    notes = {link: link.words[ch.ACTIVITY] for link, _ in workers}
-    for link, worker in workers:
-        if not terminate:
-            link.post(Command(ch.CLOSE))
-        elif worker.process is not None and not worker.has_ended():
-            worker.process.terminate()
-    while running := [(link, worker) for link, worker in workers if not worker.has_ended()]:
-        now = monotonic()
-        for link, _ in running:
-            before, notes[link] = notes[link], link.words[ch.ACTIVITY]
-            if notes[link] != before and ch.read_activity(notes[link])[0] == ch.CLOSE:
-                deadlines[link] = max(deadlines[link], now + per_env)
-        if all(now >= deadlines[link] for link, _ in running):
-            return
-        sentinels = [worker.process.sentinel for _, worker in running if worker.process]
-        multiprocessing.connection.wait(sentinels, 0.02)
+        if cut_short:
+            warnings.warn(
+                f"close() of {name_envs(cut_short)} was cut short, so what it writes may be "
+                "incomplete. Give it longer with close(timeout=...).",
+                RuntimeWarning,
+                stacklevel=callers_level(),
+            )

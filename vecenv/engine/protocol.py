@@ -34,6 +34,8 @@ class EngineConfig(NamedTuple):
     """For a stream, how many results are received at a time. None for whole batches."""
     ordered: bool = False
     """Whether a stream's envs are received in rotation, and not as they finish."""
+    same_actions: bool = True
+    """With False, the envs' action spaces may have different bounds."""
     hosted: bool = False
     """Whether a factory builds one `VectorEnv` for a whole slice."""
 

@@ -46,6 +46,8 @@ def timeout(
     error = StepTimeout()
     error.timeout = seconds
     hint = f"If it is only slow, raise {option}."
+    if read_activity(note)[1] in link.envs[:-1]:
+        hint += " If it waits for other envs, pass num_workers equal to the number of envs."
     if worker.leader.is_stopped():
         hint = "The worker had been stopped, by SIGSTOP or a debugger."
     with contextlib.suppress(ProcessLookupError):

@@ -63,9 +63,9 @@ class Front:
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close the envs and end the workers, whatever state they are in.
 
-        Each env has three seconds to close; with `timeout`, all together have that long. Workers
-        that are still there are then terminated, and a second later killed. `terminate=True` skips
-        the first wait.
+        Each env has three seconds to close, and up to ten minutes while it keeps working. With
+        `timeout`, all together have that long. Workers that are still there are then terminated,
+        with a warning, and a second later killed. `terminate=True` skips the first wait.
         """
         if self.closed:
             return

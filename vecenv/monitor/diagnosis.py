@@ -92,7 +92,8 @@ def _reason(cause: Cause, cases: list[Case], quota: float) -> str:
     doubt = "" if usage.COUNTS_QUEUEING else " On this system, a lack of free CPUs looks the same."
     return (
         f"Cause: waiting with an idle CPU ({share}). Look for an external simulator that is slow, "
-        f"or one that the OS or the display throttles.{doubt}"
+        f"or one that the OS or the display throttles. Envs that wait for each other need "
+        f"num_workers equal to their number.{doubt}"
     )
 
 

@@ -62,6 +62,7 @@ class Monitor:
         self._caller_origin = self._caller_onset = read_one(os.getpid())
         self._quiet: dict[int, tuple[float, float]] = {}
         """By worker, since when and for how long it must be well before it is reported again."""
+        self._warned_of_start = False
         self._witnesses: dict[int, Mark] | None = {}
         self._credit, self._credited = _SAVINGS_SECONDS, monotonic()
 
@@ -78,6 +79,7 @@ class Monitor:
         self._note_replacements()
         cases = self._find_stalls() or self._find_starvation()
         warning = self._report(cases) if cases else self._find_serialised_waits()
+        warning = warning or self._find_blocked_start()
         self._credit -= thread_time() - began
         if warning:  # Last, since a filter may turn it into an exception.
             if self._node:
@@ -177,6 +179,27 @@ class Monitor:
         """What a worker used before the onset and since, and how long ago that was."""
         earlier = onset.usage.since(self.origins.get(track.worker.pid, onset).usage)
         return earlier, now.usage.since(onset.usage), now.seconds - onset.seconds
+
+    def _find_blocked_start(self) -> StallWarning | None:
+        """A first reset that idles may be waiting for the envs that are queued behind it."""
+        for track in () if self._warned_of_start else self._pace.tracks:
+            pid, envs, _, busy_seconds, operation, env, *_ = track.worker
+            if track.still < self._pace.patience or operation != "reset" or busy_seconds:
+                continue
+            if env is None or env == envs[-1] or pid not in self.origins:
+                continue
+            used = read_usage([pid])[pid].since(self.origins[pid].usage)
+            if used.cpu_seconds + used.queued_seconds < track.still / 10:
+                self._warned_of_start = True
+                remedy = "raise num_workers" if self._node else f"pass num_workers={self._num_envs}"
+                warning = StallWarning(
+                    f"env {env} has waited {track.still:.0f} s in its first reset with an idle "
+                    f"CPU, and env {env + 1} is queued behind it in the same process. If the envs "
+                    f"wait for each other, {remedy} to give each its own."
+                )
+                warning.env_ids, warning.causes = tuple(envs), ("serialised",)
+                return warning
+        return None
 
     def _find_serialised_waits(self) -> StallWarning | None:
         """Decide once, from the first few seconds of ordinary steps."""

@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 import traceback
+import warnings
 from typing import Any
 
 import ray
@@ -86,13 +87,15 @@ class Node:
         assert self._service is not None
         return self._service
 
-    def close(self, timeout: float | None) -> None:
+    def close(self, timeout: float | None) -> list[Any]:
+        """Returns the warnings, for the caller to give."""
         self._closing = True
         self._interrupt()
-        with self._turn:
+        with self._turn, warnings.catch_warnings(record=True) as caught:
             self._turn.notify_all()
             if self._service is not None:
                 self._service.dispatcher.close(timeout)
+        return [each.message for each in caught]
 
 
 def _relayed(error: Exception, text: str, location: Location | None) -> Exception:

@@ -1,29 +1,35 @@
 """The backend on a Ray cluster: it sends each node its part of a submission."""
 
+import contextlib
 import multiprocessing.util
+import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from time import monotonic
 from typing import Any
 
 import numpy as np
+import ray
 from gymnasium import Space
 
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.orders import share_of
 from vecenv.engine.protocol import EngineConfig, Submission, WorkerInfo
+from vecenv.monitor.stalls import callers_level
 from vecenv.monitor.stats import Stats
 from vecenv.pickling import Sealed, dumps
 from vecenv.ray.link import ASK_STATS, MAX_CALLS, NodeInfo, NodeLink
 from vecenv.ray.messages import Order
 from vecenv.ray.request import Request
-from vecenv.ray.supervisor import NodeSupervisor, close_all
+from vecenv.ray.reservation import Reservation
+from vecenv.ray.supervisor import NodeSupervisor
 from vecenv.shm.buffers import HOME
 from vecenv.shm.messages import Call, Report
 from vecenv.shm.results import Results
 from vecenv.system.signals import deferred_interrupts
 
 _FRESH_SECONDS = 0.003  # So soon after a look, another that waits for nothing isn't worth its cost.
+_SILENCE_SECONDS = 5.0  # Of a node that is closing, before it is killed.
 
 
 class Cluster:
@@ -41,7 +47,7 @@ class Cluster:
         self._sent_ticket = 0
         self._ready_at = 0.0
         self._finalizer = multiprocessing.util.Finalize(
-            self, close_all, (self._links, supervisor.reservation), exitpriority=20
+            self, _close_all, (self._links, supervisor.reservation), exitpriority=20
         )
 
     @property
@@ -152,6 +158,33 @@ class Cluster:
 
     def close(self, timeout: float | None = None) -> None:
         if self._finalizer.still_active():
-            close_all(self._links, self._supervisor.reservation, timeout)
+            _close_all(self._links, self._supervisor.reservation, timeout)
             self._finalizer.cancel()
         self._supervisor.release()
+
+
+def _close_all(
+    links: Sequence[NodeLink], reservation: Reservation, timeout: float | None = None
+) -> None:
+    """A node times its own envs' closing, and is waited for as long as it shows signs of life."""
+    if not reservation.connected:
+        return
+    cut_short = []
+    try:
+        closing = {k.actor.close.remote(timeout): k.actor for k in links if k.actor and k.running}
+        while closing:
+            pings = {result: actor.survey.remote() for result, actor in closing.items()}
+            done, _ = ray.wait([*closing], num_returns=len(closing), timeout=_SILENCE_SECONDS)
+            for result in done:
+                with contextlib.suppress(ray.exceptions.RayError):
+                    cut_short += ray.get(result)
+            alive, _ = ray.wait([*pings.values()], num_returns=len(pings), timeout=0)
+            closing = {
+                r: actor for r, actor in closing.items() if r not in done and pings[r] in alive
+            }
+    finally:
+        for link in links:
+            link.kill()
+        reservation.release()
+    for warning in cut_short:
+        warnings.warn(warning, stacklevel=callers_level())

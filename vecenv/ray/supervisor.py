@@ -1,6 +1,5 @@
 """Starts a cluster's nodes, takes in their answers, and replaces those that are lost."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -39,8 +38,6 @@ from vecenv.system.signals import deferred_interrupts
 
 POLL_SECONDS = 0.5
 _LAUNCH_SECONDS = 60.0  # For Ray to start an actor in a bundle that is already reserved.
-_CLOSE_SECONDS_PER_ENV = 4.0  # An env's time to close, and then to be terminated.
-_CLOSE_MARGIN_SECONDS = 5.0
 
 
 class NodeSupervisor:
@@ -262,22 +259,3 @@ class NodeSupervisor:
         link.workers = [worker._replace(restarts=worker.restarts + 1) for worker in link.workers]
         link.loss = error
         link.connect(self.reservation.launch(link.index))
-
-
-def close_all(
-    links: Sequence[NodeLink], reservation: Reservation, timeout: float | None = None
-) -> None:
-    if not reservation.connected:
-        return
-    try:
-        running = [link for link in links if link.actor is not None and link.running]
-        if running:
-            longest = _CLOSE_SECONDS_PER_ENV * max(len(link.envs) for link in running)
-            seconds = _CLOSE_MARGIN_SECONDS + (longest if timeout is None else timeout)
-            with contextlib.suppress(ray.exceptions.RayError):
-                closing = [link.actor.close.remote(timeout) for link in running]
-                ray.wait(closing, num_returns=len(closing), timeout=seconds)
-    finally:
-        for link in links:
-            link.kill()
-        reservation.release()

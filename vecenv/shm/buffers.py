@@ -15,6 +15,7 @@ from vecenv.shm.widths import WORD
 
 HOME = 0
 """The bank of observations that is never lent to the caller."""
+LONGEST_REWARD = 256
 
 
 class Plan(NamedTuple):
@@ -41,6 +42,8 @@ class Buffers:
         self.timings = layout.add((n, 4), np.float64)
         """Seconds and count of the timed steps, then of the resets."""
         self.rewards = layout.add((n,), np.float64)
+        self.long_rewards = sparse.add((n, LONGEST_REWARD), np.float64)
+        """A reward of several numbers is here, and NaN in `rewards`."""
         self.terminated = layout.add((n,), bool)
         self.truncated = layout.add((n,), bool)
         self.ended_in = layout.add((n,), WORD)

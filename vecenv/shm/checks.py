@@ -56,13 +56,22 @@ def conformed(leaf: Leaf, value: Any) -> np.ndarray:
 
 
 def scalar(what: str, value: Any) -> Any:
-    """A reward or flag as one number."""
+    """A flag as one number."""
     if type(value) in _NUMBER_TYPES:
         return value
     array = _numbers(value)
     if array is None or array.size != 1:
         raise InvalidResult(f"{what} must be one number; found {_describe(value)}.")
     return array.item()
+
+
+def reward_array(value: Any) -> np.ndarray:
+    array = _numbers(value)
+    if array is None or not array.size:
+        raise InvalidResult(
+            f"reward must be one number, or an array of them; found {_describe(value)}."
+        )
+    return array
 
 
 def _numbers(value: Any) -> np.ndarray | None:

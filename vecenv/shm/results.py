@@ -1,11 +1,13 @@
 """The parent's side of the result arrays."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from vecenv.errors import InvalidResult
 from vecenv.shm.buffers import HOME, Buffers
 from vecenv.shm.lending import Loans
 from vecenv.shm.records import InfoReader, Infos, Opener
@@ -62,7 +64,7 @@ class ResultReader:
 
     def read(self, envs: np.ndarray | None, bank: int, copy: bool) -> Results:
         """The results of these envs, or of all. Reading twice gives the same twice."""
-        if self._simple and envs is None and bank == HOME:
+        if self._simple and envs is None and bank == HOME and not self.loose.reward_shapes:
             # What the rest of this method comes to for most envs, in a third of the time.
             observations = self._home[0]
             fields = (
@@ -85,6 +87,8 @@ class ResultReader:
                 arrays = [array.copy() for array in self._home] if copy else self._home
             rewards = self._rewards.copy()
             terminated, truncated = self._terminated.copy(), self._truncated.copy()
+        if self.loose.reward_shapes:
+            rewards = self._lengthened(rewards, envs)
         if self.buffers.plan.keep_backup:
             rows: Any = ... if envs is None else envs
             for backup, array in zip(self._backup, arrays, strict=True):
@@ -98,6 +102,17 @@ class ResultReader:
             self._infos.read(envs),
             self._read_final(envs, terminated | truncated) if self.buffers.same_step else None,
         )
+
+    def _lengthened(self, rewards: np.ndarray, envs: np.ndarray | None) -> np.ndarray:
+        """The batch, where rewards are several numbers. A reset's 0 becomes a row of them."""
+        shape, *others = dict.fromkeys(self.loose.reward_shapes.values())
+        if others:
+            raise InvalidResult(f"Some envs' rewards have the shape {shape}, and some {others[0]}.")
+        stored = self.buffers.long_rewards.view(self.buffers.sparse.memory)
+        lengthened = rewards[:, None].repeat(math.prod(shape), 1)
+        (rows,) = np.isnan(rewards).nonzero()
+        lengthened[rows] = stored[rows if envs is None else envs[rows], : math.prod(shape)]
+        return lengthened.reshape(-1, *shape)
 
     def _read_opaque(self, envs: np.ndarray | None) -> list[Any]:
         """A batch for each leaf that takes the side channel. An env with no result has None."""

@@ -36,6 +36,10 @@ def pack_results(reader: ResultReader, envs: np.ndarray) -> Parcel:
                 places.append((region, True, rows[ids == schema_id]))
     _back_up(buffers, envs)
     loose = reader.loose.take(envs.tolist())
+    if loose.reward_shapes:
+        reader.loose.reward_shapes.update(loose.reward_shapes)
+        (long,) = np.isnan(_view(buffers, buffers.rewards)[envs]).nonzero()
+        places.append((buffers.long_rewards, True, envs[long]))
     reader.loose.observations.update(loose.observations)  # A restart needs them.
     return _pack(buffers, places, loose)
 

@@ -1,5 +1,6 @@
 """A worker's side of the result arrays."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
@@ -11,8 +12,8 @@ from numpy import ndarray
 
 from vecenv.errors import InvalidResult
 from vecenv.pickling import Sealed, unseal
-from vecenv.shm.buffers import HOME, Buffers
-from vecenv.shm.checks import conformed, picked
+from vecenv.shm.buffers import HOME, LONGEST_REWARD, Buffers
+from vecenv.shm.checks import conformed, picked, reward_array
 from vecenv.shm.info_writer import InfoWriter
 
 _ARRAYS = {ndarray}
@@ -30,16 +31,18 @@ class LooseResults(NamedTuple):
     final_observations: dict[int, Sealed]
     final_infos: dict[int, Sealed]
     final_schemas: dict[int, Sealed]
+    reward_shapes: dict[int, Any]
+    """Where rewards are several numbers, by the first env of each slice."""
 
     @classmethod
     def empty(cls) -> "LooseResults":
-        return cls({}, {}, {}, {}, {}, {})
+        return cls({}, {}, {}, {}, {}, {}, {})
 
     def take(self, envs: Iterable[int]) -> "LooseResults":
-        """Remove the parts of these envs, and all the schemas."""
+        """Remove the parts of these envs, and all the schemas and shapes."""
         taken = self.empty()
         for name, own, out in zip(self._fields, self, taken, strict=True):
-            keys = list(own) if name.endswith("schemas") else own.keys() & envs
+            keys = list(own) if name.endswith(("schemas", "shapes")) else own.keys() & envs
             out.update({key: own.pop(key) for key in keys})
         return taken
 
@@ -50,7 +53,9 @@ class ResultWriter:
     def __init__(self, buffers: Buffers, envs: range, seal: Callable[[Any], Sealed]) -> None:
         memory = buffers.dense.memory
         self.tree = buffers.tree
-        self._seal = seal
+        self._buffers, self._envs, self._seal = buffers, envs, seal
+        self._long_rewards = buffers.long_rewards.view(buffers.sparse.memory)
+        self._reward_shape: tuple[int, ...] | None = None
         only = self.tree.arrays[0] if self.tree.is_leaf and self.tree.arrays else None
         self.leaf_shape = only.shape if only else None
         self.leaf_dtype = only.dtype if only else None
@@ -84,13 +89,35 @@ class ResultWriter:
         self._final_is_loose = buffers.final_is_loose.view(memory)
         self.loose = LooseResults(
             {}, self.infos.loose, self.infos.schemas,
-            {}, self.final_infos.loose, self.final_infos.schemas,
+            {}, self.final_infos.loose, self.final_infos.schemas, {},
         )  # fmt: skip
 
     def outcome(self, env: int, reward: float, terminated: bool, truncated: bool) -> None:
         self.rewards[env] = reward
         self.terminated[env] = terminated
         self.truncated[env] = truncated
+
+    def reward(self, env: int, reward: Any) -> float:
+        """What to put in `rewards[env]`, for a reward of any type."""
+        if type(reward) is int:
+            return reward
+        array = reward_array(reward)
+        if array.size == 1:
+            return array.item()
+        if array.shape != self._reward_shape:
+            self._use_long_rewards(array.shape)
+        self._long_rewards[env, : array.size] = array.ravel()
+        return math.nan
+
+    def _use_long_rewards(self, shape: tuple[int, ...]) -> None:
+        if self._reward_shape is not None:
+            raise InvalidResult(f"reward has the shape {shape}; others had {self._reward_shape}.")
+        if math.prod(shape) > LONGEST_REWARD:
+            raise InvalidResult(
+                f"reward has the shape {shape}; the most is {LONGEST_REWARD} numbers."
+            )
+        self._buffers.sparse.reserve_rows(self._buffers.long_rewards, self._envs)
+        self._reward_shape = self.loose.reward_shapes[self._envs.start] = shape
 
     def step_time(self, env: int, seconds: float) -> None:
         self._timings[4 * env] += seconds

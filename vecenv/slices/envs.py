@@ -34,7 +34,7 @@ class Envs:
         self._context, self._job, self._words = context, context.job, context.words
         self._ids, self._make, self._outbox = ids, make, context.outbox
         self._seal: Callable[[Any], Sealed] = seal if context.in_worker else Kept
-        self._restarts = context.job.restarts
+        self._restarts, self._generators = context.job.restarts, context.generators
         self._fresh_seeds: dict[int, int | None] = {}
         """For each rebuilt env, the seed of its first episode."""
         self._started: set[int] = set()
@@ -61,6 +61,7 @@ class Envs:
     def _build(self, env: int) -> None:
         job, inherited = self._job, self._context.inherited
         self._words[ACTIVITY] = activity(BUILD, env)
+        self._generators.enter(env)
         if job.log_dir:
             recording.discard_log(job.log_dir, env)
         if inherited is not None:
@@ -103,6 +104,9 @@ class Envs:
             if arguments.get("seed") is None:
                 arguments["seed"] = fresh
         self._words[ACTIVITY] = activity(RESET, env)
+        if arguments.get("seed") is not None:
+            self._generators.seed(env, arguments["seed"])
+        self._generators.enter(env)
         self._note_start(env)
         return self.runners[env].reset(**arguments)
 
@@ -115,6 +119,7 @@ class Envs:
         reply, job = self._outbox.open(), self._job
         for env, call in message.calls.items():
             self._words[ACTIVITY] = activity(CALL, env)
+            self._generators.enter(env)
             try:
                 if env not in self.instances:
                     raise gymnasium.error.ResetNeeded(
@@ -189,6 +194,7 @@ class Envs:
             except Exception:
                 print(f"vecenv: env {env} raised in close:", file=sys.stderr)
                 traceback.print_exc()
+        self._words[ACTIVITY] = activity(CLOSE)
         self.runners.clear()
         if terminated:
             raise Terminated

@@ -1,5 +1,6 @@
 """A slice that is one Gymnasium `VectorEnv`. It is held under the id of its first env."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
@@ -145,7 +146,9 @@ class HostedSlice:
         return tree.build(tuple(p) if leaf.dtype is None else np.array(p) for leaf, p in parts)
 
     def _store_scalars(self, batches: list[Any]) -> None:
-        names = ("rewards", "terminations", "truncations")
+        names, size = ("rewards", "terminations", "truncations"), len(self._ids)
+        if (shape := getattr(batches[0], "shape", ()))[:1] == (size,) and math.prod(shape) > size:
+            batches[0] = [*map(self._out.reward, self._ids, batches[0])]
         for name, (leaf, target), batch in zip(names, self._scalars, batches, strict=True):
             if type(batch) is not np.ndarray or batch.shape != leaf.shape or batch.dtype == object:
                 try:

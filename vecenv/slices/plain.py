@@ -15,6 +15,7 @@ from vecenv.shm.messages import Call, Report, Reset
 from vecenv.shm.writer import ResultWriter
 from vecenv.slices.envs import Envs
 from vecenv.slices.episodes import FLAGGED, Episodes
+from vecenv.slices.old_gym import adapted
 from vecenv.slices.protocol import Context
 from vecenv.storage.recording import note_actions
 
@@ -72,7 +73,7 @@ class PlainSlice:
             try:
                 words[ACTIVITY] = stepping + env
                 observation, reward, terminated, truncated, info = runners[env].step(action)
-                rewards[env] = reward if type(reward) in _FLOATS else scalar("reward", reward)
+                rewards[env] = reward if type(reward) in _FLOATS else self._out.reward(env, reward)
                 if (terminated is not False and terminated is not False_) or (
                     truncated is not False and truncated is not False_
                 ):
@@ -175,4 +176,4 @@ def make_env(factory: Callable[[], Any]) -> Any:
     env = factory()
     if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step")):
         raise TypeError(f"A factory must return a Gymnasium env; this one gave {env!r}.")
-    return env
+    return adapted(env)

@@ -7,6 +7,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.shm.messages import Build, Call, Reply, Reset
 from vecenv.shm.writer import ResultWriter
+from vecenv.slices.generators import Generators
 
 
 class Outbox:
@@ -41,6 +42,7 @@ class Context(NamedTuple):
     words: Any
     """The channel's. Each call into an env is first noted in `words[ACTIVITY]`."""
     outbox: Outbox
+    generators: Generators
 
 
 class Slice(Protocol):

@@ -12,7 +12,7 @@ from vecenv.shm.mailbox import Mailbox
 from vecenv.shm.segment import Segment
 from vecenv.shm.waiting import Waiter
 from vecenv.simulators import SIMULATORS
-from vecenv.workers.process_state import limit_threads, seed_global_generators
+from vecenv.workers.process_state import limit_threads
 from vecenv.workers.server import Worker
 from vecenv.workers.settings import Handles, WorkerSettings
 
@@ -20,7 +20,6 @@ from vecenv.workers.settings import Handles, WorkerSettings
 def run(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable] | None) -> None:
     parent_pid, parent = os.getppid(), multiprocessing.parent_process()
     limit_threads(settings.threads)
-    seed_global_generators(None)  # Forked workers would all draw the same numbers.
     for simulator in SIMULATORS:
         simulator.before_construction()
     size = len(settings.envs)

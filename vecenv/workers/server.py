@@ -1,5 +1,6 @@
 """Takes a command, runs it on the slice, and publishes the results."""
 
+import functools
 from collections.abc import Callable, Sequence
 from time import monotonic, perf_counter_ns
 from typing import Any
@@ -18,11 +19,12 @@ from vecenv.shm.segment import Segment
 from vecenv.shm.writer import ResultWriter
 from vecenv.simulators import SIMULATORS
 from vecenv.slices.batched.slice import BatchedSlice
+from vecenv.slices.generators import Generators
 from vecenv.slices.hosted import HostedSlice
 from vecenv.slices.plain import PlainSlice
 from vecenv.slices.protocol import Context, Outbox, Slice
 from vecenv.workers import registry
-from vecenv.workers.process_state import limit_threads, seed_global_generators
+from vecenv.workers.process_state import limit_threads
 from vecenv.workers.settings import Handles, WorkerSettings
 
 # First-ready results are published in pieces of about this much work: each env by itself unless
@@ -100,10 +102,16 @@ class Worker:
             self._words[ACTIVITY] = ch.activity(ch.START)
             registry.install(job.recipe.registrations)
         in_worker = settings is not None
-        context = Context(self._ids, job, self._inherited, in_worker, self._words, self._outbox)
+        self._generators = Generators(
+            self._ids[:1] if job.hosted else self._ids, self._words if in_worker else None
+        )
+        context = Context(
+            self._ids, job, self._inherited, in_worker, self._words, self._outbox, self._generators
+        )
         kind = HostedSlice if job.hosted else BatchedSlice if job.fast else PlainSlice
         self._slice, self._built = kind(context), True
         self._slice.build()
+        self._generators.end_construction()
         if settings is not None:
             limit_threads(settings.threads)
         self._publish()
@@ -138,6 +146,9 @@ class Worker:
         if began > self._next_sample:
             self._next_sample = began + max(_SAMPLE_NS, len(ids) * _SAMPLE_NS_PER_ENV)
             step = self._slice.step_timed
+            self._generators.review()
+        if self._generators.one_by_one:
+            step = functools.partial(self._generators.step_each, step)
         if not in_pieces:
             step(ids, actions)
             self._words[BUSY_NS] += perf_counter_ns() - began
@@ -170,9 +181,6 @@ class Worker:
         return ids, self._buffers.actions.read(rows, ids[0], len(ids), loose)
 
     def _reset(self, arguments: Reset, in_pieces: bool) -> None:
-        seed = next((seed for seed, _ in arguments.values() if seed is not None), None)
-        if seed is not None and self._settings is not None:
-            seed_global_generators(seed)
         if not in_pieces:
             self._timed_reset(arguments)
             self._slice.repeat(env for env in self._ids if env not in arguments)

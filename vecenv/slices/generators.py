@@ -1,0 +1,229 @@
+"""Gives each env of a worker its own state of Python's, NumPy's and torch's global generators.
+
+A generator holds one env's state at a time. Until it is seen to be in use, nothing is swapped, and
+the first use is noticed in one of three ways:
+
+- The functions of `random` and `np.random` are wrapped, and swap in the running env's state first.
+- torch's, and whatever goes round those functions as SciPy does, cannot be wrapped. So a worker's
+  first envs are given their state regardless, up to their first few steps.
+- Later, a look now and then finds any other use. That is after the fact, and gives a warning.
+"""
+
+import functools
+import os
+import random
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv.shm.channel import ACTIVITY, read_activity
+
+Step = Callable[[Sequence[int], Sequence[Any]], None]
+
+_TRIAL_ENVS = 32
+_TRIAL_STEPS = 3
+
+
+class _Generator:
+    """`get` gives a state that can be compared and pickled."""
+
+    def __init__(self, name: str, get: Callable[[], Any], put: Callable, seed: Callable) -> None:
+        self.name, self._get, self._put, self._seed = name, get, put, seed
+        self.states: dict[int, Any] = {}
+        """Of each env that has used it. Any other starts from its seed."""
+        self.seeded_itself: set[int] = set()
+        self.in_use = self.was_called = False
+        self.owner: int | None = None
+        self._given = get()
+
+    def take_back(self) -> None:
+        """Keep the owner's state, if it has moved on."""
+        if (state := self._get()) != self._given:
+            self.in_use, self._given = True, state
+            if self.owner is not None:
+                self.states[self.owner] = state
+
+    def hand_to(self, env: int, seed: int) -> None:
+        if env == self.owner:
+            return
+        self.take_back()
+        if env in self.states:
+            self._given = self.states[env]
+            self._put(self._given)
+        else:
+            self._seed(seed)
+            self._given = self._get()
+        self.owner = env
+
+    def adopt(self, env: int | None) -> None:
+        if env is not None:
+            self.owner, self.states[env] = env, self._given
+
+    def forget(self, env: int) -> None:
+        if env == self.owner:
+            self.take_back()
+            self.owner = None
+        self.states.pop(env, None)
+
+
+class Generators:
+    """With `words=None`, in the caller's process, the generators are left alone."""
+
+    def __init__(self, ids: range, words: Any) -> None:
+        self._ids, self._words = ids, words
+        self._all: dict[str, _Generator] = {}
+        self._seeds: dict[int, int] = {}
+        self._unseeded = random.SystemRandom().getrandbits(31)  # Or forks would all draw alike.
+        self._building = True
+        self._trial_steps = _TRIAL_STEPS
+        self._env: int | None = None
+        self.one_by_one = words is not None and len(ids) > 1
+        """Whether steps must go through `step_each`."""
+        if words is not None:
+            self._add(random, _Generator("random", random.getstate, random.setstate, random.seed))
+            self._add(np.random, _numpys())
+            if hasattr(os, "register_at_fork"):  # An env's child must not follow the worker's note.
+                os.register_at_fork(after_in_child=lambda: setattr(self, "_words", None))
+
+    def _add(self, module: Any, generator: _Generator) -> None:
+        self._all[generator.name] = generator
+        # Numba knows these functions by their identity, from when it was imported.
+        for name in () if "numba" in sys.modules else module.__all__:
+            function = getattr(module, name)
+            if callable(function) and not isinstance(function, type) and name != "default_rng":
+                setattr(module, name, self._wrapped(function, generator, module.__name__, name))
+
+    def _wrapped(self, function: Callable, generator: _Generator, home: str, name: str) -> Callable:
+        @functools.wraps(function)
+        def for_the_running_env(*args: Any, **kwargs: Any) -> Any:
+            env = read_activity(self._words[ACTIVITY])[1] if self._words is not None else None
+            if env is not None:
+                generator.hand_to(env, self._seed_of(env))
+                generator.was_called = True
+                if name == "seed" and self._building and not _is_importing():
+                    generator.seeded_itself.add(env)
+            return function(*args, **kwargs)
+
+        for_the_running_env.__module__, for_the_running_env.__qualname__ = home, name  # For pickle.
+        return for_the_running_env
+
+    def _seed_of(self, env: int) -> int:
+        return self._seeds.get(env, self._unseeded + env)
+
+    def _find_torch(self) -> None:
+        torch = sys.modules.get("torch")
+        if "torch" not in self._all and hasattr(torch, "default_generator") and self._all:
+            self._all["torch"] = generator = _torchs(torch)
+            generator.adopt(self._env)  # That env has imported it, and may have seeded it.
+
+    def enter(self, env: int) -> None:
+        """Call this before anything is asked of an env, but for a step."""
+        self._find_torch()
+        self._env = env
+        on_trial = self._trial_steps and env < self._ids.start + _TRIAL_ENVS
+        for generator in self._all.values():
+            if generator.in_use or on_trial or len(self._ids) == 1:
+                generator.hand_to(env, self._seed_of(env))
+
+    def end_construction(self) -> None:
+        """Imports and constructors often draw, which is no reason to slow every step."""
+        self._find_torch()
+        self._building = False
+        for generator in self._all.values():
+            generator.take_back()
+            generator.in_use = False
+
+    def seed(self, env: int, seed: int) -> None:
+        """For `reset(seed=)`. A generator that the env's factory seeded goes on from that."""
+        self._seeds[env] = seed
+        for generator in self._all.values():
+            if env not in generator.seeded_itself:
+                generator.forget(env)
+        if "torch" in self._all:  # The envs share those of the GPUs.
+            sys.modules["torch"].cuda.manual_seed_all(seed % 2**63)
+
+    def step_each(self, step: Step, ids: Sequence[int], actions: Sequence[Any]) -> None:
+        for k, env in enumerate(ids):
+            self.enter(env)
+            step(ids[k : k + 1], actions[k : k + 1])
+        if self._trial_steps:
+            self.review()
+            self._trial_steps -= 1
+            self.one_by_one = self._trial_steps > 0 or self._any_in_use()
+
+    def review(self) -> None:
+        """Look for a first use."""
+        self._find_torch()
+        for generator in self._all.values() if len(self._ids) > 1 else ():
+            if generator.in_use:
+                continue
+            generator.take_back()
+            if generator.in_use and not (generator.was_called or self._trial_steps):
+                warnings.warn(
+                    f"One of envs {self._ids[0]}-{self._ids[-1]} has begun to draw from the global "
+                    f"generator of {generator.name}. Each has its own from now on, but the draws "
+                    "so far depended on num_workers. To avoid that, seed it in the env's reset().",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        self.one_by_one |= self._any_in_use()
+
+    def _any_in_use(self) -> bool:
+        return len(self._ids) > 1 and any(each.in_use for each in self._all.values())
+
+    def save(self, env: int) -> dict[str, Any]:
+        """All that an env's later draws depend on."""
+        for generator in self._all.values():
+            generator.take_back()
+        return {
+            "seed": self._seed_of(env),
+            "states": {n: each.states[env] for n, each in self._all.items() if env in each.states},
+            "seeded_itself": [n for n, each in self._all.items() if env in each.seeded_itself],
+        }
+
+    def load(self, env: int, saved: dict[str, Any]) -> None:
+        self._find_torch()
+        self._seeds[env] = saved["seed"]
+        for name, generator in self._all.items():
+            generator.forget(env)
+            generator.seeded_itself.discard(env)
+            generator.seeded_itself.update([env] if name in saved["seeded_itself"] else [])
+            if name in saved["states"]:
+                generator.states[env] = saved["states"][name]
+        self._trial_steps, self.one_by_one = _TRIAL_STEPS, bool(self._all) and len(self._ids) > 1
+        self.enter(env)
+
+
+def _numpys() -> _Generator:
+    module: Any = np.random
+    get_state, set_state, seed = module.get_state, module.set_state, module.seed
+
+    def get() -> tuple:
+        name, key, *rest = get_state()
+        return name, key.tobytes(), *rest
+
+    def put(state: Any) -> None:
+        set_state((state[0], memoryview(state[1]).cast("I").tolist(), *state[2:]))
+
+    return _Generator("np.random", get, put, lambda number: seed(number % 2**32))
+
+
+def _torchs(torch: Any) -> _Generator:
+    own = torch.default_generator
+    return _Generator(
+        "torch",
+        lambda: own.get_state().numpy().tobytes(),
+        lambda state: own.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        lambda number: own.manual_seed(number % 2**63),
+    )
+
+
+def _is_importing() -> bool:
+    """Only a worker's first env runs an import, so what that does cannot count as the env's."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "_call_with_frames_removed":
+        frame = frame.f_back
+    return frame is not None
