@@ -54,6 +54,16 @@ class Remembering(Sound):
         return np.full(2, 1 / self.lifetime)
 
 
+class SharedGenerator(Sound):
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            SharedGenerator.generator = np.random.default_rng(seed)
+        return super().reset(seed=seed)
+
+    def draw(self):
+        return self.generator.random(2)
+
+
 class GloballySeeded(Unseeded):
     def reset(self, *, seed=None, options=None):
         if seed is not None:

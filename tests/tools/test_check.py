@@ -29,7 +29,7 @@ def test_a_sound_env_with_a_child_process_and_times_in_its_infos_passes():
         (defects.Unseeded, "seed", "ineffective", "self.np_random"),
         (defects.SeededOnce, "seed", "observation['noise'] differs at reset 2", "each reset"),
         (defects.Remembering, "seed", "a used one, seeded again, is not", "carries over"),
-        (defects.GloballySeeded, "sibling", "observation['noise'] differs", "num_workers"),
+        (defects.SharedGenerator, "sibling", "observation['noise'] differs", "num_workers"),
         (defects.SharedCanvas, "sibling", "the rendered frame differs", "num_workers"),
         (defects.SharedLibrary, "sibling", "died of SIGSEGV in step", "num_workers"),
         (defects.OutOfBounds, "observations", "['noise'] holds 1.5 at [1], outside", "clip"),
@@ -53,6 +53,11 @@ def test_a_defect_is_the_one_fault_and_has_its_remedy(
     assert not findings.ok
     if "died" in detail:  # The stack shows the env's code, and not the check's.
         assert probe.__file__ not in str(findings)
+
+
+def test_an_env_that_seeds_a_global_generator_passes_since_each_has_its_own(monkeypatch):
+    monkeypatch.setattr(probe, "AsyncVectorEnv", partial(probe.AsyncVectorEnv, context="fork"))
+    assert check(defects.GloballySeeded).ok
 
 
 def test_a_hang_is_a_finding_and_leaves_the_other_questions_open():
@@ -133,3 +138,12 @@ def test_a_mistyped_env_gets_one_line(capsys, command, name):
     assert main([command, name]) == 2
     output, errors = capsys.readouterr()
     assert not output and errors.count("\n") == 1 and f"cannot find {name}" in errors
+
+
+def test_an_env_whose_results_cannot_leave_its_worker_is_not_passed():
+    def make():
+        return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: None)
+
+    findings = vecenv.check(make, steps=10)
+    assert list(findings.faults) == ["runs"]
+    assert "reward must be one number" in findings.runs.detail

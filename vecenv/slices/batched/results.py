@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from vecenv.shm.checks import scalar
 from vecenv.shm.records import EMPTY
 from vecenv.shm.writer import ResultWriter
 from vecenv.slices.batched.batch import Batch, float_rewards
@@ -48,7 +47,7 @@ class BatchWriter:
         return bool(observations.dtype == out.leaf_dtype)
 
     def _write_reward(self, env: int, reward: Any) -> None:
-        self._out.rewards[env] = scalar("reward", reward)
+        self._out.rewards[env] = self._out.reward(env, reward)
 
     def _write_whole_infos(self, batch: Batch) -> None:
         writer = self._out.infos

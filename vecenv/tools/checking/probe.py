@@ -3,6 +3,7 @@
 The child is an ordinary worker: it starts as clean as one, and nothing outlives it.
 """
 
+import collections
 import contextlib
 import copy
 import functools
@@ -16,12 +17,14 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import psutil
+from gymnasium.vector import AutoresetMode
 
 from vecenv.engine.sweep import GUARDIAN_MODULE, MARKER_PREFIX, Leader, Sweep
 from vecenv.errors import WorkerCrashed
 from vecenv.pickling import dumps
 from vecenv.simulators import SIMULATORS
 from vecenv.slices.batched.stack import describe_path
+from vecenv.slices.generators import Generators
 from vecenv.slices.plain import make_env
 from vecenv.tools.checking.values import fingerprints, misfit
 from vecenv.vector import AsyncVectorEnv
@@ -99,6 +102,25 @@ def probing(env_fn: Callable[[], gymnasium.Env], timeout: float) -> Iterator[Pro
         envs.close(timeout=0.5)
 
 
+def step_for_real(env_fn: Callable[[], gymnasium.Env], steps: int, timeout: float) -> None:
+    """The probes look at an env from inside its process. This shows that its results get out."""
+    mode, limits = (
+        AutoresetMode.SAME_STEP,
+        {"step_timeout": timeout, "start_timeout": _START_SECONDS},
+    )
+    try:
+        with AsyncVectorEnv([env_fn], autoreset_mode=mode, affinity=None, **limits) as envs:  # type: ignore[arg-type]
+            envs.reset(seed=0)
+            envs.action_space.seed(0)
+            for _ in range(steps):
+                envs.step(envs.action_space.sample())
+    except Exception as error:
+        raise Breakdown(
+            f"It runs alone, but not in a vector env. {type(error).__name__}: {error}",
+            "Its spaces, observations and infos must be picklable, and its rewards numbers.",
+        ) from None
+
+
 class _Stage(gymnasium.Env):
     """What the worker takes for its env."""
 
@@ -107,11 +129,14 @@ class _Stage(gymnasium.Env):
     def __init__(self, env_fn: Callable[[], gymnasium.Env]) -> None:
         self._env_fn = env_fn
         self._players: list[_Player] = []
+        self._generators = Generators(range(2), collections.defaultdict(int))
+        """Each player has its own, as each env of a worker has."""
 
     def attempt(self, operation: str, *arguments: Any) -> Any:
         try:
             if operation in ("construction", "survey"):
                 return getattr(self, operation)()
+            self._generators.enter(arguments[0])
             return getattr(self._players[arguments[0]], operation)(*arguments[1:])
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -123,6 +148,7 @@ class _Stage(gymnasium.Env):
         env_fn = self._env_fn
         with contextlib.suppress(Exception):  # As in a worker, each gets a factory of its own.
             env_fn = pickle.loads(dumps(env_fn))
+        self._generators.enter(len(self._players))
         env = make_env(env_fn)
         for simulator in SIMULATORS:
             simulator.after_construction(in_worker=True)

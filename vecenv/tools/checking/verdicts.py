@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from gymnasium import Env
 
 from vecenv.tools.checking.findings import Finding, Findings
-from vecenv.tools.checking.probe import Breakdown, Event, Probe, probing
+from vecenv.tools.checking.probe import Breakdown, Event, Probe, probing, step_for_real
 from vecenv.validation import positive_seconds, whole_number
 
 _SEED, _OTHER_SEED = 1, 2
@@ -16,7 +16,7 @@ _EPISODES = 10  # About this many short ones follow the first, since state often
 _NOT_REACHED = Finding("unknown", "The env did not get that far.")
 _OWN_PROCESS = (
     "Give each env its own process, with num_workers equal to the number of envs. Or move the "
-    "shared state (globals, class attributes, np.random.seed, a GL context) into the instance."
+    "shared state (globals, class attributes, a GL context) into the instance."
 )
 _USE_THE_SEED = (
     "Call super().reset(seed=seed), draw every random number from self.np_random, and seed the "
@@ -44,6 +44,7 @@ class _Check:
     def __init__(self, env_fn: Callable[[], Env], steps: int, timeout: float) -> None:
         self._steps = steps
         self._fresh_process = functools.partial(probing, env_fn, timeout)
+        self._step_for_real = functools.partial(step_for_real, env_fn, steps, timeout)
         self._misfit: str | None = None
         self._observed = 0
 
@@ -61,6 +62,8 @@ class _Check:
             seed = _judge_seed(first, repeated, reseeded, advice)
             alone = None if _difference(first, repeated) else (first, self._alone(_OTHER_SEED))
             sibling = self._beside_a_sibling(alone)
+            if not self._misfit and all(each.status == "ok" for each in (seed, sibling, processes)):
+                self._step_for_real()
         except Breakdown as breakdown:
             runs = Finding("fault", str(breakdown), breakdown.remedy)
         return Findings(runs, seed, sibling, self._judge_observations(), processes, path)
