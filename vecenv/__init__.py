@@ -15,7 +15,9 @@ if _typing.TYPE_CHECKING:
         utils,
     )
 
+    from vecenv import wrappers
     from vecenv.errors import SlotOwnershipError, StepTimeout, VecEnvError, WorkerCrashed
+    from vecenv.evaluation import evaluate
     from vecenv.monitor.stalls import StallWarning
     from vecenv.pool import Pool
     from vecenv.registration import make_vec
@@ -39,9 +41,11 @@ __all__ = [
     "VectorWrapper",
     "WorkerCrashed",
     "check",
+    "evaluate",
     "make_vec",
     "tune",
     "utils",
+    "wrappers",
 ]
 
 _HOMES = {
@@ -53,6 +57,7 @@ _HOMES = {
     "VecEnvError": "vecenv.errors",
     "WorkerCrashed": "vecenv.errors",
     "check": "vecenv.tools.checking",
+    "evaluate": "vecenv.evaluation",
     "make_vec": "vecenv.registration",
     "tune": "vecenv.tools.tuning",
 }
@@ -63,6 +68,8 @@ _HOMES = {
 def __getattr__(name: str) -> _typing.Any:
     if name not in __all__:
         raise AttributeError(f"module 'vecenv' has no attribute {name!r}")
+    if name == "wrappers":
+        return _importlib.import_module("vecenv.wrappers")
     value = getattr(_importlib.import_module(_HOMES.get(name, "gymnasium.vector")), name)
     globals()[name] = value
     return value

@@ -51,6 +51,12 @@ class HostedVectorEnv(AsyncVectorEnv):
     def set_attr(self, name: str, values: Any, env_id: Any = None) -> None:
         raise ValueError(f"{_WHOLE}, so {name!r} cannot be set on single envs. {_REMEDY}")
 
+    def apply(self, function: Callable, /, *args: Any, env_id: Any = None) -> tuple[Any, ...]:
+        raise ValueError(f"{_WHOLE}, so no function can be applied to single envs. {_REMEDY}")
+
+    def set_autoreset_options(self, options: Any, env_id: Any = None) -> None:
+        raise ValueError(f"{_WHOLE}, and its own resets take no options. {_REMEDY}")
+
     def _calls(self, env_id: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Calls:
         raise ValueError(f"{_WHOLE}, so {name!r} cannot be asked of single envs. {_REMEDY}")
 

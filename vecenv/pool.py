@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_space, create_empty_array
 
 from vecenv.engine.options import EngineKeywords, Options
 from vecenv.engine.protocol import EngineConfig
 from vecenv.fronts.arguments import EnvIds, factories, reset_arguments
 from vecenv.fronts.base import GymnasiumFront, StepResult
 from vecenv.fronts.infos import vector_info
+from vecenv.shm.results import Results
 from vecenv.validation import whole_number
 
 if TYPE_CHECKING:
@@ -77,7 +79,22 @@ class Pool(GymnasiumFront):
         """
         if self.closed:
             self._require_open("recv")
-        envs, results = self._engine.receive(timeout)
+        return self._deliver(*self._engine.receive(timeout))
+
+    def drain(self) -> StepResult:
+        """Wait for all that is in flight or ready, and return it as one batch, which may be empty.
+
+        The caller then owns every env. If one raised, so does this, as in `recv`.
+        """
+        self._require_open("drain")
+        engine = self._engine
+        if len(envs := engine.those_in_flight(engine.in_turn())):
+            return self._deliver(*engine.receive(None, envs))
+        observations = create_empty_array(self.single_observation_space, 0)
+        info = {"env_id": self._ids.give(envs)}
+        return observations, np.zeros(0), np.zeros(0, bool), np.zeros(0, bool), info
+
+    def _deliver(self, envs: np.ndarray, results: Results) -> StepResult:
         info = vector_info(results)
         info["env_id"] = self._ids.give(envs)
         info.pop("_env_id", None)

@@ -91,6 +91,10 @@ class Engine:
             return envs
         return envs[self._slots.tickets_of(envs) != 0]
 
+    def in_turn(self) -> np.ndarray:
+        """All the ids: in an ordered stream from the one that is next, and otherwise from 0."""
+        return np.roll(self.everyone, -self._slots.turn if self._config.ordered else 0)
+
     def reset(self, arguments: ResetArguments) -> None:
         """In a batch, the other envs repeat their last observation."""
         seal = sealer("The options", self._backend.in_process)

@@ -23,7 +23,7 @@ class Slots:
         self._when = np.zeros(num_envs)
         self._tickets = 0
         self.everyone = np.arange(num_envs)
-        self._rotation, self._turn = np.tile(self.everyone, 2), 0
+        self._rotation, self.turn = np.tile(self.everyone, 2), 0
 
     def new_ticket(self) -> int:
         self._tickets += 1
@@ -33,7 +33,7 @@ class Slots:
         self._awaited[... if envs is self.everyone else envs] = ticket
 
     def restart_rotation(self) -> None:
-        self._turn = 0
+        self.turn = 0
 
     def arrive(self, envs: np.ndarray | int, ticket: int | np.ndarray, when: float) -> None:
         self._when[envs] = when
@@ -41,13 +41,13 @@ class Slots:
 
     def release(self, envs: np.ndarray, received: bool = False) -> None:
         """Hand envs to the caller. Those that it has received move the rotation on."""
-        turn = (self._turn + len(envs)) % len(self.everyone) if received else self._turn
-        self._awaited[... if envs is self.everyone else envs], self._turn = _CALLER, turn
+        turn = (self.turn + len(envs)) % len(self.everyone) if received else self.turn
+        self._awaited[... if envs is self.everyone else envs], self.turn = _CALLER, turn
 
     def next_in_rotation(self, count: int) -> np.ndarray:
         if count == len(self.everyone):
             return self.everyone
-        return self._rotation[self._turn : self._turn + count]
+        return self._rotation[self.turn : self.turn + count]
 
     def in_flight(self) -> int:
         """How many envs are not the caller's."""

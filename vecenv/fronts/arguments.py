@@ -60,6 +60,18 @@ def reset_arguments(
     return {env: (seeds[env], options) for env in chosen}
 
 
+def options_for_each(options: Any, count: int) -> Sequence[dict[str, Any] | None]:
+    each = options if isinstance(options, list | tuple) else [options] * count
+    if len(each) != count:
+        raise ValueError(f"A list needs options for each of {count} envs; found {len(each)}.")
+    for own in each:
+        if not isinstance(own, dict | None):
+            raise TypeError(f"An env's options must be a dict or None; found {own!r}.")
+        if own and "reset_mask" in own:
+            raise ValueError('An automatic reset has no "reset_mask". Choose envs with env_id.')
+    return each
+
+
 def _seeds(seed: Any, num_envs: int) -> Sequence[int | None]:
     if seed is None:
         return [None] * num_envs

@@ -7,13 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.error import ClosedEnvironmentError
+from gymnasium.vector import AutoresetMode
 
 from vecenv.engine.core import Calls, Engine
 from vecenv.engine.dispatcher import open_dispatcher
 from vecenv.engine.ledger import Ledger
+from vecenv.engine.orders import sealer
 from vecenv.engine.protocol import Backend, EngineConfig, WorkerInfo
+from vecenv.fronts.arguments import options_for_each
 from vecenv.monitor.stats import Stats
 from vecenv.shm.widths import checked_ids
+from vecenv.slices.settings import AUTORESET_OPTIONS, note
 from vecenv.workers.calls import call_or_read, set_attr
 
 if TYPE_CHECKING:
@@ -121,6 +125,24 @@ class GymnasiumFront(Front):
                 f"{len(values)}. To give them all the same list, repeat it."
             )
         self._run("set_attr", calls, setting=name)
+
+    def apply(self, function: Callable, /, *args: Any, env_id: Any = None) -> tuple[Any, ...]:
+        """Run `function(env, *args)` on all or chosen envs, in their workers."""
+        if not callable(function):
+            raise TypeError(f"apply() needs a function of an env; found {function!r}.")
+        return tuple(self._run("apply", dict.fromkeys(self._chosen(env_id), (function, args))))
+
+    def set_autoreset_options(self, options: Any, env_id: Any = None) -> None:
+        """Give `options` to the automatic resets of all or chosen envs, from now on.
+
+        It is a dict, None for no options, or a list with one of those for each env.
+        """
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            raise ValueError("Autoreset is disabled, so pass the options to each reset instead.")
+        envs, seal = self._chosen(env_id), sealer("The options")
+        each = options_for_each(options, len(envs))
+        calls = {env: (note, (seal(own),)) for env, own in zip(envs, each, strict=True)}
+        self._run("set_autoreset_options", calls, setting=AUTORESET_OPTIONS)
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""

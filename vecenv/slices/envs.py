@@ -136,7 +136,7 @@ class Envs:
             except Exception as error:
                 reply.failures.append(capture(env, "call", error, self._seal))
             else:
-                if message.setting and (job.max_restarts or job.log_dir):
+                if message.setting:
                     job.settings[env].pop(message.setting, None)
                     job.settings[env][message.setting] = call
 

@@ -17,6 +17,7 @@ from vecenv.slices.envs import Envs
 from vecenv.slices.episodes import FLAGGED, Episodes
 from vecenv.slices.old_gym import adapted
 from vecenv.slices.protocol import Context
+from vecenv.slices.settings import AUTORESET_OPTIONS, noted
 from vecenv.storage.recording import note_actions
 
 _FLOATS = frozenset({float, float64, float32})
@@ -131,15 +132,17 @@ class PlainSlice:
             self.do_what_is_due(env)
 
     def start_episode(self, env: int, reset: Reset | None = None) -> None:
-        """Reset an env, with its arguments in `reset` or with none, and rebuild it if need be."""
+        """Reset an env, with its arguments in `reset` or automatically. Rebuild it if need be."""
         arguments: dict[str, Any] = {}
-        options = None
+        options, settings = None, self._context.job.settings.get(env, {})
         if reset is not None:
             arguments["seed"], options = reset[env]
         while True:
             try:
                 if options is not None:  # SB3 allows a `reset` without that argument.
                     arguments["options"] = unseal(options)
+                elif reset is None and (usual := noted(settings, AUTORESET_OPTIONS)):
+                    arguments["options"] = usual
                 start = perf_counter()
                 observation, info = self.envs.reset(env, **arguments)
                 taken = perf_counter() - start

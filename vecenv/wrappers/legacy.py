@@ -1,4 +1,4 @@
-"""Wrappers for vector envs."""
+"""The adapter for code written for gym 0.26 to Gymnasium 0.29."""
 
 from __future__ import annotations
 
@@ -16,8 +16,6 @@ from vecenv.vector import AsyncVectorEnv
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-__all__ = ["LegacyAutoreset"]
 
 
 class LegacyAutoreset(VectorWrapper):
