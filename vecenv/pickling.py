@@ -10,6 +10,7 @@ from __future__ import annotations
 import io
 import marshal
 import pickle
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -19,6 +20,8 @@ import cloudpickle
 
 _origins: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 _unfilled: weakref.WeakSet[type] = weakref.WeakSet()
+parent_has_the_script = True
+"""False in a worker whose parent is a node of a cluster."""
 
 
 class Kept(NamedTuple):
@@ -33,16 +36,17 @@ Sealed = bytes | Kept
 def dumps(value: Any) -> bytes:
     """Pickle anything, lambdas and the script's own classes included."""
     file = io.BytesIO()
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 
 def seal(value: Any) -> Sealed:
-    """Pickle in a worker. Its `__main__` is empty or the parent's, so plain pickle is safe."""
+    """Pickle in a worker. Its `__main__` stands for the parent's, so plain pickle is safe."""
     try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception:
         return dumps(value)
+    return pickled if parent_has_the_script or b"_main__" not in pickled else dumps(value)
 
 
 def seal_or_keep(value: Any) -> Sealed:
@@ -57,11 +61,30 @@ def unseal(sealed: Sealed) -> Any:
     return sealed.value if isinstance(sealed, Kept) else pickle.loads(sealed)
 
 
-class _Pickler(cloudpickle.Pickler):
+def has_no_source(name: str) -> bool:
+    """Whether this top-level module was made by hand, so that no other process can import it."""
+    module = sys.modules.get(name)
+    if type(module) is not types.ModuleType or "." in name:
+        return False
+    return vars(module).get("__spec__") is None and "__file__" not in vars(module)
+
+
+class Pickler(cloudpickle.Pickler):
+    def is_unimportable(self, value: Any) -> bool:
+        """Whether to send by value a class or function that cloudpickle would send by name."""
+        # The first is the script, in a process that multiprocessing spawned.
+        name = value.__module__
+        return name == "__mp_main__" or (type(name) is str and has_no_source(name))
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:  # cloudpickle drops the file name, which stacks need.
             return marshal.loads, (marshal.dumps(value),)
         reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            if type(value) is types.FunctionType and self.is_unimportable(value):
+                return self._dynamic_function_reduce(value)
+            if issubclass(type(value), type) and self.is_unimportable(value):
+                reduced = cloudpickle.cloudpickle._dynamic_class_reduce(value)
         if not (isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6):
             return reduced
         make, arguments, state, _, _, fill = reduced

@@ -104,11 +104,9 @@ def patched_in_the_parent():
     return Probe(gym.patched)
 
 
-def test_an_error_in_construction_says_that_the_parents_patches_do_not_carry_over(monkeypatch):
+def test_a_name_that_the_parent_added_to_gymnasium_reaches_the_envs(monkeypatch):
     monkeypatch.setattr(gym, "patched", 5, raising=False)
-    with pytest.raises(AttributeError, match='context="fork"'):
-        vecenv.AsyncVectorEnv([patched_in_the_parent])
-    with vecenv.AsyncVectorEnv([patched_in_the_parent], context="fork") as envs:
+    with vecenv.AsyncVectorEnv([patched_in_the_parent]) as envs:
         assert envs.get_attr("name") == (5,)
 
 

@@ -69,6 +69,7 @@ def _wait(workers: Workers, seconds: float, per_env: float) -> None:
                 deadlines[link] = max(deadlines[link], now + per_env)
         if all(now >= deadlines[link] for link, _ in running):
             return
+        running[0][1].package.answer()  # An env's close() may import a module.
         sentinels = [worker.process.sentinel for _, worker in running if worker.process]
         multiprocessing.connection.wait(sentinels, 0.02)
 

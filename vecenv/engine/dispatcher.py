@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from vecenv.engine import launch
+from vecenv.engine import packing
 from vecenv.engine.in_process import InProcess
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.link import Link
@@ -34,6 +34,7 @@ from vecenv.system.signals import deferred_interrupts
 
 POLL_SECONDS = 0.05
 """How long the parent sleeps between looks at its workers' health."""
+_BUILD_POLL_SECONDS = 0.005  # Workers ask about the script as they import, and wait for a look.
 
 _open: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
@@ -44,8 +45,12 @@ def open_dispatcher(
     options = config.options
     if options.num_workers == 0:
         return Dispatcher(InProcess(env_fns), config, ledger)
-    recipe, method = launch.pack(env_fns, options)
-    group = Processes(Site(range(len(env_fns))), options, recipe, method, env_fns)
+    package = packing.pack(env_fns, options)
+    try:
+        group = Processes(Site(range(len(env_fns))), options, package, env_fns)
+    except BaseException:
+        package.close()
+        raise
     return Dispatcher(group, config, ledger)
 
 
@@ -85,7 +90,8 @@ class Dispatcher:
             self._group.start()
         for link in self._links:
             self._supervisor.post_build(link)
-        self.wait(None)
+        while not self._wait(self._links, _BUILD_POLL_SECONDS):
+            pass
         return [report for _, report in sorted(self._supervisor.reports.items())]
 
     def attach(

@@ -17,6 +17,7 @@ from collections.abc import Iterable
 import psutil
 
 from vecenv.engine.sweep import GUARDIAN_MODULE, MARKER_PREFIX, Leader, Sweep, is_alive
+from vecenv.system.signals import blocked_signals
 
 _GRACE_SECONDS = 1.0
 
@@ -29,14 +30,16 @@ class Guardian:
             f"import sys; sys.path[:] = sys.argv[2:]; import {GUARDIAN_MODULE} as guardian; "
             "guardian.main(int(sys.argv[1]))"
         )
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", code, str(os.getpid()), *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-            env={k: v for k, v in os.environ.items() if not k.startswith(MARKER_PREFIX)},
-        )
+        # They stay blocked: a scheduler signals every process of a job, and this one has work then.
+        with blocked_signals():
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", code, str(os.getpid()), *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,
+                env={k: v for k, v in os.environ.items() if not k.startswith(MARKER_PREFIX)},
+            )
 
     @property
     def born(self) -> float:
@@ -63,9 +66,7 @@ class Guardian:
 
 
 def main(parent: int) -> None:
-    # A scheduler that ends a job signals all its processes. This one has work to do then.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows blocks nothing.
     workers: dict[str, Leader | None] = {}
     files: dict[str, list[str]] = {}
     reader = threading.Thread(target=_listen, args=(workers, files), daemon=True)

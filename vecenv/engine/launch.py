@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import secrets
 import sys
-import threading
-import types
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from vecenv.engine.guardian import Guardian
 from vecenv.engine.options import Options
+from vecenv.engine.packing import Package
 from vecenv.engine.placement import Placement, device_variables
 from vecenv.engine.sweep import MARKER_PREFIX, Leader
 from vecenv.errors import VecEnvError
-from vecenv.pickling import dumps
 from vecenv.shm.channel import ACTIVITY, START, Channel, activity, channel_bytes
 from vecenv.shm.mailbox import Mailbox
-from vecenv.shm.messages import Recipe
 from vecenv.shm.segment import Segment, no_room
 from vecenv.system.files import SHM_DIR, ScratchFile, spare_descriptors
 from vecenv.system.processes import has_vanished
-from vecenv.system.signals import block_interrupts
-from vecenv.workers import boot, registry
+from vecenv.system.signals import handled_signals
+from vecenv.system.spawning import Interpreter, Process
+from vecenv.workers import boot
 from vecenv.workers.settings import Handles, WorkerSettings
 
 _THREAD_VARIABLES = (
@@ -36,7 +32,6 @@ _THREAD_VARIABLES = (
 )  # fmt: skip
 _DESCRIPTORS_EACH = 5  # Three scratch files, and multiprocessing's two pipes.
 _DESCRIPTORS_BESIDES = 16
-_starting = threading.Lock()
 
 
 def require_descriptors(workers: int) -> None:
@@ -64,38 +59,14 @@ def shared_paths(*things: Any) -> list[str]:
     return paths
 
 
-def pack(env_fns: Sequence[Callable], options: Options) -> tuple[Recipe, str]:
-    """Pickle the factories and choose the start method, which is fork if one cannot be pickled."""
-    if options.context == "fork" and options.record_dir is None:
-        return Recipe({}, {}), "fork"
-    pickled: dict[int, bytes] = {}
-    for env, env_fn in enumerate(env_fns):
-        try:
-            if id(env_fn) not in pickled:
-                pickled[id(env_fn)] = dumps(env_fn)
-        except Exception as error:
-            problem = f"The factory of env {env} cannot be pickled ({error})"
-            if options.record_dir is not None:
-                raise ValueError(f"{problem}, and record_dir= has to store it.") from error
-            if options.context or "fork" not in multiprocessing.get_all_start_methods():
-                raise ValueError(
-                    f'{problem}. Create that object inside the factory, or pass context="fork".'
-                ) from error
-            warnings.warn(
-                f"{problem}, so the workers are forked and inherit this process's CUDA, OpenGL and "
-                'thread state. Create that object inside the factory, or pass context="fork".',
-                stacklevel=2,
-            )
-            return Recipe({}, {}), "fork"
-    factories = {env: pickled[id(env_fn)] for env, env_fn in enumerate(env_fns)}
-    return Recipe(factories, registry.snapshot()), options.context or "spawn"
-
-
 def worker_settings(placement: Placement, options: Options) -> list[WorkerSettings]:
     threads = options.threads or 1
     # With MPI's variables, a worker that imports mpi4py takes itself for a rank and hangs.
     environ = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
     environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
+    # This process's own seed cannot be read. A fixed one gives the same order in every run.
+    if not environ.get("PYTHONHASHSEED", "").isdecimal():
+        environ["PYTHONHASHSEED"] = "0"
     devices = device_variables(options.devices, environ) if options.devices else [{}]
     return [
         WorkerSettings(
@@ -107,6 +78,7 @@ def worker_settings(placement: Placement, options: Options) -> list[WorkerSettin
             {**environ, **devices[index % len(devices)]},
             os.getcwd(),
             list(sys.path),
+            handled_signals(),
         )
         for index, assignment in enumerate(placement.assignments)
     ]
@@ -115,7 +87,8 @@ def worker_settings(placement: Placement, options: Options) -> list[WorkerSettin
 class WorkerProcess:
     """One process and all that the parent holds for it. A replacement gets a new one of each."""
 
-    def __init__(self, guardian: Guardian) -> None:
+    def __init__(self, guardian: Guardian, package: Package) -> None:
+        self.package = package
         self.marker = new_name()
         self.leftovers: list[str] = []
         self.process: BaseProcess | None = None
@@ -149,12 +122,13 @@ class WorkerProcess:
         self.channel = Channel(segment, len(settings.envs), (go, done), mailboxes)
         self.channel.words[ACTIVITY] = activity(START)
         handles = Handles(self.marker, go, done, *shared, *(file.path for file in files))
-        # Never daemonic, or an env could not start processes. The guardian ends it instead.
-        process = context.Process(
-            target=boot.main, name=name, args=(settings, handles, inherited), daemon=False
+        environ = {**settings.environ, self.marker: "1"}
+        fresh = Interpreter(environ, files[2].path, self.package.descriptors)
+        process = Process(
+            boot.main, (settings, handles, inherited), name, None if inherited else fresh
         )
-        with _clean_start(hide_main=inherited is None):
-            process.start()
+        process.start()
+        assert process.pid is not None
         self.process, self.leader = process, Leader(process.pid)
         self._guardian.watch(self.marker, process.pid)
 
@@ -192,29 +166,3 @@ class WorkerProcess:
             finalizer = getattr(getattr(self.process, "_popen", None), "finalizer", None)
             if finalizer and self.has_ended():
                 finalizer()
-
-
-@contextlib.contextmanager
-def _clean_start(hide_main: bool) -> Iterator[None]:
-    """multiprocessing runs `__main__` again in a fresh interpreter, unless that looks empty."""
-    this = multiprocessing.current_process()
-    with _starting:
-        main, daemonic = sys.modules["__main__"], this.daemon
-        try:
-            if hide_main:
-                sys.modules["__main__"] = types.ModuleType("__main__")
-            this.daemon = False  # A daemonic process may have no children.
-            block_interrupts(True)
-            yield
-        finally:
-            sys.modules["__main__"], this.daemon = main, daemonic
-            block_interrupts(False)
-
-
-def _unlock_in_child() -> None:
-    global _starting
-    _starting = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_in_child)

@@ -7,7 +7,8 @@ import numpy as np
 
 from vecenv.engine.link import Command, Link
 from vecenv.engine.protocol import Submission
-from vecenv.pickling import Kept, Sealed, dumps, seal_or_keep
+from vecenv.mirror.arguments import dumps
+from vecenv.pickling import Kept, Sealed, seal_or_keep
 from vecenv.shm.actions import Loose
 from vecenv.shm.buffers import HOME
 from vecenv.shm.channel import CALL, RESET, STEP

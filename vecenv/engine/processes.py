@@ -17,16 +17,17 @@ from vecenv.engine.closing import end_in_good_order, end_stuck
 from vecenv.engine.guardian import Guardian
 from vecenv.engine.link import Link
 from vecenv.engine.options import Options
+from vecenv.engine.packing import Package
 from vecenv.engine.placement import Assignment, Placement, Site, place
 from vecenv.engine.sweep import Sweep, remove
 from vecenv.errors import WorkerLost
 from vecenv.monitor.diagnosis import name_envs
 from vecenv.monitor.stalls import callers_level
 from vecenv.shm import channel as ch
-from vecenv.shm.messages import Recipe
 from vecenv.shm.segment import Segment
 from vecenv.system.cpus import read_topology
 from vecenv.system.signals import deferred_interrupts
+from vecenv.system.spawning import start_resource_tracker
 
 
 class Processes:
@@ -39,11 +40,11 @@ class Processes:
         self,
         site: Site,
         options: Options,
-        recipe: Recipe,
-        method: str,
+        package: Package,
         env_fns: Sequence[Callable] = (),
     ) -> None:
-        self.site, self.recipe, self.method = site, recipe, method
+        self.site, self.recipe, self.method = site, package.recipe, package.method
+        self._package = package
         shares, self.spin = place(
             read_topology(), len(site.envs), options.num_workers, options.affinity
         )
@@ -52,11 +53,12 @@ class Processes:
         self.log_dir: str | None = None
         self._settings = launch.worker_settings(Placement(shares, self.spin), options)
         self._env_fns, self._options = env_fns, options
-        self._context = multiprocessing.get_context(method)
+        self._context = multiprocessing.get_context(self.method)
         self._marker = launch.new_name()
         self._workers: dict[int, launch.WorkerProcess] = {}
         self._watched: dict[int, tuple[tuple[int, ...], float]] = {}
         self._held = contextlib.ExitStack()
+        self._held.callback(package.close)
         self._wake: Any = None
         self._gate: Any = None
         self._closed = False
@@ -70,6 +72,8 @@ class Processes:
         launch.require_descriptors(len(self.links))
         self._guardian = Guardian()
         self._held.callback(self._guardian.dismiss)
+        self._guardian.watch(self._marker, paths=self._package.paths_on_disk)
+        start_resource_tracker()
         self._wake = self._context.Semaphore(0)
         if options.max_concurrency and options.max_concurrency < len(self.links):
             self._gate = self._context.Semaphore(options.max_concurrency)
@@ -84,7 +88,7 @@ class Processes:
             self.start_worker(link)
 
     def start_worker(self, link: Link) -> None:
-        worker = self._workers[link.index] = launch.WorkerProcess(self._guardian)
+        worker = self._workers[link.index] = launch.WorkerProcess(self._guardian, self._package)
         forked = self.method == "fork"
         inherited = self._env_fns[link.envs.start : link.envs.stop] if forked else None
         name, shared = f"vecenv-worker-{link.index}", (self._wake, self._gate)
@@ -107,6 +111,11 @@ class Processes:
 
     def note_leftovers(self, link: Link, paths: list[str]) -> None:
         self._workers[link.index].note_leftovers(paths)
+
+    def answer(self) -> None:
+        """Tell workers what they have asked about the script."""
+        if self._package.answer():
+            self._watched.clear()  # The time that they waited for this is not theirs.
 
     def inspect(self, link: Link) -> WorkerLost | None:
         """The error, if this worker is dead or has spent too long on one piece of work."""

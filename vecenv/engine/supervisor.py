@@ -142,6 +142,7 @@ class Supervisor:
         for link in group.links:
             self._drain(link)
         if isinstance(group, Processes):
+            group.answer()
             # An exception could otherwise lose an exit code, or leave a worker half replaced.
             with deferred_interrupts():
                 for link in group.links:

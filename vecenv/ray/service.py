@@ -10,6 +10,7 @@ import numpy as np
 
 from vecenv.engine.dispatcher import Dispatcher
 from vecenv.engine.ledger import Ledger
+from vecenv.engine.packing import unpack_on_a_node
 from vecenv.engine.processes import Processes
 from vecenv.engine.protocol import Submission, WorkerInfo
 from vecenv.engine.supervisor import logger
@@ -55,7 +56,7 @@ class Service:
         self.notices = Notices()
         self.ledger = Ledger(start.num_envs, options)
         self.ledger.seeds, self.ledger.settings = start.seeds, start.settings
-        group = Processes(start.site, options, start.recipe, options.context or "spawn")
+        group = Processes(start.site, options, unpack_on_a_node(start.recipe))
         for link, restarts in zip(group.links, start.restarts, strict=False):
             link.restarts, link.names = restarts, start.names  # As if it had crashed.
         # Results are always picked by id, so nothing is to be lent or held back for a batch.

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from gymnasium import Space
 
-from vecenv.engine import launch
+from vecenv.engine import packing
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.orders import share_of
 from vecenv.engine.placement import Site
@@ -51,7 +51,7 @@ class NodeSupervisor:
     ) -> None:
         self._config, self._options, self._ledger = config, config.options, ledger
         request.check(len(env_fns), config.options)
-        self._recipe, _ = launch.pack(env_fns, dataclasses.replace(config.options, context="spawn"))
+        self._recipe = packing.pack_for_nodes(env_fns)
         self._surroundings = Surroundings.of_this_process()
         size = request.settle(node_resources(), len(env_fns), config.options)
         shares = request.share_out(*size, len(env_fns), config.options)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
+from vecenv.mirror.store import Address
 from vecenv.pickling import Sealed
 from vecenv.shm.buffers import Plan
 from vecenv.shm.failures import Failure
@@ -20,6 +21,8 @@ class Recipe(NamedTuple):
     factories: dict[int, bytes]
     """By env. Empty where the factories are inherited."""
     registrations: Registrations
+    store: Address | bytes | None = None
+    """What their pickles refer to. It is bytes only on the way to another machine."""
 
 
 class Build(NamedTuple):

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.errors import VecEnvError
+from vecenv.mirror.store import Address, freeze
 from vecenv.pickling import Sealed, dumps
 from vecenv.shm.messages import Recipe
 from vecenv.simulators import SIMULATORS
@@ -164,6 +165,8 @@ def save(record_dir: str, log_dir: str, recipe: Recipe, env: int, failure: str) 
     }
     prefix = f"env{env}-{time.strftime('%Y%m%d-%H%M%S')}-"
     try:
+        if isinstance(recipe.store, Address):
+            setup["store"] = freeze(recipe.store)
         descriptor, path = tempfile.mkstemp(".vecenv", prefix, record_dir)
         with open(descriptor, "wb") as file:
             file.write(MAGIC + _VERSION.pack(VERSION) + _entry(SETUP, pickle.dumps(setup)))

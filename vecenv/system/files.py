@@ -45,17 +45,18 @@ def is_unused(path: str) -> bool:
     return True
 
 
-def map_file(path: str, size: int, offset: int = 0) -> Any:
-    """Map part of a file, shared and writable, for as long as the result is referenced.
+def map_file(path: str, size: int, offset: int = 0, access: int = mmap.ACCESS_WRITE) -> Any:
+    """Map part of a file, for as long as the result is referenced.
 
     On Linux the mapping holds no descriptor. Python's `mmap` keeps one, which would count against
     `ulimit -n` and outlive `close()` for as long as the caller keeps an observation.
     """
-    with open(path, "r+b", buffering=0) as file:
+    with open(path, "r+b" if access == mmap.ACCESS_WRITE else "rb", buffering=0) as file:
         if not LINUX:
-            return mmap.mmap(file.fileno(), size, offset=offset)
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        address = _libc.mmap(None, size, access, mmap.MAP_SHARED, file.fileno(), offset)
+            return mmap.mmap(file.fileno(), size, offset=offset, access=access)
+        protection = mmap.PROT_READ | (0 if access == mmap.ACCESS_READ else mmap.PROT_WRITE)
+        sharing = mmap.MAP_PRIVATE if access == mmap.ACCESS_COPY else mmap.MAP_SHARED
+        address = _libc.mmap(None, size, protection, sharing, file.fileno(), offset)
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), f"Cannot map {size} bytes of {path}")
     memory = (ctypes.c_ubyte * size).from_address(address)

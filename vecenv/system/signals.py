@@ -10,13 +10,56 @@ from typing import Any
 STACK_SIGNAL: int | None = (
     signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
 )
+# Ends a worker. Not SIGTERM, which a worker outlives if the trainer handles it.
+END_SIGNAL: int | None = (
+    signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGEMT", None)
+)
 _SIGNALS: list[int] = sorted(signal.valid_signals())
 
 
-def block_interrupts(block: bool) -> None:
-    """Block or unblock SIGINT in this thread. A child process inherits the setting."""
+def _named(names: str) -> set[int]:
+    return {
+        getattr(signal, f"SIG{name}") for name in names.split() if hasattr(signal, f"SIG{name}")
+    }
+
+
+# What terminals and schedulers send to every process of a job.
+JOB_SIGNALS = _named("HUP QUIT USR1 USR2 ALRM TERM XCPU")
+_FAULTS = _named("SEGV BUS FPE ILL ABRT TRAP SYS")
+_NOT_FATAL = _named("CHLD CONT URG WINCH TSTP TTIN TTOU INFO")
+
+
+def handled_signals() -> frozenset[int]:
+    """The signals that would end this process, were it not for a handler written in Python."""
+    handled = frozenset(number for number in _SIGNALS if callable(signal.getsignal(number)))
+    return handled - _FAULTS - _NOT_FATAL
+
+
+def outlives(pid: int, number: int) -> bool:
+    """Whether a process handles or ignores a signal now. False where the system doesn't tell."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        masks = [int(line[7:], 16) for line in status if line.startswith((b"SigCgt", b"SigIgn"))]
+        return any(mask >> (number - 1) & 1 for mask in masks)
+    return False
+
+
+@contextlib.contextmanager
+def blocked_signals() -> Iterator[None]:
+    """A process started within this gets no signal that could end it until it asks for them."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, set(_SIGNALS) - _FAULTS - _NOT_FATAL)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def unblock_signals() -> None:
     if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_BLOCK if block else signal.SIG_UNBLOCK, {signal.SIGINT})
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Repeats a recorded episode in this process, and says how it went."""
 
+import contextlib
 import faulthandler
 import pickle
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.errors import VecEnvError
+from vecenv.mirror import arrival
 from vecenv.storage import moved, recording
 from vecenv.workers import registry
 
@@ -21,6 +23,13 @@ def replay(path: str, count: int, debug: bool) -> bool:
     setup = pickle.loads(next(entries)[1])
     _say(f"Recorded: {setup['failure']}")
     sys.path.extend(folder for folder in setup["sys_path"] if folder not in sys.path)
+    with arrival.replaying(setup.pop("store")) if "store" in setup else contextlib.nullcontext():
+        return _play(setup, entries, count, debug)
+
+
+def _play(
+    setup: dict[str, Any], entries: Iterator[tuple[bytes, bytes]], count: int, debug: bool
+) -> bool:
     registry.install(setup["registrations"])
     if not faulthandler.is_enabled():
         faulthandler.enable(2)

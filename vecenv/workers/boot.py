@@ -13,65 +13,89 @@ from collections.abc import Callable, Sequence
 from vecenv.errors import Terminated
 from vecenv.system.cpus import pin
 from vecenv.system.processes import hold_marker, lead_process_group, set_priority
-from vecenv.system.signals import STACK_SIGNAL, block_interrupts
+from vecenv.system.signals import END_SIGNAL, JOB_SIGNALS, STACK_SIGNAL, outlives, unblock_signals
+from vecenv.system.spawning import unlock_resource_tracker
 from vecenv.workers.settings import Handles, WorkerSettings
 
 
 def main(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable] | None) -> None:
     lead_process_group()
-    # The parent started this process with SIGINT blocked. Ignoring it drops a pending one; a
-    # handler then takes over, because an env's children would inherit the ignoring.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, lambda *_: None)
-    block_interrupts(False)
+    unlock_resource_tracker()
     stack = open(handles.stack, "r+b", buffering=0)  # noqa: SIM115
+    signals = _Signals(stack, settings.handled_signals)
     try:
-        _watch_signals(stack)
+        signals.watch()
         _adopt(settings, handles.marker)
         from vecenv.workers.loop import run
 
         run(settings, handles, inherited)
     except Terminated:
-        _die_of_sigterm()
+        _die_of(signal.SIGTERM)
     except BaseException as error:  # Most likely sys.exit() in an env.
         stack.write(traceback.format_exc().encode())
         code = error.code if isinstance(error, SystemExit) else 1
         _flush_output()
         os._exit(code if isinstance(code, int) else int(code is not None))
     finally:
-        _stop_watching_signals()
+        signals.stop()
         stack.close()
 
 
-def _watch_signals(stack: io.FileIO) -> None:
-    worker = os.getpid()
+class _Signals:
+    """A worker outlives the signals that its parent does, since a scheduler sends them to both."""
 
-    def terminate(*_: object) -> None:
-        if os.getpid() != worker:  # A process that an env has only just forked.
-            _die_of_sigterm()
-        raise Terminated
+    def __init__(self, stack: io.FileIO, handled: frozenset[int]) -> None:
+        self._stack, self._handled = stack, handled
+        self._worker, self._parent = os.getpid(), os.getppid()
+        self._endings = {signal.SIGTERM, END_SIGNAL or signal.SIGTERM}
+        heeded = {n for n in JOB_SIGNALS | handled if signal.getsignal(n) != signal.SIG_IGN}
+        self._caught = (heeded | self._endings) - {signal.SIGINT, STACK_SIGNAL}
 
-    def restore_defaults() -> None:
+    def watch(self) -> None:
+        # A handler, and not SIG_IGN, which an env's children would inherit.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        signal.set_wakeup_fd(-1)  # A fork would wake the parent's event loop.
+        for number in self._caught:
+            signal.signal(number, self._receive)
+        faulthandler.enable(self._stack)
+        if STACK_SIGNAL is not None:
+            faulthandler.unregister(STACK_SIGNAL)
+            faulthandler.register(STACK_SIGNAL, self._stack)
+            for number in self._endings:
+                faulthandler.register(number, self._stack, chain=True)
+            os.register_at_fork(after_in_child=self._restore_in_child)
+        unblock_signals()
+
+    def _receive(self, number: int, _: object) -> None:
+        if os.getpid() != self._worker:  # A process that an env has only just forked.
+            _die_of(number)
+        elif number != END_SIGNAL and self._parent_outlives(number):
+            if number == signal.SIGTERM:  # Or a later crash would be reported with this stack.
+                self._stack.truncate(self._stack.seek(0))
+        elif number in self._endings:
+            raise Terminated
+        else:
+            _die_of(number)
+
+    def _parent_outlives(self, number: int) -> bool:
+        # Asked now as well, since trainers often set their handlers after building the envs.
+        alive = os.getppid() == self._parent
+        return alive and (number in self._handled or outlives(self._parent, number))
+
+    def _restore_in_child(self) -> None:
         """Or the stack of an env's child would be reported as the worker's."""
-        if os.getppid() == worker:
-            _stop_watching_signals()
+        if os.getppid() == self._worker:
+            self.stop()
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    signal.signal(signal.SIGTERM, terminate)
-    faulthandler.enable(stack)
-    if STACK_SIGNAL is not None:
-        faulthandler.unregister(STACK_SIGNAL)
-        faulthandler.register(STACK_SIGNAL, stack)
-        faulthandler.register(signal.SIGTERM, stack, chain=True)
-        os.register_at_fork(after_in_child=restore_defaults)
-
-
-def _stop_watching_signals() -> None:
-    faulthandler.disable()
-    if STACK_SIGNAL is not None:
-        faulthandler.unregister(STACK_SIGNAL)
-        faulthandler.unregister(signal.SIGTERM)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    def stop(self) -> None:
+        faulthandler.disable()
+        if STACK_SIGNAL is not None:
+            for number in (STACK_SIGNAL, *self._endings):
+                faulthandler.unregister(number)
+        for number in self._caught:
+            if number in self._endings or signal.getsignal(number) == self._receive:
+                signal.signal(number, signal.SIG_DFL)
 
 
 def _adopt(settings: WorkerSettings, marker: str) -> None:
@@ -94,7 +118,7 @@ def _flush_output() -> None:
             continue
 
 
-def _die_of_sigterm() -> None:
+def _die_of(number: int) -> None:
     _flush_output()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.kill(os.getpid(), signal.SIGTERM)
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import pickle
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
 from vecenv.errors import VecEnvError
-from vecenv.pickling import dumps
 from vecenv.shm.messages import Registrations
 
 
-def snapshot() -> Registrations:
-    registrations: Registrations = {}
-    for env_id, spec in gymnasium.registry.items():
-        try:
-            registrations[env_id] = dumps(spec)
-        except Exception as error:
-            registrations[env_id] = str(error)
-    return registrations
+def snapshot(pack: Callable[[object], bytes | str]) -> Registrations:
+    return {env_id: pack(spec) for env_id, spec in gymnasium.registry.copy().items()}
 
 
 def install(registrations: Registrations) -> None:

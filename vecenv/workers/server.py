@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium.error import ResetNeeded
 
+from vecenv.mirror import arrival
+from vecenv.mirror.store import Address
 from vecenv.pickling import Kept, seal, seal_or_keep, unseal
 from vecenv.shm import channel as ch
 from vecenv.shm.buffers import Buffers
@@ -100,6 +102,8 @@ class Worker:
         settings = self._settings
         if settings is not None and self._inherited is None:
             self._words[ACTIVITY] = ch.activity(ch.START)
+            assert isinstance(job.recipe.store, Address)
+            arrival.install(job.recipe.store)
             registry.install(job.recipe.registrations)
         in_worker = settings is not None
         self._generators = Generators(

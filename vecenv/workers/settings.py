@@ -14,6 +14,7 @@ class WorkerSettings(NamedTuple):
     environ: dict[str, str]
     cwd: str
     sys_path: list[str]
+    handled_signals: frozenset[int]
 
 
 class Handles(NamedTuple):

@@ -1,0 +1,180 @@
+"""The worker's end: `install`, and the import hook by which everything else comes when needed."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import pickle
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec, SourceFileLoader, all_suffixes
+from typing import Any, NamedTuple, cast
+
+import gymnasium
+
+from vecenv import pickling
+from vecenv.mirror import script, store
+from vecenv.mirror.catalogue import Origin
+from vecenv.mirror.libraries import LIBRARIES
+from vecenv.mirror.logs import Follower, Logs
+from vecenv.mirror.modules import Updater
+
+
+class Program(NamedTuple):
+    """What a worker is told before it asks anything."""
+
+    script: script.Outline
+    origins: dict[str, Origin]
+    logs: Logs
+    settings: dict[str, Any]
+    attributes: dict[str, set[str]]
+    """Of the libraries to which scripts add names, as with `np.bool8 = np.bool_`."""
+
+
+def install(address: store.Address) -> None:
+    """Make this process see what the one that filled the store does."""
+    _install(store.connect(address).ask("program"))
+
+
+@contextlib.contextmanager
+def replaying(copy: bytes) -> Iterator[None]:
+    """`install` for a while, from a copy of a store. The run's log files are not written to."""
+    scripts: dict[str, types.ModuleType] = {
+        name: sys.modules[name] for name in ("__main__", "__mp_main__") if name in sys.modules
+    }
+    finders, registered = sys.meta_path[:], gymnasium.registry.copy()
+    with contextlib.closing(store.Store(copy)) as thawed, warnings.catch_warnings():
+        program: Program = store.connect(thawed.address).ask("program")
+        try:
+            _install(program._replace(logs=program.logs._replace(loggers={})))
+            yield
+        finally:
+            sys.modules.update(scripts)
+            sys.meta_path[:] = finders
+            gymnasium.registry.update(registered)
+            pickling.parent_has_the_script = True
+
+
+def _install(program: Program) -> None:
+    script.install(program.script)
+    pickling.parent_has_the_script = store.reader().live
+    finder = _Finder(program)
+    sys.meta_path.insert(0, finder)
+    for name in program.settings.keys() & sys.modules.keys():
+        finder.configure(name)
+    for name, attributes in program.attributes.items():
+        found = vars(importlib.import_module(name))
+        for added in attributes - found.keys():
+            if isinstance(pickled := store.reader().ask("value", name, added), bytes):
+                found[added] = pickle.loads(pickled)
+
+
+class _Finder:
+    """Finds the modules that the parent has where the parent did, and sees to their state."""
+
+    def __init__(self, program: Program) -> None:
+        self._origins, self._settings = program.origins, program.settings
+        self._logs, self._updater = Follower(program.logs), Updater(program.origins)
+        self._unconfigured: list[str] = []
+        self._depth = 0
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._origins and name not in self._settings:
+            return None
+        origin = self._origins.get(name, Origin())
+        if origin.alias:
+            return ModuleSpec(name, cast(Any, _Sourceless(origin)))
+        # Only those after this one: an earlier hook may be what is asking.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec is None or (origin.own and spec.origin != origin.file):
+            spec = _where_the_parent_found(name, origin) or spec
+        if spec is not None and spec.has_location and hasattr(spec.loader, "exec_module"):
+            spec.loader = cast(Any, _Watched(spec.loader, self._execute))
+        return spec
+
+    def _execute(self, name: str, module: types.ModuleType, run: Callable[[], None]) -> None:
+        outermost = not self._depth
+        self._depth += 1
+        try:
+            with self._logs.repeating_an_import() if outermost else contextlib.nullcontext():
+                if self._origins.get(name, Origin()).own:
+                    self._updater.execute(module, run)
+                else:
+                    run()
+                if name in self._settings:
+                    self._unconfigured.append(name)
+                    with contextlib.suppress(Exception):  # They may name what is half imported.
+                        self.configure(name)
+                        self._unconfigured.remove(name)
+                if outermost:
+                    self._updater.finish()
+                    while self._unconfigured:
+                        self.configure(self._unconfigured.pop())
+        finally:
+            self._depth -= 1
+        while outermost and self._updater.notices:
+            _warn(self._updater.notices.pop(0))
+
+    def configure(self, name: str) -> None:
+        LIBRARIES[name].apply(sys.modules[name], self._settings[name])
+
+
+def _where_the_parent_found(name: str, origin: Origin) -> ModuleSpec | None:
+    if origin.outline:
+        return ModuleSpec(name, cast(Any, _Sourceless(origin)))
+    if origin.file and os.path.isfile(origin.file):
+        usual = origin.file.endswith(tuple(all_suffixes()))
+        loader = None if usual else SourceFileLoader(name, origin.file)
+        return importlib.util.spec_from_file_location(
+            name, origin.file, loader=loader, submodule_search_locations=origin.folders
+        )
+    if not origin.file and origin.folders:  # A namespace package.
+        spec = ModuleSpec(name, None)
+        spec.submodule_search_locations = origin.folders
+        return spec
+    return None
+
+
+def _warn(message: str) -> None:
+    """Through the parent if there is one, which says it once for all its workers."""
+    if store.reader().live:
+        store.reader().ask("warning", message)
+    else:
+        warnings.warn(message, stacklevel=1)
+
+
+class _Watched:
+    """Has `execute` run the module, and leaves no trace in it."""
+
+    def __init__(self, loader: Any, execute: Callable[..., None]) -> None:
+        self._loader, self._execute = loader, execute
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._execute(module.__spec__.name, module, lambda: self._loader.exec_module(module))
+
+
+class _Sourceless(NamedTuple):
+    origin: Origin
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        if self.origin.alias:
+            sys.modules[module.__name__] = importlib.import_module(self.origin.alias)
+        elif self.origin.outline:
+            script.stand_in(module, module.__name__, self.origin.outline)

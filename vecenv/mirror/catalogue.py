@@ -1,0 +1,132 @@
+"""The modules that the parent has imported: where each came from, and which are the user's own."""
+
+import contextlib
+import functools
+import os
+import sys
+import types
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from vecenv.mirror.script import Outline
+from vecenv.pickling import has_no_source
+
+_PACKAGES = "-packages" + os.sep
+# Never the user's own, even where they run from a checkout.
+_FOUNDATIONS = {"gymnasium", "numpy", "torch"}
+_STANDARD = (os.path.dirname(os.__file__) + os.sep, os.path.join(sys.base_prefix, "DLLs"))
+_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, tuple, frozenset)
+_PICKLED_BY_NAME = (type, types.FunctionType, types.ModuleType)
+
+
+class Origin(NamedTuple):
+    file: str | None = None
+    folders: list[str] | None = None
+    own: bool = False
+    """Whether its state is mirrored: it is the user's own, or it defines an env."""
+    alias: str | None = None
+    """The module that this is another name for."""
+    outline: Outline | None = None
+    """Of one that the script made by hand."""
+
+
+class Catalogue:
+    """Lists the user's own modules, and of libraries their top level, which finds the rest."""
+
+    def __init__(self) -> None:
+        self.origins: dict[str, Origin] = {}
+        self._homes: dict[int, tuple[str, str]] | None = None
+        libraries, installed = _installations(tuple(map(str, sys.path)))
+        with_envs = _modules_with_envs()
+        for name, module in sys.modules.copy().items():
+            top = name.partition(".")[0]
+            if top.startswith("__") or top == "vecenv":
+                continue
+            file = namespace(module).get("__file__")
+            outside = isinstance(file, str) and not (
+                file.startswith(libraries) or _PACKAGES in file
+            )
+            own = name in with_envs or (top not in _FOUNDATIONS and (outside or top in installed))
+            listed = own or (name == top and top not in sys.stdlib_module_names)
+            if listed and (origin := _origin(name, module, own)):
+                self.origins[name] = origin
+
+    @property
+    def own(self) -> list[str]:
+        return [name for name, origin in self.origins.items() if origin.own]
+
+    def home(self, value: object) -> tuple[str, str] | None:
+        """The first of the user's modules to hold this mutable object, and its name there."""
+        if self._homes is None:
+            self._homes = {}
+            for module in self.own:
+                for name, held in public(sys.modules.get(module)).items():
+                    kind = type(held)
+                    if kind not in _IMMUTABLE and not issubclass(kind, _PICKLED_BY_NAME):
+                        self._homes.setdefault(id(held), (module, name))
+        return self._homes.get(id(value))
+
+    def forget(self) -> None:
+        self._homes = None
+
+
+def namespace(module: object) -> dict[str, Any]:
+    """Without waking a lazy module, as any look at an attribute would."""
+    try:
+        return object.__getattribute__(module, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def public(module: object) -> dict[str, Any]:
+    """A copy of its globals, without those that Python itself keeps there."""
+    found = namespace(module).copy()
+    return {key: found[key] for key in found if str(key).isidentifier() and key[:2] != "__"}
+
+
+def _modules_with_envs() -> set[str]:
+    """Scripts change these as they do their own: `lunar_lander.FPS = 25`."""
+    classes: list[type] = [gymnasium.Env]
+    for cls in classes:
+        if cls is not gymnasium.Wrapper:
+            classes += cls.__subclasses__()
+    return {cls.__module__ for cls in classes} - {gymnasium.Env.__module__}
+
+
+def _origin(name: str, module: object, own: bool) -> Origin | None:
+    found = namespace(module)
+    real_name, file = found.get("__name__"), found.get("__file__")
+    if isinstance(real_name, str) and real_name != name and sys.modules.get(real_name) is module:
+        return Origin(alias=real_name)
+    if has_no_source(name):
+        return Origin(outline=Outline.of(module))
+    folders = None
+    with contextlib.suppress(Exception):
+        folders = [os.path.abspath(folder) for folder in found["__path__"]]
+    if isinstance(file, str):
+        return Origin(os.path.abspath(file), folders, own)
+    return Origin(folders=folders) if folders else None
+
+
+@functools.cache
+def _installations(path: tuple[str, ...]) -> tuple[tuple[str, ...], set[str]]:
+    """The folders of libraries, and the top-level names that `pip install .` put among them."""
+    folders, names = list(_STANDARD), set[str]()
+    for folder in path:
+        with contextlib.suppress(OSError):
+            records = [name for name in os.listdir(folder) if name.endswith(".dist-info")]
+            folders += [os.path.join(folder, "")] if records else []
+            names.update(*(_installed_from_a_folder(os.path.join(folder, r)) for r in records))
+    return tuple(folders), names
+
+
+def _installed_from_a_folder(record: str) -> set[str]:
+    if os.path.exists(source := os.path.join(record, "direct_url.json")):
+        with contextlib.suppress(OSError):  # conda's packages were all built in folders.
+            by_conda = Path(record, "INSTALLER").read_bytes().startswith(b"conda")
+            if b"dir_info" in Path(source).read_bytes() and not by_conda:
+                lines = Path(record, "RECORD").read_text("utf-8").splitlines()
+                return {line.split("/")[0].split(".")[0] for line in lines}
+    return set()

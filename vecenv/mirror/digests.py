@@ -1,0 +1,111 @@
+"""Tells whether two processes hold equal values, without sending them or importing anything."""
+
+import copyreg
+import dataclasses
+import hashlib
+import logging
+import marshal
+import os
+import types
+import zlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from vecenv.mirror.sharing import borrows_memory, is_storage, storage_memory
+from vecenv.system.mappings import Mappings
+
+_ATOMS = {type(None), bool, int, float, complex, str, bytes}
+_PLAIN_LIBRARIES = {"__main__", "__mp_main__", "builtins", "types", "argparse", "collections"}
+_DEEPEST = 40
+
+
+class Digester:
+    """A library's object that holds a lock, a file or the like is no data: only its type counts."""
+
+    def __init__(self, own_modules: Collection[str]) -> None:
+        self._own = own_modules
+        self._mappings = Mappings()
+        self._resources = 0
+        self._seen: dict[int, tuple[bytes, int, object]] = {}
+
+    def __call__(self, value: object) -> bytes:
+        self._seen = {}
+        return _hash([self._digest(value, 0)])
+
+    def _digest(self, value: Any, depth: int) -> bytes:
+        if type(value) in _ATOMS:
+            return marshal.dumps(value, 2)  # Later versions depend on reference counts.
+        if id(value) in self._seen:
+            digest, resources, _ = self._seen[id(value)]
+            self._resources += resources
+            return digest
+        kind, before = type(value), self._resources
+        name = f"{kind.__module__}.{kind.__name__}".encode()
+        self._seen[id(value)] = name, 0, value
+        try:
+            digest = _hash([name, *self._parts(value, depth + 1)]) if depth < _DEEPEST else name
+        except Exception:
+            digest, self._resources = name, self._resources + 1
+        is_data = kind.__module__ in self._own or kind.__module__ in _PLAIN_LIBRARIES
+        if self._resources > before and not (is_data or dataclasses.is_dataclass(kind)):
+            digest = name
+        self._seen[id(value)] = digest, self._resources - before, value
+        return digest
+
+    def _parts(self, value: Any, depth: int) -> Iterable[bytes]:
+        kind = type(value)
+        if kind is set or kind is frozenset:
+            return sorted(self._digest(item, depth) for item in value)
+        if kind is np.ndarray or kind is np.memmap:
+            return self._array(value, depth)
+        if kind.__module__.startswith("multiprocessing."):  # Another process's is another object.
+            return [str(os.getpid()).encode()]
+        items = value if kind is list or kind is tuple else _contents(value)
+        if set(map(type, items)) <= _ATOMS:
+            return [marshal.dumps(items, 2)]
+        return [self._digest(item, depth) for item in items]
+
+    def _array(self, array: np.ndarray, depth: int) -> list[bytes]:
+        address = array.ctypes.data
+        contents: object
+        if borrows_memory(array) and (mapping := self._mappings.at(address)):
+            # Never read: it may be a data set larger than memory.
+            contents = (mapping.inode, mapping.offset + address - mapping.start, array.strides)
+        elif array.dtype.hasobject:
+            contents = array.tolist()
+        else:
+            contents = zlib.crc32(array.ravel("K").view(np.uint8).data)
+        return [self._digest((str(array.dtype), array.shape, contents), depth)]
+
+
+def _contents(value: Any) -> list:
+    kind = type(value)
+    if kind is dict or kind is types.MappingProxyType:
+        return [*value, *value.values()]
+    if kind is types.FunctionType:
+        return [value.__module__, value.__qualname__, value.__code__.co_firstlineno]
+    if issubclass(kind, type):
+        return [value.__module__, value.__name__]
+    if issubclass(kind, types.ModuleType):
+        return [object.__getattribute__(value, "__name__")]
+    if issubclass(kind, logging.Logger):
+        return [value.name]
+    if kind is staticmethod or kind is classmethod:
+        return [value.__func__]
+    if kind is property:
+        return [value.fget, value.fset]
+    if is_storage(value):
+        return [storage_memory(value)]
+    if kind.__module__.startswith("ctypes") or hasattr(kind, "_b_needsfree_"):
+        return [np.frombuffer(value, np.uint8)]
+    reduce = copyreg.dispatch_table.get(kind)
+    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def _hash(parts: Iterable[bytes]) -> bytes:
+    return hashlib.blake2b(b"".join(parts), digest_size=12).digest()

@@ -1,0 +1,158 @@
+"""Settings that libraries keep for the whole process. A worker gets each as it imports the library.
+
+To follow another, add a function that reads its settings and one that applies them.
+"""
+
+import contextlib
+import functools
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from vecenv.errors import VecEnvError
+
+Pack = Callable[[object], bytes | str]
+
+BOUND_MODULES = {"gin.config"}
+"""Their decorators wrap the script's definitions in functions that must read the real module."""
+
+
+class Library(NamedTuple):
+    read: Callable[[Any, Pack], Any]
+    """Gives plain data, or None if there is nothing to say."""
+    apply: Callable[[Any, Any], None]
+
+
+def singleton_name(value: object) -> tuple[str, str] | None:
+    """Where a library keeps this object, if a copy of it would be useless."""
+    if type(value).__name__ == "FlagValues" and value is sys.modules["absl.flags"].FLAGS:
+        return "absl.flags", "FLAGS"
+    return None
+
+
+def read(pack: Pack) -> dict[str, Any]:
+    settings = {}
+    for name, library in LIBRARIES.items():
+        # Its version may lack what is read, or another thread may be importing it.
+        with contextlib.suppress(AttributeError):
+            if name in sys.modules and (found := library.read(sys.modules[name], pack)):
+                settings[name] = found
+    return settings
+
+
+def _load(name: str, pickled: bytes | str) -> Any:
+    if isinstance(pickled, str):
+        raise VecEnvError(f"{name} cannot be sent to the envs ({pickled}).")
+    return pickle.loads(pickled)
+
+
+def _read_numpy(numpy: Any, pack: Pack) -> Any:
+    printing = {k: v for k, v in numpy.get_printoptions().items() if not callable(v)}
+    return numpy.geterr(), pack((numpy.geterrcall(), printing))
+
+
+def _apply_numpy(numpy: Any, settings: Any) -> None:
+    numpy.seterr(**settings[0])
+    call, printing = _load("NumPy's error callback", settings[1])
+    numpy.seterrcall(call)
+    numpy.set_printoptions(**printing)
+
+
+def _read_torch(torch: Any, _: Pack) -> Any:
+    return (
+        str(torch.get_default_dtype()).removeprefix("torch."),
+        torch.is_grad_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+
+
+def _apply_torch(torch: Any, settings: Any) -> None:
+    dtype, gradients, deterministic, warn_only = settings
+    torch.set_default_dtype(getattr(torch, dtype))
+    torch.set_grad_enabled(gradients)
+    if deterministic:  # The call imports much of torch's compiler.
+        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+
+
+def _read_decimal(decimal: Any, _: Pack) -> Any:
+    return decimal.getcontext().prec, decimal.getcontext().rounding
+
+
+def _apply_decimal(decimal: Any, settings: Any) -> None:
+    decimal.getcontext().prec, decimal.getcontext().rounding = settings
+
+
+def _read_flags(flags: Any, pack: Pack) -> Any:
+    if not flags.FLAGS.is_parsed():
+        return None
+    by_module = flags.FLAGS.flags_by_module_dict()
+    theirs = {flag.name for name in by_module if name[:5] == "absl." for flag in by_module[name]}
+    chosen = (flags.FLAGS[name] for name in flags.FLAGS)
+    return {f.name: (f.present, pack(f.value)) for f in chosen if f.name not in theirs} or None
+
+
+def _apply_flags(flags: Any, settings: Any) -> None:
+    """Define each flag as already given. absl then keeps it when a module defines it again."""
+
+    class Given(flags.Flag):
+        @functools.cached_property
+        def value(self) -> Any:
+            return _load(f"The flag --{self.name}", settings[self.name][1])
+
+    for name, (present, _) in settings.items():
+        flag: Any = Given(flags.ArgumentParser(), None, name, None, "", allow_override=True)
+        vars(flag).pop("value", None)
+        flag.present, flag.using_default_value = present, False
+        flags.FLAGS[name] = flag
+    flags.FLAGS.mark_as_parsed()
+
+
+def _read_gin(gin: Any, pack: Pack) -> Any:
+    return gin.config._CONFIG and pack((gin.config._CONFIG, gin.config._CONSTANTS._selector_map))
+
+
+def _apply_gin(gin: Any, settings: Any) -> None:
+    bindings, constants = _load("gin's configuration", settings)
+    gin.config._CONFIG.update(bindings)
+    for name, value in constants.items():
+        if name not in gin.config._CONSTANTS:
+            gin.constant(name, value)
+
+
+def _read_resolvers(omegaconf: Any, pack: Pack) -> Any:
+    resolvers = omegaconf.basecontainer.BaseContainer._resolvers
+    return {name: pack(each) for name, each in resolvers.items() if not name.startswith("oc.")}
+
+
+def _apply_resolvers(omegaconf: Any, settings: Any) -> None:
+    def resolve(name: str, *arguments: Any) -> Any:
+        return _load(f"The resolver {name}", settings[name])(*arguments)
+
+    resolvers = omegaconf.basecontainer.BaseContainer._resolvers
+    resolvers.update({name: functools.partial(resolve, name) for name in settings})
+
+
+def _read_hydra(module: Any, pack: Pack) -> Any:
+    return module.HydraConfig.initialized() and pack(module.HydraConfig.instance().cfg)
+
+
+def _apply_hydra(module: Any, settings: Any) -> None:
+    module.HydraConfig.instance().cfg = _load("Hydra's configuration", settings)
+
+
+LIBRARIES = {
+    "numpy": Library(_read_numpy, _apply_numpy),
+    "torch": Library(_read_torch, _apply_torch),
+    "jax": Library(
+        lambda jax, _: jax.config.jax_enable_x64,
+        lambda jax, wide: jax.config.update("jax_enable_x64", wide),
+    ),
+    "decimal": Library(_read_decimal, _apply_decimal),
+    "sys": Library(lambda *_: sys.getrecursionlimit(), lambda _, n: sys.setrecursionlimit(n)),
+    "absl.flags": Library(_read_flags, _apply_flags),
+    "gin": Library(_read_gin, _apply_gin),
+    "omegaconf": Library(_read_resolvers, _apply_resolvers),
+    "hydra.core.hydra_config": Library(_read_hydra, _apply_hydra),
+}

@@ -1,0 +1,124 @@
+"""The script as a worker has it: a `__main__` that was never run, and fetches names as needed.
+
+The script's classes exist once in a worker, and have `__main__`'s globals. Each env's factory has
+globals of its own, so that what it hands to its env is that env's alone. The exception is a
+function that changes what a class reads, or the reverse: the two must see the same object.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import re
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from vecenv.errors import VecEnvError
+from vecenv.mirror import store
+from vecenv.mirror.bytecode import Usage
+
+_IN_A_CLASS = re.compile(r"\w\.(?!<locals>)")
+_ABOUT = ("__name__", "__file__", "__package__", "__doc__")
+_SIMPLE = (type, types.FunctionType, types.ModuleType, bool, int, float, str, tuple)
+
+
+class Outline(NamedTuple):
+    """A module that cannot be imported, without its values."""
+
+    about: dict[str, Any]
+    names: frozenset[str]
+    simple: tuple[str, ...]
+    """Those of its definitions and constants."""
+
+    @classmethod
+    def of(cls, module: object) -> Outline:
+        found = dict(getattr(module, "__dict__", {}))
+        names = [name for name in found if isinstance(name, str) and not name.startswith("__")]
+        about = {name: found[name] for name in _ABOUT if isinstance(found.get(name), str)}
+        simple = tuple(name for name in names if issubclass(type(found[name]), _SIMPLE))
+        return cls(about, frozenset(names), simple)
+
+
+def stand_in(module: types.ModuleType, name: str, outline: Outline) -> None:
+    """Make an empty module stand for the parent's of that name."""
+
+    def fetch(attribute: str) -> Any:
+        if attribute == "__all__":
+            return outline.simple
+        if attribute not in outline.names:
+            raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
+        pickled = store.reader().ask("value", name, attribute) or "the run never asked for it"
+        if isinstance(pickled, str):
+            raise VecEnvError(
+                f"{name}.{attribute} cannot be sent to the envs ({pickled}). Move it to a module "
+                "of its own, or create it inside the factory."
+            )
+        return vars(module).setdefault(attribute, pickle.loads(pickled))
+
+    vars(module).update(outline.about, __getattr__=fetch, __dir__=lambda: sorted(outline.names))
+
+
+class _Script:
+    def __init__(self, outline: Outline) -> None:
+        self.module = types.ModuleType("__main__")
+        self.first: dict | None = None
+        """The first factory's own globals, in place of which it has those of `__main__`."""
+        self.uses: dict[str, frozenset[str]] = {}
+        self.of_classes: set[str] = set()
+        self.changed: set[str] = set()
+        self.computes_names = False
+        self.unfetched = list(outline.simple)
+        stand_in(self.module, "__main__", outline)
+
+    def note(self, qualified_name: str, usage: Usage) -> bool:
+        """Whether this function must have the globals of `__main__`."""
+        is_method = bool(_IN_A_CLASS.search(qualified_name))
+        self.uses[qualified_name] = usage.names
+        self.changed |= usage.changed
+        reached = [qualified_name] if is_method or qualified_name in self.of_classes else []
+        for name in reached:
+            reached += self.uses.get(name, frozenset()) - self.of_classes
+            self.of_classes.update(reached)
+        self.computes_names |= usage.computes_names
+        return (
+            is_method or usage.computes_names or bool(usage.names & self.of_classes & self.changed)
+        )
+
+
+_script: _Script
+
+
+def install(outline: Outline) -> None:
+    global _script
+    _script = _Script(outline)
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = _script.module
+
+
+def make_function(
+    make: Callable, arguments: tuple, qualified_name: str, usage: Usage, in_factory: bool
+) -> Any:
+    code, own_globals, *rest = arguments
+    if in_factory and _script.first is None:
+        _script.first = own_globals
+    common = _script.note(qualified_name, usage) or not in_factory or own_globals is _script.first
+    return make(code, vars(_script.module) if common else own_globals, *rest)
+
+
+def fill_function(function: types.FunctionType, filling: tuple) -> None:
+    """Set its state, but no global that has a value: envs may be using that one."""
+    fill, state, references = filling
+    sent, present = state[1]["__globals__"], function.__globals__
+    sent.update({name: present[name] for name in sent if name in present})
+    sent.update(references)
+    fill(function, state)
+
+
+def finish_loading() -> None:
+    """`globals()[name]` goes round `__getattr__`, so whatever it may want is fetched beforehand."""
+    if _script.computes_names:
+        names, _script.unfetched = _script.unfetched, []
+        for name in names:
+            with contextlib.suppress(VecEnvError):
+                getattr(_script.module, name)

@@ -1,0 +1,238 @@
+"""Objects that a copy would cut off from the parent: shared memory, and descriptors.
+
+Memory is known to be shared by its address, whatever library made it. Each such object stays live
+in the worker, or refuses to be pickled.
+"""
+
+import ctypes
+import functools
+import io
+import mmap
+import multiprocessing.connection
+import os
+import pickle
+import socket
+import sys
+from typing import Any
+
+import numpy as np
+
+from vecenv.errors import VecEnvError
+from vecenv.mirror import store
+from vecenv.mirror.store import Region, Store
+from vecenv.system.files import map_file
+from vecenv.system.mappings import Mapping, Mappings, descriptor_path
+from vecenv.system.spawning import pickling_for
+
+_C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_PRIMITIVES = {f"multiprocessing.{name}" for name in ("synchronize", "queues", "sharedctypes")}
+_SMALL_STORAGE = 4096
+
+
+class Sharing:
+    """Reduces such objects, and keeps what they name open. If `remote`, it refuses them."""
+
+    def __init__(self, into: Store, remote: bool) -> None:
+        self.descriptors: list[int] = []
+        """For every worker to inherit."""
+        self.started = False
+        self.mappings = Mappings()
+        self._store, self._remote = into, remote
+        self._opened: dict[Mapping, int] = {}
+        self._kept: list[object] = []  # Or their memory and names could go to something else.
+
+    def reduce(self, value: Any) -> Any:
+        """NotImplemented for an ordinary object."""
+        kind = type(value)
+        if issubclass(kind, np.ndarray):
+            return self._array(value)
+        if kind is memoryview and self._array(array := np.asarray(value)) is not NotImplemented:
+            return memoryview, (array,)
+        if issubclass(kind, _C_DATA):
+            return self._c_data(value)
+        if is_storage(value):
+            return self._storage(value)
+        if kind is socket.socket:
+            return _socket, (self._inherit(value),)
+        if kind is multiprocessing.connection.Connection:
+            return _connection, (self._inherit(value), value.readable, value.writable)
+        if value is sys.stdout or value is sys.stderr:  # A notebook's, too.
+            return getattr, (sys, "stdout" if value is sys.stdout else "stderr")
+        if kind in _FILES and not value.closed and value.writable():
+            return _file, (self._inherit(value), getattr(value, "encoding", None))
+        if kind.__module__ in _PRIMITIVES:
+            return self._primitive(value)
+        return NotImplemented
+
+    def _array(self, array: np.ndarray) -> Any:
+        place = self._place(array, array.ctypes.data) if borrows_memory(array) else None
+        if place is None:
+            return NotImplemented
+        if type(array) not in (np.ndarray, np.memmap, np.recarray):
+            raise _refusal(array, "it is shared memory, in a subclass that cannot be rebuilt")
+        layout = (array.shape, array.dtype, array.strides, array.flags.writeable)
+        about = dict(getattr(array, "__dict__", {}))
+        about.pop("_mmap", None)
+        return _array, (type(array), *place, *layout, about)
+
+    def _c_data(self, value: Any) -> Any:
+        place = None if value._b_needsfree_ else self._place(value, ctypes.addressof(value))
+        if place is None:
+            return NotImplemented
+        if isinstance(value, ctypes.Array):
+            return _c_data, (value._type_, len(value), *place)
+        return _c_data, (type(value), None, *place)
+
+    def _storage(self, storage: Any) -> Any:
+        """torch's own pickles are always copies, and are never out of band."""
+        memory = storage_memory(storage)
+        if memory is None:
+            return NotImplemented
+        shared = untyped(storage).is_shared()
+        if not self._place(storage, memory.ctypes.data, shared) and memory.size < _SMALL_STORAGE:
+            return NotImplemented
+        return _storage, (memory, None if untyped(storage) is storage else storage.dtype)
+
+    def _place(
+        self, value: object, address: int, shared: bool = False
+    ) -> tuple[Region, int] | None:
+        mapping = self.mappings.at(address)
+        if mapping is None:
+            if not self.mappings.known and (shared or isinstance(_owner(value), mmap.mmap)):
+                raise _refusal(value, "it is shared memory, which only Linux can find again")
+            return None
+        if self._remote:
+            if not mapping.writable:
+                return None
+            raise _refusal(value, f"it is shared memory ({mapping.path}), and would be a copy")
+        path = mapping.path
+        if mapping.transient:
+            if mapping not in self._opened:
+                if (descriptor := mapping.reopen()) is None:
+                    raise _refusal(value, "it is shared memory with no file behind it")
+                self._opened[mapping] = descriptor
+            path = descriptor_path(self._opened[mapping])
+        region = Region(path, mapping.offset, mapping.stop - mapping.start, mapping.writable)
+        if mapping.transient:
+            self._store.publish(region.key, region)
+        self._kept.append(value)
+        return region, address - mapping.start
+
+    def _primitive(self, value: Any) -> Any:
+        if self._remote or os.name != "posix":
+            raise _refusal(value, "it is shared with this process, and would be a copy")
+        if getattr(getattr(value, "_semlock", None), "name", "") is None:
+            raise _refusal(value, 'it comes from the "fork" context, and not from "spawn"')
+        self._kept.append(value)
+        with pickling_for(self):
+            return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+    def _inherit(self, value: Any) -> int:
+        if self._remote or self.started or os.name != "posix":
+            raise _refusal(value, "its descriptor means nothing in the worker")
+        self.descriptors.append(os.dup(value.fileno()))
+        return self.descriptors[-1]
+
+    def close(self) -> None:
+        descriptors = [*self.descriptors, *self._opened.values()]
+        self.descriptors, self._opened, self._kept = [], {}, []
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def borrows_memory(array: np.ndarray) -> bool:
+    """A quick look, which spares most programs the reading of their memory map."""
+    return bool(array.size) and not isinstance(_owner(array), np.ndarray | bytes)
+
+
+def is_storage(value: object) -> bool:
+    return type(value).__module__ == "torch.storage" and hasattr(type(value), "data_ptr")
+
+
+def untyped(storage: Any) -> Any:
+    """The public way to it gives a deprecation warning."""
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def storage_memory(storage: Any) -> np.ndarray | None:
+    """A torch storage's bytes, if it has any on the CPU. `numpy()` would forbid its resizing."""
+    raw = untyped(storage)
+    if raw.device.type != "cpu" or not raw.nbytes():
+        return None
+    memory: Any = (ctypes.c_ubyte * raw.nbytes()).from_address(raw.data_ptr())
+    memory.owner = raw
+    return np.frombuffer(memory, np.uint8)
+
+
+def _owner(value: Any) -> object:
+    while True:
+        if isinstance(value, memoryview):
+            value = value.obj
+        elif isinstance(value, np.ndarray) and value.base is not None:
+            value = value.base
+        else:
+            return value
+
+
+def _refusal(value: object, reason: str) -> Exception:
+    return pickle.PicklingError(f"cannot pickle {type(value).__name__!r} object: {reason}")
+
+
+def _attach(region: Region) -> memoryview:
+    return _map(store.reader(), region)
+
+
+@functools.cache
+def _map(source: store.Reader, region: Region) -> memoryview:
+    if copy := source.entries.get(("copy", *region.key)):
+        return source.map([copy])[0]
+    access = mmap.ACCESS_WRITE if source.live else mmap.ACCESS_COPY  # A replay writes to no file.
+    size = min(region.size, os.path.getsize(region.path) - region.offset)
+    memory = map_file(
+        region.path, size, region.offset, access if region.writable else mmap.ACCESS_READ
+    )
+    return memoryview(memory).cast("B")
+
+
+def _array(kind: Any, region: Region, offset: int, *layout: Any) -> np.ndarray:
+    shape, dtype, strides, writable, about = layout
+    array = np.ndarray.__new__(kind, shape, dtype, _attach(region), offset, strides)
+    array.flags.writeable = writable
+    getattr(array, "__dict__", {}).update(about)
+    return array
+
+
+def _c_data(kind: Any, length: int | None, region: Region, offset: int) -> Any:
+    return (kind if length is None else kind * length).from_buffer(_attach(region), offset)
+
+
+def _storage(memory: np.ndarray, dtype: Any) -> Any:
+    import torch
+
+    raw = torch.from_numpy(memory).untyped_storage()
+    if dtype is None:
+        return raw
+    return torch.TypedStorage(wrap_storage=raw, dtype=dtype, _internal=True)
+
+
+def _inherited(descriptor: int) -> int:
+    if not store.reader().live:
+        raise VecEnvError(
+            "The env was given an open file, socket or pipe, which ended with its run."
+        )
+    return os.dup(descriptor)
+
+
+def _socket(descriptor: int) -> socket.socket:
+    return socket.socket(fileno=_inherited(descriptor))
+
+
+def _connection(descriptor: int, readable: bool, writable: bool) -> Any:
+    return multiprocessing.connection.Connection(_inherited(descriptor), readable, writable)
+
+
+def _file(descriptor: int, encoding: str | None) -> Any:
+    # Not buffered beyond a line, so that a crash loses nothing and envs' lines stay whole.
+    mode, buffering = ("w", 1) if encoding else ("r+b", 0)
+    return open(_inherited(descriptor), mode, buffering, encoding)
