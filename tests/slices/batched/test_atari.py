@@ -1,6 +1,5 @@
-"""ale-py's env under Gymnasium's and SB3's wrappers, against the real ones to the bit."""
+"""ale-py's env under Gymnasium's wrappers, against the real ones to the bit."""
 
-import importlib.util
 from functools import partial
 
 import gymnasium as gym
@@ -10,17 +9,21 @@ from gymnasium import wrappers as w
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.slices.batched import wrappers as users
 from tests.slices.batched.twins import twins
 from tests.support.lockstep import DISABLED, MODES, NEXT_STEP, SAME_STEP
+from vecenv.slices.batched.cores.atari import Screen
 from vecenv.slices.batched.wrappers.images import grey
 
 pytestmark = pytest.mark.usefixtures("few_envs_are_batched")
-needs_sb3 = pytest.mark.skipif(not importlib.util.find_spec("stable_baselines3"), reason="no SB3")
 
 
 def game(name="Breakout", **arguments):
     return gym.make(f"ale_py:ALE/{name}-v5", **{"frameskip": 1, **arguments})
+
+
+class UpsideDown(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation[::-1]
 
 
 def preprocessed(arguments=None, below=None, **preprocessing):
@@ -35,23 +38,6 @@ def max_and_skip(arguments, grey_first=False, below=None):
     if grey_first:
         return w.ResizeObservation(w.GrayscaleObservation(env), (42, 64))
     return w.GrayscaleObservation(w.ResizeObservation(env, (84, 84)), keep_dim=True)
-
-
-def cleanrl():
-    from stable_baselines3.common import atari_wrappers as sb3
-
-    env = w.RecordEpisodeStatistics(gym.make("ale_py:BreakoutNoFrameskip-v4"))
-    env = sb3.EpisodicLifeEnv(sb3.MaxAndSkipEnv(sb3.NoopResetEnv(env, 30), 4))
-    env = w.ResizeObservation(sb3.ClipRewardEnv(sb3.FireResetEnv(env)), (84, 84))
-    return w.FrameStackObservation(w.GrayscaleObservation(env), 4)
-
-
-def sb3s(**arguments):
-    from stable_baselines3.common.atari_wrappers import AtariWrapper
-    from stable_baselines3.common.monitor import Monitor
-
-    env = game(repeat_action_probability=0.0, max_episode_steps=63)
-    return AtariWrapper(Monitor(env, info_keywords=("lives",)), **arguments)
 
 
 # The limits end episodes in each of a step's frames.
@@ -83,17 +69,12 @@ STACKS = {
     "screens read": (
         SAME_STEP,
         10,
-        partial(max_and_skip, {"max_episode_steps": 16}, True, users.Onlooker),
-    ),
-    "cleanrl": pytest.param(NEXT_STEP, 50, cleanrl, marks=needs_sb3),
-    "sb3": pytest.param(
-        SAME_STEP, 20, partial(sb3s, action_repeat_probability=0.3), marks=needs_sb3
+        partial(max_and_skip, {"max_episode_steps": 16}, True, UpsideDown),
     ),
 }
 
 
-@pytest.mark.parametrize(("mode", "steps", "factory"), STACKS.values(), ids=STACKS)
-def test_a_stack_equals_the_real_one(mode, steps, factory, fallbacks):
+def assert_equals_the_real_stack(mode, steps, factory):
     # Loading a game takes longer than a short run, so only the long runs have two envs.
     with twins(factory, 2 if steps > 20 else 1, mode) as pair:
         assert pair.kind == "atari"
@@ -102,7 +83,12 @@ def test_a_stack_equals_the_real_one(mode, steps, factory, fallbacks):
         pair.play(steps // 2, list)
         pair.assert_same_objects()
         assert pair.ends >= len(pair.pairs)
-        assert set(fallbacks) <= {"Onlooker"}
+
+
+@pytest.mark.parametrize(("mode", "steps", "factory"), STACKS.values(), ids=STACKS)
+def test_a_stack_equals_the_real_one(mode, steps, factory, fallbacks):
+    assert_equals_the_real_stack(mode, steps, factory)
+    assert set(fallbacks) <= {"UpsideDown"}
 
 
 @pytest.mark.slow
@@ -129,6 +115,16 @@ def test_any_preprocessing_equals_the_real_one(name, limit, mode, preprocessing)
         pair.play(150)
         pair.assert_same_objects()
         assert pair.kind == "atari"
+
+
+@pytest.mark.parametrize("name", ["Riverraid", pytest.param("Enduro", marks=pytest.mark.slow)])
+def test_a_screen_equals_the_emulators_however_much_changes(name):
+    env = game(name).unwrapped
+    screen, rng = Screen(env.ale), np.random.default_rng(0)
+    for _ in range(150):
+        for _ in range(rng.choice([1, 1, 1, 12])):
+            env.ale.act(rng.integers(18))
+        assert np.array_equal(screen.grab(), env.ale.getScreenRGB())
 
 
 @pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.slow)])

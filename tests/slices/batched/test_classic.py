@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.slices.batched.twins import twins
-from tests.support.lockstep import MODES
+from tests.support.compare import assert_same
+from tests.support.lockstep import MODES, quick
 
 pytestmark = pytest.mark.usefixtures("few_envs_are_batched")
 
@@ -47,7 +48,7 @@ def test_squares_are_rounded_as_the_envs_round_them(env_id):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_autoreset_modes_over_uneven_slices(mode):
-    with twins(partial(gym.make, "CartPole-v1"), 7, mode, num_workers=2, context="fork") as pair:
+    with twins(partial(gym.make, "CartPole-v1"), 7, mode, **quick(2)) as pair:
         pair.play(80)
         assert (pair.kind, pair.ends >= 15) == ("classic", True)
 
@@ -70,6 +71,14 @@ def test_an_action_outside_the_space_is_refused_by_its_env(env_id):
         pair.play(3)
         with pytest.raises((AssertionError, IndexError), match="env 1"):
             pair.ours.step(np.array([0, 3, 1]))
+
+
+def test_a_state_that_was_handed_out_does_not_change():
+    with twins(partial(gym.make, "CartPole-v1")) as pair:
+        pair.play(3)
+        found, expected = (envs.get_attr("state") for envs in (pair.ours, pair.theirs))
+        pair.play(3)
+        assert_same(found, expected)
 
 
 def test_a_pole_that_has_fallen_before_gives_no_reward():

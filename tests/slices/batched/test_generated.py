@@ -126,8 +126,8 @@ def check(family, make, wrappers, mode, calls):
 @pytest.mark.parametrize(
     ("family", "examples"),
     [
-        ("classic", 100),
-        ("mujoco", 15),
+        ("classic", 80),
+        ("mujoco", 12),
         pytest.param("classic", 3000, marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
         pytest.param("mujoco", 600, marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
     ],

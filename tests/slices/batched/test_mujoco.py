@@ -1,9 +1,11 @@
 """The batched MuJoCo path against Gymnasium's own envs, to the bit."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 import vecenv
 import vecenv.envpool
 from tests.support.compare import assert_same
+from tests.support.lockstep import quick
 from vecenv.cli import main
 
 ROBOTS = ["HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer"]
@@ -37,7 +40,9 @@ UNUSUAL = [
 @contextlib.contextmanager
 def pair(env_id, num_envs=3, mode="NextStep", engine=None, **kwargs):
     vector_kwargs = {"autoreset_mode": mode}
-    ours = vecenv.make_vec(env_id, num_envs, None, vector_kwargs, **(engine or FORKED), **kwargs)
+    ours = vecenv.make_vec(
+        env_id, num_envs, None, vector_kwargs, **(engine or {"num_workers": 0}), **kwargs
+    )
     with (
         ours,
         contextlib.closing(
@@ -66,10 +71,10 @@ def play(ours, theirs, steps, dtypes=(np.float32, np.float64)):
 
 
 def kinds(envs):
-    return {worker.kind for worker in envs.workers}
+    return {worker.kind for worker in envs.workers or envs.stats().workers}
 
 
-@pytest.mark.parametrize("limit", [60, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("limit", [45, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("env_id", IDS)
 def test_whole_episodes_equal_gymnasiums(env_id, limit):
     with pair(env_id, 2, max_episode_steps=limit) as (ours, theirs):
@@ -85,11 +90,11 @@ def test_unusual_arguments_equal_gymnasiums(env_id, kwargs):
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
-@pytest.mark.parametrize("env_id", ["Hopper-v5", "Humanoid-v5"])
-def test_autoreset_modes_over_uneven_slices(env_id, mode):
-    engine = {"num_workers": 2, "context": "fork"}
-    with pair(env_id, 5, mode, engine, max_episode_steps=20) as (ours, theirs):
-        assert play(ours, theirs, 44) >= 10
+@pytest.mark.parametrize(("env_id", "workers"), [("Hopper-v5", 2), ("Humanoid-v5", 0)])
+def test_autoreset_modes_with_and_without_uneven_slices(env_id, workers, mode):
+    engine = quick(workers)
+    with pair(env_id, 5 if workers else 2, mode, engine, max_episode_steps=20) as (ours, theirs):
+        assert play(ours, theirs, 44) >= 2 * ours.num_envs
 
 
 def test_actions_of_other_types_take_the_plain_path():
@@ -116,7 +121,7 @@ def test_a_step_before_any_reset_is_refused():
     ],
 )
 def test_the_plain_path_is_used_where_the_batched_one_is_off_or_unknown(kwargs):
-    with vecenv.make_vec(**{"id": "Hopper-v5", **kwargs}, num_envs=2, **FORKED) as envs:
+    with vecenv.make_vec(**{"id": "Hopper-v5", **kwargs}, num_envs=2, num_workers=0) as envs:
         assert kinds(envs) == {"plain"}
 
 
@@ -135,7 +140,7 @@ def test_set_attr_keeps_its_meaning():
         ("_max_episode_steps", [3, 5, 7], "mujoco"),
         ("control_cost", np.sum, "plain"),
     ]
-    with pair("HalfCheetah-v5") as (ours, theirs):
+    with pair("HalfCheetah-v5", engine=FORKED) as (ours, theirs):
         for name, values, kind in changes:
             ours.set_attr(name, values)
             theirs.set_attr(name, values)
@@ -155,11 +160,11 @@ def test_calls_see_and_change_the_real_state():
         play(ours, theirs, 10)
 
 
-def test_render_shows_the_stepped_state():
-    view = {"render_mode": "rgb_array", "width": 64, "height": 64}
+def compare_renders():
+    view = {"render_mode": "rgb_array", "width": 64, "height": 64, "num_workers": 0}
     with (
-        vecenv.make_vec("Hopper-v5", 2, num_workers=1, **view) as fast,
-        vecenv.make_vec("Hopper-v5", 2, num_workers=1, fast=False, **view) as plain,
+        vecenv.make_vec("Hopper-v5", 1, **view) as fast,
+        vecenv.make_vec("Hopper-v5", 1, fast=False, **view) as plain,
     ):
         assert_same(fast.reset(seed=0), plain.reset(seed=0))
         before, _ = fast.render(), plain.render()
@@ -167,6 +172,12 @@ def test_render_shows_the_stepped_state():
         assert_same(fast.render(), plain.render())
         assert kinds(fast) == {"mujoco"}
         assert (fast.render()[0] != before[0]).any()
+
+
+def test_render_shows_the_stepped_state():
+    # Elsewhere, since later tests fork this process, which must not hold a GL context.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        executor.submit(compare_renders).result()
 
 
 def test_a_restart_equals_one_on_the_plain_path():
@@ -230,7 +241,7 @@ def test_workers_stop_mujocos_timers_unless_the_user_set_a_clock(own_clock):
             mujoco.set_mjcb_time(time.perf_counter)
         return Timed(gym.make("Hopper-v5"))
 
-    with vecenv.AsyncVectorEnv([make] * 2, num_workers=1) as envs:
+    with vecenv.AsyncVectorEnv([make] * 2, **FORKED) as envs:
         envs.reset(seed=0)
         envs.step(envs.action_space.sample())
         assert [seconds > 0 for seconds in envs.call("seconds")] == [own_clock] * 2

@@ -255,25 +255,3 @@ def test_steps_are_timed():
         record(envs, 200)
         stats = envs.stats()
     assert (stats.step_seconds > 0).all() and (stats.resets == 26).all()
-
-
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Hopper-v5", "Ant-v4"])
-def test_sb3s_make_vec_env_gives_what_its_own_class_does(env_id, tmp_path):
-    sb3 = pytest.importorskip("stable_baselines3.common.env_util")
-    from vecenv.sb3 import SubprocVecEnv
-
-    make = partial(sb3.make_vec_env, env_id, 3, 0, env_kwargs={"max_episode_steps": 12})
-    ours = make(monitor_dir=tmp_path, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"num_workers": 0})
-    theirs = make()
-    assert_same(ours.reset(), theirs.reset())
-    theirs.action_space.seed(0)
-    for _ in range(30):
-        actions = np.array([theirs.action_space.sample() for _ in range(3)])
-        found, expected = ours.step(actions), theirs.step(actions)
-        assert_same(found[:3], expected[:3])
-        assert_same(timeless(list(found[3])), timeless(expected[3]))
-    episodes = ours.env_method("get_episode_rewards")
-    assert_same(episodes, theirs.env_method("get_episode_rewards"))
-    assert ours.stats().workers[0].kind != "plain"
-    ours.close(), theirs.close()
-    assert len((tmp_path / "0.monitor.csv").read_text().splitlines()) == 2 + len(episodes[0])

@@ -44,6 +44,15 @@ class Batch:
         self.words = words
         self.errors = errors
         """An env that raises leaves the batch, as the layers above would never have seen it."""
+        self._index: Any = None
+
+    def index(self) -> Any:
+        """What picks these envs from an array with a row for every env."""
+        if self._index is None:
+            ids, count = self.ids, len(self.ids)
+            adjacent = ids[-1] - ids[0] < count
+            self._index = slice(ids[0], ids[0] + count) if adjacent else np.array(ids, np.intp)
+        return self._index
 
     def row(self, env: int) -> int:
         return bisect_left(self.ids, env)
@@ -69,7 +78,7 @@ class Batch:
 
     def drop_failed(self) -> None:
         kept = [row for row, env in enumerate(self.ids) if env not in self.errors]
-        self.ids = take(self.ids, kept)
+        self.ids, self._index = take(self.ids, kept), None
         self.actions = take(self.actions, kept)
         self.observations = take(self.observations, kept)
         self.rewards = take(self.rewards, kept)
@@ -105,4 +114,4 @@ def float_rewards(column: Column) -> ndarray | None:
     """For what treats Python's floats as it does NumPy's."""
     if type(column) is ndarray:
         return column if column.dtype == np.float64 and column.ndim == 1 else None
-    return np.array(column) if {*map(type, column)} <= _FLOATS else None
+    return np.array(column, np.float64) if _FLOATS.issuperset(map(type, column)) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from operator import is_
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,18 +29,15 @@ class Layer:
     """Roughly the microseconds that it saves for each env. See `stack.break_even`."""
     cost = 0.0
     """Roughly the microseconds that it adds to a step, however few the envs."""
-    methods: frozenset[str] = frozenset()
-    """The names of the real methods, which an attribute of an object must not hide."""
 
     def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
         """`watched` says that the stack has code of the user's, which may change any object."""
         self.objects, self.inner, self.watched = objects, inner, watched
-        self._first_id, self.first = next(iter(objects.items()))
-        self._held = {env: _held(instance) for env, instance in objects.items()} if watched else {}
+        self.first = next(iter(objects.values()))
         settings = self.settings(self.first)
         self._types = [*map(type, settings)]
         self._settings = deepcopy(settings) if _is_plain(settings) else None
-        self.alike = all(map(self._has_settings, objects.values()))
+        self.alike = self._have_settings([*objects.values()])
         """Whether all the objects have the same settings, in plain numbers."""
 
     def settings(self, instance: Any) -> tuple:
@@ -51,21 +48,15 @@ class Layer:
         """Whether `first` can still stand for these envs."""
         if not (self.alike and self.watched):
             return self.alike
-        objects = map(self.objects.__getitem__, {self._first_id, *ids})
-        return all(map(self._has_settings, objects))
+        return self._have_settings([self.first, *map(self.objects.__getitem__, ids)])
 
-    def _has_settings(self, instance: Any) -> bool:
+    def _have_settings(self, objects: list[Any]) -> bool:
         try:
-            found = self.settings(instance)
-            return [*map(type, found)] == self._types and found == self._settings
+            found = [*map(self.settings, objects)]
+            types = [*map(type, chain.from_iterable(found))]
+            return types == self._types * len(found) and found == [self._settings] * len(found)
         except (AttributeError, TypeError, ValueError):  # Set to something of another kind.
             return False
-
-    def intact(self, env: int) -> bool:
-        """Whether the user's code has replaced none of an object's methods, nor what it wraps."""
-        instance = self.objects[env]
-        hidden = not self.methods.isdisjoint(vars(instance))
-        return not hidden and all(map(is_, _held(instance), self._held[env]))
 
     def require_alike(self) -> None:
         name = type(self.first).__name__
@@ -125,11 +116,6 @@ class _Stepped:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
-
-
-def _held(instance: Any) -> tuple:
-    attributes = vars(instance)
-    return attributes.get("env"), attributes.get("func")
 
 
 def _is_plain(value: Any) -> bool:

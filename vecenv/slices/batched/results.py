@@ -1,9 +1,7 @@
 """Stores a batch's results: a column at a time where it needs no checks, else env by env."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
 from vecenv.shm.records import EMPTY
@@ -20,7 +18,7 @@ class BatchWriter:
 
     def write(self, batch: Batch) -> None:
         out, ids, observations = self._out, batch.ids, batch.observations
-        rows = _rows(ids)
+        rows = batch.index()
         if (rewards := float_rewards(batch.rewards)) is not None:
             out.reward_array[rows] = rewards
         if batch.info_columns:
@@ -61,8 +59,3 @@ class BatchWriter:
                 batch.errors[env] = error
         if batch.errors:
             batch.drop_failed()
-
-
-def _rows(ids: Sequence[int]) -> Any:
-    first, count = ids[0], len(ids)
-    return slice(first, first + count) if ids[-1] - first < count else np.array(ids)

@@ -1,5 +1,6 @@
 """The slice that steps its envs together if it knows them, and hands them to a plain one if not."""
 
+import itertools
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from time import perf_counter
@@ -32,6 +33,7 @@ class BatchedSlice:
         self._stack: Stack | None = None
         self._examined_at = -1
         """What `Envs.changes` was at the last look."""
+        self._unsettled = False
 
     def build(self) -> None:
         self._plain.build()
@@ -46,6 +48,7 @@ class BatchedSlice:
         self._plain.reset(arguments)
 
     def repeat(self, ids: Iterable[int]) -> None:
+        self.settle()
         self._plain.repeat(ids)
 
     def call(self, message: Call) -> None:
@@ -57,9 +60,15 @@ class BatchedSlice:
         self._plain.close(stuck)
 
     def settle(self) -> None:
-        """Make the real objects whole. Whatever reads them must call this first."""
-        if self._stack is not None:
-            self._stack.settle()
+        """Make the real objects and `Episodes.last` whole. Whatever reads them calls this first."""
+        if self._stack is None or not self._unsettled:
+            return
+        self._unsettled = False
+        self._stack.settle()
+        last = self._episodes.last
+        for env, batch in last.items():
+            if type(batch) is Batch:
+                last[env] = batch.observations[batch.row(env)]
 
     def _examine(self) -> None:
         self.settle()
@@ -112,10 +121,12 @@ class BatchedSlice:
         if self._context.job.log_dir is not None:
             self._record(ids, actions)
         batch = Batch(ids, actions, self._context.words, {})
+        self._unsettled = True
         stack.step(batch)
         if batch.ids:
             self._writer.write(batch)
-            self._episodes.last.update(zip(batch.ids, batch.observations))  # noqa: B905
+            # The batch stands for its observations: taking their rows would cost more.
+            self._episodes.last.update(zip(batch.ids, itertools.repeat(batch)))
         if batch.terminated or batch.truncated:
             self._end_episodes(batch)
         for env, error in sorted(batch.errors.items()) if batch.errors else ():

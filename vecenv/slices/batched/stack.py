@@ -12,10 +12,12 @@ from vecenv.slices.batched import known
 from vecenv.slices.batched.cores.core import Core
 from vecenv.slices.batched.layer import Layer, Unbatchable
 from vecenv.slices.batched.sources import Source, digest_of, source_of
+from vecenv.slices.batched.watch import Watch
 from vecenv.slices.batched.wrappers.episodes import Idle
 from vecenv.slices.batched.wrappers.formulas import Formula, is_formula
 
 _COST = 4.0  # Of a batched step with no layers, in microseconds.
+_WATCHING = 0.9  # To see that the user's code has not changed an object.
 _STATISTICS = frozenset({"obs_rms", "return_rms"})
 _CODE = _STATISTICS | {"func"}  # The attributes in which a wrapper holds further code.
 
@@ -37,25 +39,28 @@ class Stack:
             raise Unbatchable("batching needs Gymnasium 1 and NumPy 2")
         chains = {env: _chain(instance) for env, instance in envs.items()}
         forms = _forms(list(chains.values()))
-        self._watched = any(form.users for form in forms)
+        watched = any(form.users for form in forms)
         self._layers: list[Layer] = []
-        inner = None
+        inner: Any = None
         for depth, form in enumerate(forms):
             objects = {env: chain[depth] for env, chain in chains.items()}
-            layer = _build(form, objects, inner, self._watched)
+            layer = _build(form, objects, inner, watched)
             self._layers.append(layer)
             inner = inner if isinstance(layer, Idle) else layer
-        assert inner is not None and isinstance(self._layers[0], Core)
-        self.step = inner.step
-        self.kind = self._layers[0].kind
-        self._waiting = set(envs)
+        core = self._layers[0]
+        assert isinstance(core, Core)
+        self.step, self.kind = inner.step, core.kind
         self.fewest = break_even(self._layers)
+        self._waiting = set(envs)
+        self._watches: dict[int, Watch] = {}
+        for env, chain in chains.items() if watched else ():
+            named = [(item, form.methods) for item, form in zip(chain, forms, strict=True)]
+            core.watches[env], self._watches[env] = Watch(named[:1]), Watch(named[1:])
 
     def ready(self, ids: Sequence[int]) -> bool:
         """False while one of these envs needs the plain path, as all do at first."""
-        for layer in self._layers[1:] if self._watched else ():
-            if not all(map(layer.intact, ids)):
-                return False
+        if self._watches and not all(map(Watch.intact, map(self._watches.__getitem__, ids))):
+            return False
         if not self._waiting:
             return True
         for env in self._waiting.intersection(ids):
@@ -82,17 +87,16 @@ def describe_path(env: Any) -> str:
 def break_even(layers: list[Layer]) -> int:
     """How many envs a step must have to be no slower than on the plain path."""
     cost = _COST + sum(layer.cost for layer in layers)
-    return math.ceil(cost / max(sum(layer.saving for layer in layers), 1.0))
+    saving = sum(layer.saving - (_WATCHING if layer.watched else 0) for layer in layers)
+    return math.ceil(cost / max(saving, 0.1))
 
 
 def _build(form: Form, objects: dict[int, Any], inner: Layer | None, watched: bool) -> Layer:
     try:
-        layer = form.layer(objects, inner, watched)
+        return form.layer(objects, inner, watched)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         name = type(next(iter(objects.values()))).__name__
         raise Unbatchable(f"{name} has attributes other than the usual ones ({error})") from error
-    layer.methods = form.methods
-    return layer
 
 
 def _chain(env: Any) -> list[Any]:

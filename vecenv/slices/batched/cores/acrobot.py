@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import cos, float32, float64, ndarray, pi, sin
 
+from vecenv.slices.batched.batch import Batch
 from vecenv.slices.batched.cores.classic import Classic, Outcome, by_env, is_vector, scalar_squares
 from vecenv.slices.batched.layer import Unbatchable
 
@@ -30,9 +31,9 @@ class Acrobot(Classic):
     def ready(self, instance: Any) -> bool:
         return is_vector(instance.state, 4, float32, float64)
 
-    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
         first, torque, dt = self.first, self._torques.take(actions), self.first.dt
-        before = np.array([env.state for env in envs], float64).T.copy()
+        before = np.array(self.states(batch), float64).T.copy()
         k1 = self._rates(before, torque)
         k2 = self._rates(before + dt / 2.0 * k1, torque)
         k3 = self._rates(before + dt / 2.0 * k2, torque)

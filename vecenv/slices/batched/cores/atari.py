@@ -11,6 +11,38 @@ from vecenv.slices.batched.cores.core import Core
 from vecenv.slices.batched.layer import Unbatchable
 
 _GRABBERS = {"rgb": "getScreenRGB", "grayscale": "getScreenGrayscale", "ram": "getRAM"}
+_MANY_PIXELS = 1500
+
+
+class Screen:
+    """One emulator's screen in colour.
+
+    Its colour numbers are read in a thirtieth of the time that the colours take, and few change
+    from one frame to the next. So only those are looked up, in a palette learnt from the emulator.
+    """
+
+    def __init__(self, ale: Any) -> None:
+        self.ale = ale
+        self._numbers, self._previous = ale.getScreen(), ale.getScreen()
+        self._image = ale.getScreenRGB()
+        self._pixels = self._image.reshape(-1).view("V3")
+        self._palette, self._learnt = np.zeros(256, "V3"), np.zeros(256, bool)
+
+    def grab(self) -> ndarray:
+        """The next call changes the result."""
+        self._numbers, self._previous = self._previous, self._numbers
+        self.ale.getScreen(self._numbers)
+        (changed,) = (self._numbers != self._previous).ravel().nonzero()
+        if len(changed) > _MANY_PIXELS:
+            self.ale.getScreenRGB(self._image)
+            return self._image
+        numbers = self._numbers.take(changed)
+        if np.count_nonzero(self._learnt.take(numbers)) == len(numbers):
+            self._pixels.put(changed, self._palette.take(numbers))
+        else:
+            self.ale.getScreenRGB(self._image)
+            self._palette[numbers], self._learnt[numbers] = self._pixels[changed], True
+        return self._image
 
 
 class Atari(Core):
@@ -24,7 +56,7 @@ class Atari(Core):
         self.observing = True
         """If False, observations are None, and the wrapper above calls `grab` for a few."""
         self._frames, self._grabber = range(first._frameskip), _GRABBERS[first._obs_type]
-        self._shape = first.observation_space.shape
+        self._screens: dict[int, Screen] = {}
 
     @property
     def saving(self) -> float:  # type: ignore[override]
@@ -67,10 +99,11 @@ class Atari(Core):
             batch.drop_failed()
         return True
 
-    def grab(self, env: int, into: ndarray) -> None:
-        """Write an env's observation."""
-        grabber = getattr(self.objects[env].ale, self._grabber)
-        if into.shape == self._shape and into.dtype == np.uint8 and into.flags.c_contiguous:
-            grabber(into)
-        else:
-            into[...] = grabber()
+    def grab(self, env: int) -> ndarray:
+        """An env's observation, which the next call may change."""
+        ale = self.objects[env].ale
+        if self._grabber != "getScreenRGB":
+            return getattr(ale, self._grabber)()
+        if env not in self._screens or self._screens[env].ale is not ale:
+            self._screens[env] = Screen(ale)
+        return self._screens[env].grab()

@@ -5,7 +5,7 @@ matter.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -16,15 +16,14 @@ from numpy import float32, float64, ndarray
 from vecenv.shm.channel import ACTIVITY
 from vecenv.slices.batched.batch import STEPPING, Batch, Column, stacked
 from vecenv.slices.batched.cores.core import Core
-
-_state = attrgetter("state")
+from vecenv.slices.batched.layer import Unbatchable
 
 
 class Outcome(NamedTuple):
     states: Column
     observations: ndarray
     rewards: Column
-    terminated: Sequence[int]
+    terminated: Iterable[int]
     """The rows."""
 
 
@@ -34,15 +33,18 @@ class Classic(Core):
     choices = 0
     """How many discrete actions there are. With none, an action is one float."""
 
-    def settings(self, instance: Any) -> tuple:
-        space = instance.action_space
-        extent = (int(space.start), int(space.n)) if type(space) is Discrete else None
-        return *self.parameters(instance), extent
-
     def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
         super().__init__(objects, inner, watched)
-        self._usual_space = self.settings(self.first)[-1] == (0, self.choices)
         self._valid = frozenset(range(self.choices))
+        if self.choices and not all(map(self._has_usual_actions, objects.values())):
+            raise Unbatchable(f"{type(self.first).__name__} has another action space")
+
+    def _has_usual_actions(self, instance: Any) -> bool:
+        space = instance.action_space
+        return type(space) is Discrete and space.start == 0 and space.n == self.choices
+
+    def settings(self, instance: Any) -> tuple:
+        return self.parameters(instance)
 
     def from_integers(self, actions: list[int]) -> ndarray | None:
         return np.array(actions) if self.choices else None
@@ -51,41 +53,72 @@ class Classic(Core):
         if not self.choices:
             return actions.shape[1:] == (1,) and actions.dtype in (float32, float64)
         integers = actions.ndim == 1 and actions.dtype.kind == "i"
-        return integers and self._usual_space and self._valid.issuperset(actions.tolist())
+        return integers and self._valid.issuperset(actions.tolist())
 
     def together(self, batch: Batch, actions: ndarray) -> bool:
         if not self._accepts(actions):
             return False
-        ids = batch.ids
-        batch.words[ACTIVITY] = STEPPING + ids[0]
-        envs = [*map(self.objects.__getitem__, ids)]
+        batch.words[ACTIVITY] = STEPPING + batch.ids[0]
         try:
-            outcome = self.advance(envs, actions)
+            outcome = self.advance(batch, actions)
         except (ArithmeticError, ValueError, RuntimeWarning):
             return False  # The real envs will raise it, each for itself.
         if outcome is None:
             return False
         states, batch.observations, batch.rewards, terminated = outcome
-        for env, state in zip(envs, states):  # noqa: B905
-            env.state = state
+        self.store(batch, states)
         for row in terminated:
-            batch.terminated.add(ids[row])
+            batch.terminated.add(batch.ids[row])
         return True
 
-    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
         """None, with nothing changed, if the real envs must take this step."""
         raise NotImplementedError
 
+    def states(self, batch: Batch) -> list[Any]:
+        return [self.objects[env].state for env in batch.ids]
+
+    def store(self, batch: Batch, states: Column) -> None:
+        for env, state in zip(batch.ids, states, strict=True):
+            self.objects[env].state = state
+
+
+class InPlace(Classic):
+    """For states that are vectors of float64. Each env's becomes a row of one array.
+
+    A step writes over that array, where the real envs make new ones. Nobody can tell: the stack is
+    built anew after each call, and one with code of the user's gets new rows in each step.
+    """
+
+    size = 0
+
+    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
+        super().__init__(objects, inner, watched)
+        self._states = np.empty((max(objects) + 1, self.size))
+        self._rows = {env: (instance, self._states[env]) for env, instance in objects.items()}
+
+    def ready(self, instance: Any) -> bool:
+        return is_vector(getattr(instance, "state", None), self.size, float64)
+
+    def gather(self, batch: Batch) -> ndarray:
+        if self.watched:
+            return np.array(self.states(batch))
+        for instance, row in map(self._rows.__getitem__, batch.ids):
+            if instance.state is not row:  # The real code has reset or stepped it.
+                row[...] = instance.state
+                instance.state = row
+        index = batch.index()
+        return self._states[index] if type(index) is slice else self._states.take(index, 0)
+
+    def store(self, batch: Batch, states: Column) -> None:
+        if self.watched:
+            super().store(batch, states)
+        else:
+            self._states[batch.index()] = states
+
 
 def is_vector(state: Any, size: int, *dtypes: type) -> bool:
-    fits = type(state) is ndarray and state.shape == (size,) and state.dtype in dtypes
-    return fits and state.flags.c_contiguous
-
-
-def states_of(envs: list[Any]) -> ndarray:
-    """A row for each variable, from envs whose states are vectors of float64."""
-    # Joining the bytes takes a third of the time of np.array or np.concatenate.
-    return np.frombuffer(b"".join(map(_state, envs))).reshape(len(envs), -1).T
+    return type(state) is ndarray and state.shape == (size,) and state.dtype in dtypes
 
 
 def scalar_squares(values: ndarray) -> ndarray:
@@ -97,62 +130,59 @@ def by_env(*variables: ndarray, dtype: type = float64) -> ndarray:
     return np.array(variables).T.astype(dtype, order="C")
 
 
-class CartPole(Classic):
+class CartPole(InPlace):
     parameters = attrgetter(
         "gravity", "masspole", "total_mass", "length", "polemass_length", "force_mag", "tau",
         "kinematics_integrator", "x_threshold", "theta_threshold_radians", "_sutton_barto_reward",
     )  # fmt: skip
-    choices = 2
-    saving, cost = 9.0, 45.0
+    size, choices = 4, 2
+    saving, cost = 9.0, 50.0
 
     def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
         super().__init__(objects, inner, watched)
         env = self.first
         self._forces = np.array([-env.force_mag, env.force_mag], float64)
-        self._bounds = np.array([env.x_threshold, np.inf, env.theta_threshold_radians, np.inf])
+        bounds = env.x_threshold, np.inf, env.theta_threshold_radians, np.inf
+        self._bounds = np.tile(bounds, len(objects))  # Broadcasting rows of four is slow.
         # An array with no axes costs a ufunc two thirds of what a Python float does.
         numbers = (*self.parameters(env)[:5], env.tau, 4.0 / 3.0)
         self._constants = [np.array(number, float64) for number in numbers]
 
-    def ready(self, instance: Any) -> bool:
-        return is_vector(instance.state, 4, float64)
-
-    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
         gravity, pole_mass, mass, length, moment, tau, four_thirds = self._constants
-        before = states_of(envs)
-        speed, angle, spin = before[1], before[2], before[3]
+        before = self.gather(batch)
+        speed, angle, spin = before[:, 1], before[:, 2], before[:, 3]
         cos, sin = np.cos(angle), np.sin(angle)
-        push = (self._forces.take(actions) + moment * (spin * spin) * sin) / mass
+        push = (self._forces[actions] + moment * (spin * spin) * sin) / mass
         inertia = length * (four_thirds - pole_mass * (cos * cos) / mass)
         angular = (gravity * sin - cos * push) / inertia
         linear = push - moment * angular * cos / mass
         if self.first.kinematics_integrator != "euler":
             speed, spin = speed + tau * linear, spin + tau * angular
-        rates = np.empty((len(envs), 4))
+        rates = np.empty(before.shape)
         rates[:, 0], rates[:, 1], rates[:, 2], rates[:, 3] = speed, linear, spin, angular
-        states = before.T + tau * rates
+        states = before + tau * rates
 
-        fallen = (np.abs(states) > self._bounds).nonzero()[0].tolist()
+        (beyond,) = (np.abs(states.ravel()) > self._bounds[: states.size]).nonzero()
         standing, falling = (0.0, -1.0) if self.first._sutton_barto_reward else (1.0, 1.0)
-        observations, rewards = states.astype(float32), [standing] * len(envs)
-        for row in fallen:
-            if envs[row].steps_beyond_terminated is not None:
+        observations, rewards = states.astype(float32), [standing] * len(states)
+        envs = {at // 4: self.objects[batch.ids[at // 4]] for at in beyond.tolist()}
+        for env in envs.values():
+            if env.steps_beyond_terminated is not None:
                 return None
-        for row in fallen:
-            envs[row].steps_beyond_terminated, rewards[row] = 0, falling
-        return Outcome(states, observations, rewards, fallen)
+        for row, env in envs.items():
+            env.steps_beyond_terminated, rewards[row] = 0, falling
+        return Outcome(states, observations, rewards, envs)
 
 
-class Pendulum(Classic):
+class Pendulum(InPlace):
     parameters = attrgetter("g", "m", "l", "dt", "max_torque", "max_speed")
-    saving, cost = 18.0, 45.0
+    size = 2
+    saving, cost = 18.0, 55.0
 
-    def ready(self, instance: Any) -> bool:
-        return is_vector(getattr(instance, "state", None), 2, float64)
-
-    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
         gravity, mass, length, dt, max_torque, max_speed = self.parameters(self.first)
-        angle, spin = states_of(envs)
+        angle, spin = self.gather(batch).T
         torque = actions[:, 0].clip(-max_torque, max_torque)
         torques = list(torque)
         effort = np.array([each**2 for each in torques])
@@ -162,8 +192,8 @@ class Pendulum(Classic):
         spin = (spin + pull * dt).clip(-max_speed, max_speed)
         angle = angle + spin * dt
         observations = by_env(np.cos(angle), np.sin(angle), spin, dtype=float32)
-        for env, applied in zip(envs, torques, strict=True):
-            env.last_u = applied
+        for env, applied in zip(batch.ids, torques, strict=True):
+            self.objects[env].last_u = applied
         return Outcome(by_env(angle, spin), observations, -costs, ())
 
 
@@ -178,7 +208,7 @@ class MountainCar(Classic):
         "goal_velocity",
     )  # fmt: skip
     choices = 3
-    saving, cost = 14.0, 40.0
+    saving, cost = 14.0, 50.0
 
     def ready(self, instance: Any) -> bool:
         state = getattr(instance, "state", None)
@@ -186,9 +216,9 @@ class MountainCar(Classic):
             return [*map(type, state)] in ([float64, float64], [float64, int])
         return is_vector(state, 2, float64)
 
-    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
         force, gravity, max_speed, left, right, goal, goal_speed = self.parameters(self.first)
-        position, speed = np.array([*map(_state, envs)], float64).T
+        position, speed = np.array(self.states(batch), float64).T
         speed = speed + ((actions - 1) * force + _slopes(position) * -gravity)
         speed = speed.clip(-max_speed, max_speed)
         position = (position + speed).clip(left, right)
@@ -196,7 +226,9 @@ class MountainCar(Classic):
         for row in ((position == left) & (speed < 0)).nonzero()[0].tolist():
             states[row], speed[row] = (position[row], 0), 0
         arrived = ((position >= goal) & (speed >= goal_speed)).nonzero()[0].tolist()
-        return Outcome(states, by_env(position, speed, dtype=float32), [-1.0] * len(envs), arrived)
+        return Outcome(
+            states, by_env(position, speed, dtype=float32), [-1.0] * len(states), arrived
+        )
 
 
 class MountainCarContinuous(Classic):
@@ -210,12 +242,12 @@ class MountainCarContinuous(Classic):
         "power", "min_action", "max_action", "max_speed", "min_position", "max_position",
         "goal_position", "goal_velocity",
     )  # fmt: skip
-    saving, cost = 3.5, 45.0
+    saving, cost = 3.5, 120.0
 
-    def advance(self, envs: list[Any], actions: ndarray) -> Outcome | None:
+    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
         parameters = self.parameters(self.first)
         power, least, most, max_speed, left, right, goal, goal_speed = parameters
-        before = stacked([*map(_state, envs)])
+        before = stacked(self.states(batch))
         if before is None or before.shape[1:] != (2,) or float64 in map(type, parameters):
             return None
         if not before.dtype == actions.dtype == float32:

@@ -7,6 +7,7 @@ from numpy import int64, ndarray
 
 from vecenv.slices.batched.batch import Batch, stacked
 from vecenv.slices.batched.layer import Layer, Unbatchable
+from vecenv.slices.batched.watch import Watch
 
 
 class Core(Layer):
@@ -18,16 +19,18 @@ class Core(Layer):
         if any(env.render_mode == "human" for env in objects.values()):
             raise Unbatchable(f'{type(self.first).__name__} has render_mode="human"')
         self.require_alike()
+        self.watches: dict[int, Watch] = {}
+        """The stack fills this, if it has code of the user's."""
 
     def unchanged(self, ids: Sequence[int]) -> bool:
         """Asked just before the step, since a user's action wrapper has run by then."""
         if not self.watched:
             return True
-        return super().unchanged(ids) and all(map(self.intact, ids))
-
-    def intact(self, env: int) -> bool:
-        instance = self.objects[env]
-        return super().intact(env) and instance.render_mode != "human" and self.ready(instance)
+        return (
+            all(map(Watch.intact, map(self.watches.__getitem__, ids)))
+            and all(map(self.ready, map(self.objects.__getitem__, ids)))
+            and super().unchanged(ids)
+        )
 
     def step(self, batch: Batch) -> None:
         actions = stacked(batch.actions)

@@ -10,7 +10,7 @@ from numpy import ndarray
 from vecenv.shm.channel import ACTIVITY
 from vecenv.slices.batched.batch import STEPPING, Batch
 from vecenv.slices.batched.cores.core import Core
-from vecenv.slices.batched.cores.mujoco_tasks import TASKS, Outcome
+from vecenv.slices.batched.cores.mujoco_tasks import TASKS, HalfCheetah, Outcome
 from vecenv.slices.batched.layer import Unbatchable
 
 _ACTION_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
@@ -23,13 +23,19 @@ class _Body(NamedTuple):
     model: Any
     data: Any
     ctrl: ndarray
-    locator: ndarray
-    views: list[ndarray]
+    locator: memoryview
+    views: list[memoryview]
+
+
+def _gather(views: list[memoryview], count: int) -> ndarray:
+    """A row for each env. Joining the bytes takes a fraction of the time of np.concatenate."""
+    joined = bytearray().join(views)
+    return ndarray((count, len(joined) // (8 * count)), np.float64, joined)
 
 
 class Mujoco(Core):
     kind = "mujoco"
-    saving, cost = 25.0, 0.0
+    saving = 25.0
 
     def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
         first = next(iter(objects.values()))
@@ -44,6 +50,7 @@ class Mujoco(Core):
         sizes = attrgetter("model.nq", "model.nv", "model.nu", "model.nbody", "model.ntendon")
         if not self._task.exact or len({*map(sizes, objects.values())}) > 1:
             raise Unbatchable(f"{type(first).__name__} has an unusual model")
+        self.cost = 28.0 if task_class is HalfCheetah else 20.0  # Its real step is the leanest.
         mujoco = sys.modules["mujoco"]
         self._physics, self._add_forces = mujoco.mj_step, mujoco.mj_rnePostConstraint
         self._bodies = {env: self._body(instance) for env, instance in objects.items()}
@@ -55,16 +62,12 @@ class Mujoco(Core):
 
     def _body(self, instance: Any) -> _Body:
         task, data = self._task, instance.data
-        views = [view.reshape(-1) for view in task.observed(data) + task.extra(data)]
-        return _Body(instance.model, data, data.ctrl, task.locator(data), views)
+        views = [view.data for view in task.observed(data) + task.extra(data)]
+        return _Body(instance.model, data, data.ctrl, task.locator(data).data, views)
 
     def settings(self, instance: Any) -> tuple:
         masses = instance.model.body_mass.tobytes() if self._weighs else None
         return *self._parameters(instance), instance.init_qpos.tobytes(), masses
-
-    def intact(self, env: int) -> bool:
-        instance, body = self.objects[env], self._bodies[env]
-        return instance.model is body.model and instance.data is body.data and super().intact(env)
 
     def settle(self) -> None:
         while self._forces_due:
@@ -82,8 +85,8 @@ class Mujoco(Core):
             self._forces_due.update(ids)
         bodies = [*map(self._bodies.__getitem__, ids)]
         count, locators = len(bodies), [body.locator for body in bodies]
-        before = task.locate(np.concatenate(locators).reshape(count, -1))
-        views: list[ndarray] = []
+        before = task.locate(_gather(locators, count))
+        views: list[memoryview] = []
         for env, (model, data, ctrl, _, own), action in zip(ids, bodies, actions):  # noqa: B905
             words[ACTIVITY] = STEPPING + env
             views += own
@@ -95,12 +98,12 @@ class Mujoco(Core):
             except Exception as error:
                 batch.errors[env] = error
 
-        state = np.concatenate(views).reshape(count, -1)
-        at = task.locate(np.concatenate(locators).reshape(count, -1))
+        state = _gather(views, count)
+        at = task.locate(_gather(locators, count))
         try:
             outcome = task.finish(state, at, (at - before) / task.dt, actions)
         except (FloatingPointError, RuntimeWarning):  # NumPy was told to raise.
-            state = np.concatenate(views).reshape(count, -1)
+            state = _gather(views, count)
             outcome = self._blame(batch, state, at, (at - before) / task.dt, actions)
         batch.rewards, terminated, batch.info_columns = outcome
         batch.observations = state[:, : task.width]

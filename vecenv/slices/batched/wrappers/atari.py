@@ -86,11 +86,9 @@ class MaxAndSkip(FrameSkip):
             return
 
         def keep(env: int, observation: Any) -> None:
-            buffer = self.objects[env]._obs_buffer
             if observation is None and self.emulators:
-                self.emulators.grab(env, buffer[1 - remaining])
-            else:
-                buffer[1 - remaining] = observation
+                observation = self.emulators.grab(env)
+            self.objects[env]._obs_buffer[1 - remaining] = observation
 
         frame.for_each(keep, frame.observations)
 

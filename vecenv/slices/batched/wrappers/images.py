@@ -85,8 +85,26 @@ class WarpFrame(ObservationTransform):
 class GrayscaleObservation(ObservationTransform):
     saving = 150.0
 
+    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
+        super().__init__(objects, inner, watched)
+        self._last: dict[int, tuple[ndarray, ndarray]] = {}
+        """A copy of each env's last image, and its grey."""
+
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
-        return [*map(grey, column)] if are_images(column, (3,)) else None
+        return [*map(self._grey, ids, column)] if are_images(column, (3,)) else None
+
+    def _grey(self, env: int, image: ndarray) -> ndarray:
+        """Computes only the pixels that have changed, if those are few."""
+        last, result = self._last.get(env, (None, None))
+        if last is not None and result is not None and last.shape == image.shape:
+            (changed,) = (image != last).ravel().nonzero()
+            if len(changed) < result.size // 4:
+                pixels = changed // 3
+                result.put(pixels, grey(image.reshape(-1, 3).take(pixels, 0)))
+                last[...] = image
+                return result.copy()
+        self._last[env] = image.copy(), grey(image)
+        return self._last[env][1].copy()
 
 
 class GrayscaleWithChannel(GrayscaleObservation):
@@ -97,12 +115,11 @@ class GrayscaleWithChannel(GrayscaleObservation):
 
 def grey(image: ndarray) -> ndarray:
     """Adds whole planes, which is ten times as fast as a sum along the short last axis."""
-    red, green, blue = planes = image.transpose(2, 0, 1).astype(np.float64, order="C")
-    for plane, weight in zip(planes, _LUMINANCE, strict=True):
-        plane *= weight
-    red += green
-    red += blue
-    return red.astype(np.uint8)
+    red, green, blue = _LUMINANCE
+    total = image[..., 0] * red
+    total += image[..., 1] * green
+    total += image[..., 2] * blue
+    return total.astype(np.uint8)
 
 
 class FrameStackObservation(Layer):

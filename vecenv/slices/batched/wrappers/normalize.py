@@ -37,7 +37,7 @@ class Gatherer:
 
 
 class NormalizeObservation(ObservationTransform):
-    saving, cost = 40.0, 30.0
+    saving, cost = 40.0, 40.0
 
     def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
         super().__init__(objects, inner, watched)

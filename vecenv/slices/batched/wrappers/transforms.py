@@ -18,6 +18,7 @@ from vecenv.slices.batched.layer import Layer, array_setting
 class Transform(Layer):
     method = ""
     """The wrapper's method that takes one value and returns the new one."""
+    cost = 15.0
 
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
         """The new column, or None. It changes no object unless it succeeds."""
@@ -124,6 +125,8 @@ class ClipReward(RewardTransform):
 
 
 class SignReward(RewardTransform):
+    saving, cost = 1.0, 3.0
+
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
         rewards = float_rewards(column)
         return None if rewards is None else np.sign(rewards)
