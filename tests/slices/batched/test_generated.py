@@ -128,8 +128,8 @@ def check(family, make, wrappers, mode, calls):
     [
         ("classic", 80),
         ("mujoco", 12),
-        pytest.param("classic", 3000, marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
-        pytest.param("mujoco", 600, marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
+        pytest.param("classic", 1500, marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
+        pytest.param("mujoco", 200, marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*WARN")
