@@ -140,6 +140,27 @@ def test_an_overflow_that_numpy_raises_fails_one_env():
         assert envs.get_attr("_elapsed_steps") == (4, 4, 3)
 
 
+@pytest.mark.parametrize(
+    ("env_id", "name"), [("Swimmer-v5", "_ctrl_cost_weight"), ("CartPole-v1", "gravity")]
+)
+def test_a_senseless_setting_is_the_envs_error(env_id, name):
+    with vecenv.make_vec(env_id, 3, **FORKED) as envs:
+        record(envs, 3)
+        envs.set_attr(name, None)
+        with pytest.raises(TypeError, match="NoneType"):
+            envs.step(envs.action_space.sample())
+
+
+def test_a_reward_of_several_numbers_equals_the_plain_paths():
+    def factory():
+        return w.TransformReward(pendulum(), lambda reward: np.array([reward, 1.0]))
+
+    fast, plain = both_paths([factory] * 3, num_workers=0)
+    with fast, plain:
+        assert_same(record(fast, 10), record(plain, 10))
+        assert fast.stats().workers[0].kind == "classic"
+
+
 def test_a_crash_names_its_env():
     with vecenv.AsyncVectorEnv([faulty] * 3, **FORKED) as envs:
         record(envs, 3)

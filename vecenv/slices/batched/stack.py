@@ -1,8 +1,9 @@
 """Finds the batched forms of a slice's envs and wrappers, and puts them together."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -37,14 +38,16 @@ class Stack:
         # and arrays differently.
         if not gymnasium.__version__.startswith("1.") or np.__version__.startswith("1."):
             raise Unbatchable("batching needs Gymnasium 1 and NumPy 2")
-        chains = {env: _chain(instance) for env, instance in envs.items()}
-        forms = _forms(list(chains.values()))
+        with _looking_at(next(iter(envs.values()))):
+            chains = {env: _chain(instance) for env, instance in envs.items()}
+            forms = _forms(list(chains.values()))
         watched = any(form.users for form in forms)
         self._layers: list[Layer] = []
         inner: Any = None
         for depth, form in enumerate(forms):
             objects = {env: chain[depth] for env, chain in chains.items()}
-            layer = _build(form, objects, inner, watched)
+            with _looking_at(next(iter(objects.values()))):
+                layer = form.layer(objects, inner, watched)
             self._layers.append(layer)
             inner = inner if isinstance(layer, Idle) else layer
         core = self._layers[0]
@@ -91,11 +94,15 @@ def break_even(layers: list[Layer]) -> int:
     return math.ceil(cost / max(saving, 0.1))
 
 
-def _build(form: Form, objects: dict[int, Any], inner: Layer | None, watched: bool) -> Layer:
+@contextlib.contextmanager
+def _looking_at(instance: Any) -> Iterator[None]:
+    """An attribute may have been set to anything, and that must not end the worker."""
     try:
-        return form.layer(objects, inner, watched)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        name = type(next(iter(objects.values()))).__name__
+        yield
+    except Unbatchable:
+        raise
+    except Exception as error:
+        name = type(instance).__name__
         raise Unbatchable(f"{name} has attributes other than the usual ones ({error})") from error
 
 

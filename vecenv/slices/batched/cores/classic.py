@@ -61,7 +61,7 @@ class Classic(Core):
         batch.words[ACTIVITY] = STEPPING + batch.ids[0]
         try:
             outcome = self.advance(batch, actions)
-        except (ArithmeticError, ValueError, RuntimeWarning):
+        except Exception:
             return False  # The real envs will raise it, each for itself.
         if outcome is None:
             return False
@@ -146,7 +146,7 @@ class CartPole(InPlace):
         self._bounds = np.tile(bounds, len(objects))  # Broadcasting rows of four is slow.
         # An array with no axes costs a ufunc two thirds of what a Python float does.
         numbers = (*self.parameters(env)[:5], env.tau, 4.0 / 3.0)
-        self._constants = [np.array(number, float64) for number in numbers]
+        self._constants = [np.array(number + 0.0) for number in numbers]
 
     def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
         gravity, pole_mass, mass, length, moment, tau, four_thirds = self._constants

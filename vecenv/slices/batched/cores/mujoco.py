@@ -102,7 +102,7 @@ class Mujoco(Core):
         at = task.locate(_gather(locators, count))
         try:
             outcome = task.finish(state, at, (at - before) / task.dt, actions)
-        except (FloatingPointError, RuntimeWarning):  # NumPy was told to raise.
+        except Exception:  # NumPy was told to raise, or a setting makes no sense.
             state = _gather(views, count)
             outcome = self._blame(batch, state, at, (at - before) / task.dt, actions)
         batch.rewards, terminated, batch.info_columns = outcome
@@ -116,11 +116,13 @@ class Mujoco(Core):
         return True
 
     def _blame(self, batch: Batch, *columns: ndarray) -> Outcome:
-        """Find the envs whose numbers overflow, so that they fail alone."""
+        """Find the envs that raise, so that they fail alone."""
         for row, env in enumerate(batch.ids):
             try:
                 self._task.finish(*(column[[row]] for column in columns))
-            except (FloatingPointError, RuntimeWarning) as error:
+            except Exception as error:
                 batch.errors.setdefault(env, error)
+        if batch.errors.keys() >= {*batch.ids}:
+            return np.zeros(len(batch.ids)), None, {}
         with np.errstate(all="ignore"):
             return self._task.finish(*columns)

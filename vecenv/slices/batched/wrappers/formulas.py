@@ -80,10 +80,7 @@ class Formula(Transform):
         values = stacked(column)
         if values is None or (values.ndim == 1 and values.dtype != np.float64):
             return None
-        try:
-            result = self.first.func(values)
-        except TypeError:  # Each env will raise it for itself.
-            return None
+        result = self.first.func(values)
         return result if type(result) is ndarray and result.shape == values.shape else None
 
 

@@ -29,8 +29,8 @@ class Transform(Layer):
             try:
                 if (result := self.together(batch.ids, column)) is not None:
                     return result
-            except (ArithmeticError, RuntimeWarning):
-                pass  # NumPy was told to raise. The real method will, for the env concerned.
+            except Exception:
+                pass  # The real method will raise it too, and only for the envs concerned.
         return self.one_by_one(batch, column)
 
     def one_by_one(self, batch: Batch, column: Column) -> Column:
