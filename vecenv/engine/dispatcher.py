@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from vecenv.monitor.observer import Meter, Observer
 from vecenv.monitor.stats import Stats
 from vecenv.shm import transfer
 from vecenv.shm.buffers import HOME
-from vecenv.shm.channel import FINISHED, SENT
+from vecenv.shm.channel import FINISHED, SENT, SERVED
 from vecenv.shm.messages import Report
 from vecenv.shm.results import Results
 from vecenv.shm.waiting import Waiter
@@ -34,7 +34,7 @@ from vecenv.system.signals import deferred_interrupts
 
 POLL_SECONDS = 0.05
 """How long the parent sleeps between looks at its workers' health."""
-_BUILD_POLL_SECONDS = 0.005  # Workers ask about the script as they import, and wait for a look.
+_BUILD_POLL_SECONDS = 0.005  # Workers ask about the script as they import, and wait for answers.
 
 _open: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
@@ -90,8 +90,13 @@ class Dispatcher:
             self._group.start()
         for link in self._links:
             self._supervisor.post_build(link)
-        while not self._wait(self._links, _BUILD_POLL_SECONDS):
-            pass
+        group, links = self._group, self._links
+        while isinstance(group, Processes) and any(k.words[SERVED] < k.words[SENT] for k in links):
+            sleep(_BUILD_POLL_SECONDS)
+            group.answer()
+            if monotonic() > self._next_look:
+                self._look()
+        self.wait(None)
         return [report for _, report in sorted(self._supervisor.reports.items())]
 
     def attach(

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vecenv.engine.link import Link
 from vecenv.engine.placement import Site
@@ -11,7 +11,9 @@ from vecenv.shm import channel as ch
 from vecenv.shm.mailbox import LocalMailbox
 from vecenv.shm.messages import Recipe
 from vecenv.shm.segment import Segment
-from vecenv.workers.server import Worker
+
+if TYPE_CHECKING:
+    from vecenv.workers.server import Worker
 
 
 class _Semaphore:
@@ -39,6 +41,8 @@ class InProcess:
         self._worker: Worker | None = None
 
     def start(self) -> None:
+        from vecenv.workers.server import Worker  # It brings every slice, which others don't need.
+
         (link,) = self.links
         size = len(link.envs)
         go: Any = _Semaphore(self._serve, lambda: False)

@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 import types
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -123,10 +122,11 @@ def _installations(path: tuple[str, ...]) -> tuple[tuple[str, ...], set[str]]:
 
 
 def _installed_from_a_folder(record: str) -> set[str]:
-    if os.path.exists(source := os.path.join(record, "direct_url.json")):
-        with contextlib.suppress(OSError):  # conda's packages were all built in folders.
-            by_conda = Path(record, "INSTALLER").read_bytes().startswith(b"conda")
-            if b"dir_info" in Path(source).read_bytes() and not by_conda:
-                lines = Path(record, "RECORD").read_text("utf-8").splitlines()
-                return {line.split("/")[0].split(".")[0] for line in lines}
+    def read(name: str) -> str:
+        with open(os.path.join(record, name), encoding="utf-8", errors="replace") as file:
+            return file.read()
+
+    with contextlib.suppress(OSError):  # conda's packages were all built in folders.
+        if "dir_info" in read("direct_url.json") and not read("INSTALLER").startswith("conda"):
+            return {line.split("/")[0].split(".")[0] for line in read("RECORD").splitlines()}
     return set()

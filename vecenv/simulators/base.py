@@ -1,9 +1,10 @@
 """The interface behind which each simulator's needs sit."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import psutil
+if TYPE_CHECKING:
+    import psutil
 
 
 class Simulator:
@@ -26,7 +27,7 @@ class Simulator:
         """What these envs, just built or started, would leave behind if this process died now."""
         return []
 
-    def files_of_process(self, process: psutil.Process) -> list[str]:
+    def files_of_process(self, process: "psutil.Process") -> list[str]:
         """What one of a worker's descendants would leave behind if it were killed."""
         return []
 

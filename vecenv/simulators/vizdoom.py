@@ -5,13 +5,14 @@ import glob
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
-
-import psutil
+from typing import TYPE_CHECKING, Any
 
 from vecenv.simulators.base import Simulator
 from vecenv.system.files import SHM_DIR, is_unused
 from vecenv.system.processes import may_have_children
+
+if TYPE_CHECKING:  # Only workers that run ViZDoom import it.
+    import psutil
 
 _PREFIX = f"{SHM_DIR}/ViZDoom"
 
@@ -33,10 +34,14 @@ class ViZDoom(Simulator):
     def files_of_envs(self, envs: Sequence[Any]) -> list[str]:
         if "vizdoom" not in sys.modules or not may_have_children():
             return []
+        import psutil
+
         engines = psutil.Process().children()
         return [path for engine in engines for path in self.files_of_process(engine)]
 
-    def files_of_process(self, process: psutil.Process) -> list[str]:
+    def files_of_process(self, process: "psutil.Process") -> list[str]:
+        import psutil
+
         with contextlib.suppress(psutil.Error, ValueError, IndexError):
             words = process.cmdline()
             instance = words[words.index("+viz_instance_id") + 1]

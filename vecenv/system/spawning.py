@@ -92,7 +92,7 @@ def start_resource_tracker() -> None:
 def unlock_resource_tracker() -> None:
     """In a fork, which may have come while another thread held the lock."""
     if tracker := sys.modules.get("multiprocessing.resource_tracker"):
-        tracker._resource_tracker._lock = type(tracker._resource_tracker._lock)()
+        tracker._resource_tracker._lock._at_fork_reinit()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import io
 import os
 import signal
@@ -26,8 +27,14 @@ def main(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callabl
     try:
         signals.watch()
         _adopt(settings, handles.marker)
+        # Imports make objects that last, and collecting among them is a tenth of a start's time.
+        collecting = gc.isenabled()
+        gc.disable()
         from vecenv.workers.loop import run
 
+        gc.freeze()
+        if collecting:
+            gc.enable()
         run(settings, handles, inherited)
     except Terminated:
         _die_of(signal.SIGTERM)

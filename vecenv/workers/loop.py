@@ -19,7 +19,7 @@ from vecenv.workers.settings import Handles, WorkerSettings
 
 def run(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable] | None) -> None:
     parent_pid, parent = os.getppid(), multiprocessing.parent_process()
-    limit_threads(settings.threads)
+    limit_threads(settings.threads, fresh=inherited is None)
     for simulator in SIMULATORS:
         simulator.before_construction()
     size = len(settings.envs)

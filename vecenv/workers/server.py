@@ -117,7 +117,7 @@ class Worker:
         self._slice.build()
         self._generators.end_construction()
         if settings is not None:
-            limit_threads(settings.threads)
+            limit_threads(settings.threads, fresh=self._inherited is None)
         self._publish()
 
     def _attach(self, message: Attach, _: bool) -> None:
