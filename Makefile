@@ -15,7 +15,8 @@ unexport PYTHONDONTWRITEBYTECODE
 ray := tests/ray
 simulators := tests/envpool tests/envs tests/simulators tests/slices/batched tests/cli
 faults := tests/engine tests/workers tests/storage
-learning := tests/examples tests/test_sb3.py tests/released
+learning := tests/examples tests/test_sb3.py tests/released tests/pettingzoo \
+	tests/slices/test_foreign.py
 install := tests/install
 tools := tests/tools tests/monitor
 core := tests $(addprefix --ignore=,$(ray) $(simulators) $(faults) $(learning) $(install) $(tools))
@@ -66,8 +67,8 @@ clean:
 $(DEMO)/installed: PACKAGES = -e ".[mujoco]"
 # gym prints a notice when SB3 imports it, so it is kept apart from that.
 $(OLDEST)/installed: PACKAGES = -e ".[$(EXTRAS),nle]" $(TORCH) gym==0.26.2 mo-gymnasium
-$(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,sb3,ray,lint]" $(TORCH) \
-	"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client
+$(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,pettingzoo,sb3,ray,lint]" $(TORCH) \
+	"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client mpe2 supersuit
 
 %/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $*

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from vecenv.engine.core import Calls
+from vecenv.engine.description import own_mode
 from vecenv.fronts.arguments import reset_arguments
 from vecenv.vector import AsyncVectorEnv
 
@@ -24,14 +25,14 @@ class HostedVectorEnv(AsyncVectorEnv):
         if options.get("observation_mode", "same") == "different":
             raise ValueError(f'{_WHOLE}, so observation_mode cannot be "different". {_REMEDY}')
         super().__init__([vector_fn] * num_envs, **options)  # type: ignore[list-item]
-        metadata = self._engine.description.metadata
-        own = AutoresetMode(metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        if own is not self.autoreset_mode:
+        own = own_mode(self._engine.description.metadata)
+        if "autoreset_mode" in options and own is not self.autoreset_mode:
             self.close()
             raise ValueError(
                 f"The hosted VectorEnv resets by itself, in mode {own.value!r}, and autoreset_mode "
                 f"is {self.autoreset_mode.value!r}. Pass the same mode to both."
             )
+        self.autoreset_mode = self.metadata["autoreset_mode"] = own
 
     def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
         arguments = reset_arguments(seed, options, self.num_envs)

@@ -95,11 +95,11 @@ class Pool(GymnasiumFront):
         return observations, np.zeros(0), np.zeros(0, bool), np.zeros(0, bool), info
 
     def _deliver(self, envs: np.ndarray, results: Results) -> StepResult:
-        info = vector_info(results)
-        info["env_id"] = self._ids.give(envs)
-        info.pop("_env_id", None)
+        result = self._present((*results[:4], vector_info(results)))
+        result[4]["env_id"] = self._ids.give(envs)
+        result[4].pop("_env_id", None)
         self._engine.acknowledge(envs)
-        return results.observations, results.rewards, results.terminated, results.truncated, info
+        return result
 
     def step(self, actions: Any, env_id: Any) -> StepResult:
         """`send`, then `recv`."""

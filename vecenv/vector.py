@@ -195,8 +195,9 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
         if self._live is not None or not (self.copy or self._direct):
             self._update_live(observations)
             observations = observations if self.copy else self._live
+        result = self._present((observations, rewards, terminated, truncated, info))
         self._engine.acknowledge()
-        return observations, rewards, terminated, truncated, info
+        return result
 
     def _update_live(self, observations: Any) -> None:
         tree, live = self._tree, self.observations

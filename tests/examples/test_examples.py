@@ -67,6 +67,27 @@ def test_ppo_with_a_pool_takes_continuous_actions():
     assert len(episodes) >= 6 and all(-16.3 * 200 < total < 0 for _, total in episodes)
 
 
+@pytest.fixture
+def multi_agent(monkeypatch):
+    pytest.importorskip("mpe2")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return load("ppo_multi_agent")
+
+
+def test_the_multi_agent_example_plays_whole_episodes_for_each_agent(multi_agent):
+    episodes = multi_agent.main(["--num-envs", "4", "--steps", "1248"])
+    # 104 steps of 12 rows. An episode has 25 steps, and its reset takes one more.
+    assert [step // 12 for step, _ in episodes] == np.repeat([25, 51, 77, 103], 12).tolist()
+    assert_has_a_curve("curve-multi-agent.png")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_multi_agent_example_learns(multi_agent):
+    returns = [total for _, total in multi_agent.main([])]
+    assert np.mean(returns[-1200:]) > np.mean(returns[:1200]) + 4
+
+
 def test_the_pixel_example_runs_as_a_script_on_vizdoom():
     line = "--num-envs 2 --steps 256 --epochs 1 --curve doom.png"
     run = subprocess.run(

@@ -9,8 +9,17 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from vecenv.cli.arguments import UsageError, add_target, find_target, positive
+from vecenv.slices.joint import MultiAgentEnv
 from vecenv.system.cpus import read_topology
-from vecenv.tools.bench import PEERS, CannotStart, line_up, machine, measure, summarise
+from vecenv.tools.bench import (
+    PEERS,
+    CannotStart,
+    line_up,
+    line_up_agents,
+    machine,
+    measure,
+    summarise,
+)
 
 _LIMIT = "limit: a bare loop over the envs on each core, with no policy and no waiting."
 
@@ -40,7 +49,15 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--batch-size must divide the {num_envs} envs, so that rounds can drain.")
     lineup = line_up(target, num_envs, args.num_workers, size, peers, args.policy_seconds)
     try:
-        rates = measure(lineup, args.rounds, args.seconds)
+        try:
+            rates = measure(lineup, args.rounds, args.seconds)
+        except CannotStart as error:
+            if not isinstance(error.__cause__, MultiAgentEnv):
+                raise
+            if size:
+                raise UsageError("--batch-size cannot be measured on a PettingZoo env.") from None
+            lineup = line_up_agents(target, num_envs, args.num_workers, peers, args.policy_seconds)
+            rates = measure(lineup, args.rounds, args.seconds)
     except CannotStart as error:
         raise UsageError(str(error)) from error
     report = {

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from vecenv.shm.messages import Report
@@ -26,6 +27,11 @@ class Description(NamedTuple):
         if mode == "different":
             return batch_differing_spaces(self.observation_spaces)
         return batch_space(self.single_observation_space, size)
+
+
+def own_mode(metadata: dict[str, Any]) -> AutoresetMode:
+    """That in which a hosted `VectorEnv` resets by itself."""
+    return AutoresetMode(metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
 def check_observation_mode(mode: Any) -> None:

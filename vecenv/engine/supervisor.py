@@ -7,6 +7,7 @@ import logging
 import numpy as np
 from gymnasium import Space
 
+from vecenv.engine.description import own_mode
 from vecenv.engine.in_process import InProcess
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.link import Command, Link
@@ -68,7 +69,7 @@ class Supervisor:
             len(group.links),
             observation_space,
             action_space,
-            config.autoreset_mode,
+            own_mode(self.reports[0].metadata) if config.hosted else config.autoreset_mode,
             keep_backup=self._options.restarts > 0,
         )
         buffers = Buffers(plan)

@@ -148,6 +148,10 @@ class GymnasiumFront(Front):
         """Each env's frame."""
         return self.call("render")
 
+    def _present(self, result: StepResult) -> Any:
+        """A subclass may put results in another form here, before they are acknowledged."""
+        return result
+
     def _chosen(self, env_id: Any) -> Sequence[int]:
         if env_id is None:
             return range(self.num_envs)

@@ -1,4 +1,4 @@
-"""Formats infos: batched as Gymnasium does it, or as one dict an env."""
+"""Formats infos: batched as Gymnasium does it, or as one dict per env."""
 
 import contextlib
 import enum
@@ -70,6 +70,16 @@ def _values(field: Field, column: np.ndarray) -> list[Any]:
     if issubclass(kind, enum.Enum):
         return [*map(kind, column.tolist())]
     return list(column) if issubclass(kind, np.generic) else column.tolist()
+
+
+def one_row(info: dict[Any, Any], env: int) -> dict[Any, Any]:
+    """One env's part of a batched info."""
+    row = {}
+    for key, values in info.items():
+        mask = info.get(f"_{key}")
+        if mask is not None and mask[env]:
+            row[key] = one_row(values, env) if isinstance(values, dict) else values[env]
+    return row
 
 
 def batched(infos: Infos) -> dict[str, Any]:

@@ -160,6 +160,11 @@ class ResultWriter:
             self.loose.final_observations[env] = self._sealed(observation)
         self.final_infos.write(env, info)
 
+    def final_unobserved(self, env: int, info: Any) -> None:
+        """Keep an ending step whose observation is not to be had."""
+        self._final_is_loose[env], self.loose.final_observations[env] = True, self._seal(None)
+        self.final_infos.write(env, info)
+
     def last_good_observation(self, env: int) -> Any:
         arrays = [array[env].copy() for array in self._backup]
         return self.tree.join(arrays, unseal(self.opaque[env]) if self.tree.opaque else ())

@@ -19,7 +19,10 @@ from vecenv.shm.spaces import Leaf, SpaceTree, from_tensor
 from vecenv.shm.writer import ResultWriter
 from vecenv.slices.envs import Envs
 from vecenv.slices.episodes import FLAGGED, Episodes
+from vecenv.slices.foreign import as_vector_env
 from vecenv.slices.protocol import Context
+
+_FINAL_KEYS = {f"{m}final_{name}" for name in ("obs", "observation", "info") for m in ("", "_")}
 
 
 class HostedSlice:
@@ -39,12 +42,7 @@ class HostedSlice:
         self._envs.build(self._describe)
 
     def _make(self, factory: Callable[..., VectorEnv]) -> VectorEnv:
-        size = len(self._ids)
-        envs = factory(num_envs=size)
-        if not hasattr(envs, "single_observation_space") or getattr(envs, "num_envs", 0) != size:
-            raise TypeError(
-                f"The factory must return a VectorEnv of {size} envs; it gave {envs!r}."
-            )
+        envs = as_vector_env(factory(num_envs=len(self._ids)), len(self._ids))
         self._action_tree = SpaceTree(envs.single_action_space)
         return envs
 
@@ -171,23 +169,35 @@ class HostedSlice:
         for leaf, array in zip(self._leaves, out.bank, strict=True):
             array[self._rows] = conformed(leaf, picked(leaf, observations))
 
-    def _store_final(self, info: dict) -> dict:
+    def _store_final(self, info: Any) -> Any:
+        """Take the endings out of an info. A simulator that keeps no last observation gets None."""
         ended = np.flatnonzero(self._scalars[1][1] | self._scalars[2][1]).tolist()
-        if ended and "final_obs" not in info:
-            raise InvalidResult('An env ended under same-step autoreset with no info["final_obs"].')
+        if isinstance(info, list):  # As in SB3, an env that ended has the info of that step.
+            for k in ended:
+                ending = dict(info[k])
+                self._store_ending(k, ending.pop("terminal_observation", None), ending)
+            return [{} if k in ended else own for k, own in enumerate(info)]
+        finals = info.get("final_obs", info.get("final_observation")) if ended else None
+        if finals is not None and getattr(finals, "dtype", None) != np.dtype(object):
+            finals = self._each(finals)
         for k in ended:
-            final_info = _row(info.get("final_info", {}), k, len(self._ids))
-            self._out.final(self._ids[k], info["final_obs"][k], final_info)
-        final_keys = ("final_obs", "_final_obs", "final_info", "_final_info")
-        return {key: value for key, value in info.items() if key not in final_keys}
+            ending = _row(info.get("final_info", {}), k, len(self._ids))
+            self._store_ending(k, None if finals is None else finals[k], ending)
+        return {key: value for key, value in info.items() if key not in _FINAL_KEYS}
 
-    def _store_info(self, info: dict) -> None:
+    def _store_ending(self, k: int, observation: Any, info: dict) -> None:
+        if observation is None:
+            self._out.final_unobserved(self._ids[k], info)
+        else:
+            self._out.final(self._ids[k], observation, info)
+
+    def _store_info(self, info: Any) -> None:
         infos, size = self._out.infos, len(self._ids)
         if not info:
             infos.id_array[self._rows] = EMPTY
             return
-        columns = {key: from_tensor(info[key]) for key in _keys(info)}
-        if all(
+        columns = {} if isinstance(info, list) else {k: from_tensor(info[k]) for k in _keys(info)}
+        if columns and all(
             type(column) is np.ndarray
             and column.shape[:1] == (size,)
             and column.dtype.kind in "biuf"
@@ -207,8 +217,10 @@ def _keys(info: dict) -> list[Any]:
     return [key for key in info if key not in masks]
 
 
-def _row(info: dict, k: int, size: int) -> dict:
+def _row(info: Any, k: int, size: int) -> dict:
     """One env's part of a batched info. A value that is no batch goes to every env."""
+    if isinstance(info, list):
+        return info[k]
     row = {}
     for key in _keys(info):
         if f"_{key}" not in info or info[f"_{key}"][k]:

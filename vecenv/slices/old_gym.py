@@ -16,8 +16,8 @@ _SPACES: dict[str, Callable[[Any], spaces.Space]] = {
     "Text": lambda old: spaces.Text(
         old.max_length, min_length=old.min_length, charset=old.characters
     ),
-    "Tuple": lambda old: spaces.Tuple([_converted(part) for part in old.spaces]),
-    "Dict": lambda old: spaces.Dict([(key, _converted(part)) for key, part in old.spaces.items()]),
+    "Tuple": lambda old: spaces.Tuple([converted(part) for part in old.spaces]),
+    "Dict": lambda old: spaces.Dict([(key, converted(part)) for key, part in old.spaces.items()]),
 }
 
 
@@ -27,7 +27,7 @@ def adapted(env: Any) -> Any:
         isinstance(env, gymnasium.Env)
         and isinstance(env.observation_space, spaces.Space)
         and isinstance(env.action_space, spaces.Space)
-        and _takes(type(env).reset, "seed")
+        and takes(type(env).reset, "seed")
     )
     return env if modern else OldGymEnv(env)
 
@@ -41,15 +41,15 @@ class OldGymEnv:
         vars(self).update(
             _env=env,
             _core=core,
-            observation_space=_converted(env.observation_space),
-            action_space=_converted(env.action_space),
+            observation_space=converted(env.observation_space),
+            action_space=converted(env.action_space),
             render_mode=getattr(env, "render_mode", "rgb_array" if "rgb_array" in modes else None),
         )
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         arguments = {} if options is None else {"options": options}
         # A wrapper of that time passes any keyword on, so the env beneath it decides.
-        if all(_takes(type(layer).reset, "seed") for layer in (self._env, self._core)):
+        if all(takes(type(layer).reset, "seed") for layer in (self._env, self._core)):
             arguments["seed"] = seed  # type: ignore[assignment]
         elif seed is not None:
             self._env.seed(seed)
@@ -90,7 +90,7 @@ class OldGymEnv:
         setattr(self._env, name, value)
 
 
-def _converted(space: Any) -> spaces.Space:
+def converted(space: Any) -> spaces.Space:
     if isinstance(space, spaces.Space):
         return space
     for cls in type(space).__mro__:
@@ -102,6 +102,6 @@ def _converted(space: Any) -> spaces.Space:
 
 
 @functools.lru_cache(64)
-def _takes(function: Callable, keyword: str) -> bool:
+def takes(function: Callable, keyword: str) -> bool:
     parameters = inspect.signature(function).parameters.values()
     return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)

@@ -15,6 +15,7 @@ from vecenv.shm.messages import Call, Report, Reset
 from vecenv.shm.writer import ResultWriter
 from vecenv.slices.envs import Envs
 from vecenv.slices.episodes import FLAGGED, Episodes
+from vecenv.slices.joint import refuse_multi_agent
 from vecenv.slices.old_gym import adapted
 from vecenv.slices.protocol import Context
 from vecenv.slices.settings import AUTORESET_OPTIONS, noted
@@ -46,7 +47,7 @@ class PlainSlice:
                 spaces[env] = pair
             inner = getattr(instance, "unwrapped", instance)
             spec = getattr(inner, "spec", None)
-            names[env] = sys.intern(str(spec.id) if spec else type(inner).__name__)
+            names[env] = sys.intern(str(spec.id) if spec else _name(inner))
         metadata = dict(getattr(first, "metadata", {}))
         return Report(spaces, metadata, getattr(first, "render_mode", None), names)
 
@@ -175,8 +176,14 @@ class PlainSlice:
         self.envs.close(stuck)
 
 
+def _name(core: Any) -> str:
+    """PettingZoo's classes are all called raw_env, and have their name in their metadata."""
+    return str(getattr(core, "metadata", {}).get("name", type(core).__name__))
+
+
 def make_env(factory: Callable[[], Any]) -> Any:
     env = factory()
+    refuse_multi_agent(env)
     if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step")):
         raise TypeError(f"A factory must return a Gymnasium env; this one gave {env!r}.")
     return adapted(env)

@@ -16,10 +16,11 @@ import gymnasium
 import vecenv
 import vecenv.envpool
 from vecenv.envpool.tasks.atari import IDS as ATARI_GAMES
+from vecenv.pettingzoo import ParallelVectorEnv
 from vecenv.registration import SpecFactory
 from vecenv.slices.batched.cores.mujoco_tasks import TASKS
 from vecenv.system.cpus import processor_name, read_topology
-from vecenv.tools.limit import limit
+from vecenv.tools.limit import bare_loop, limit
 from vecenv.tools.rounds import (
     Round,
     pooling,
@@ -91,6 +92,28 @@ def line_up(
         lineup[f"{name} sync"] = functools.partial(start, size, workers or 0, size, pause)
         if half:
             lineup[f"{name} async"] = functools.partial(start, size, workers or 0, half, pause)
+    return lineup
+
+
+def line_up_agents(
+    target: Target, size: int, workers: int | None, peers: Collection[str], pause: float
+) -> Lineup:
+    """The same for a PettingZoo env. A step is one of an env, with all its agents."""
+
+    @contextlib.contextmanager
+    def serial() -> Iterator[Round]:
+        with contextlib.ExitStack() as stack:
+            envs = [stack.enter_context(contextlib.closing(target.env_fn())) for _ in range(size)]
+            yield bare_loop(envs, range(size))
+
+    env_fns = [target.env_fn] * size
+    lineup: Lineup = {
+        "vecenv": lambda: stepping(ParallelVectorEnv(env_fns, num_workers=workers), pause=pause)
+    }
+    if "sync" in peers:
+        lineup["serial loop"] = serial
+    if "limit" in peers:
+        lineup["limit"] = lambda: limit(target.env_fn, size)
     return lineup
 
 

@@ -33,24 +33,42 @@ class _BareLoop(gymnasium.Env):
         self._seeds, self._envs = share, [pickle.loads(pickled_env_fn)() for _ in share]
 
     def reset(self, **_: Any) -> tuple[int, dict]:
-        envs, ended = self._envs, [False] * len(self._envs)
-        for seed, env in zip(self._seeds, envs, strict=True):
-            env.reset(seed=seed)
-        actions = random_actions(envs[0].action_space, None)
-
-        def advance() -> None:
-            # A reset counts as a step, as it does under next-step autoreset.
-            for i, env in enumerate(envs):
-                if ended[i]:
-                    env.reset()
-                    ended[i] = False
-                else:
-                    _, _, terminated, truncated, _ = env.step(next(actions))
-                    ended[i] = terminated or truncated
-
-        self.run = timed(advance, len(envs))
+        self.run = bare_loop(self._envs, self._seeds)
         return 0, {}
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+
+def bare_loop(envs: list[Any], seeds: range) -> Round:
+    """Steps envs in turn. A reset counts as a step, as it does under next-step autoreset."""
+    ended = [False] * len(envs)
+    for seed, env in zip(seeds, envs, strict=True):
+        env.reset(seed=seed)
+    if agents := getattr(envs[0], "possible_agents", None):
+        joint = gymnasium.spaces.Dict([(agent, envs[0].action_space(agent)) for agent in agents])
+        return timed(
+            functools.partial(_advance_agents, envs, random_actions(joint, None)), len(envs)
+        )
+    actions = random_actions(envs[0].action_space, None)
+
+    def advance() -> None:
+        for i, env in enumerate(envs):
+            if ended[i]:
+                env.reset()
+                ended[i] = False
+            else:
+                _, _, terminated, truncated, _ = env.step(next(actions))
+                ended[i] = terminated or truncated
+
+    return timed(advance, len(envs))
+
+
+def _advance_agents(envs: list[Any], actions: Iterator[dict]) -> None:
+    for env in envs:
+        if env.agents:
+            action = next(actions)
+            env.step({agent: action[agent] for agent in env.agents})
+        else:
+            env.reset()

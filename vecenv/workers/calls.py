@@ -4,6 +4,7 @@ These stand apart so that a worker imports no front, and so neither SB3 nor torc
 their names: see `vecenv.storage.moved` before renaming one.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from gymnasium import Env, Wrapper
@@ -46,3 +47,8 @@ def is_wrapped(env: Env, name: tuple[str, str]) -> bool:
             return True
         env = env.env
     return False
+
+
+def apply_beneath(function: Callable, joint: Any, *args: Any) -> Any:
+    """For the PettingZoo env inside a `JointEnv`."""
+    return function(joint.env, *args)

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
 from vecenv.fronts.base import StepResult
-from vecenv.fronts.infos import batched
+from vecenv.fronts.infos import batched, one_row
 from vecenv.shm.records import Infos
 from vecenv.vector import AsyncVectorEnv
 
@@ -77,11 +77,11 @@ class LegacyAutoreset(VectorWrapper):
                     final_observations[env] = deepcopy(observation)
             ending = info
             observations, starting = self.env.reset(options={"reset_mask": ended})
-            each = {env: _row(starting if end else ending, env) for env, end in enumerate(ended)}
+            each = {env: one_row(starting if end else ending, env) for env, end in enumerate(ended)}
             info = batched(Infos(self.num_envs, [], each))
         final_infos = np.full(self.num_envs, None, object)
         for env in envs:
-            final_infos[env] = _row(ending, env)
+            final_infos[env] = one_row(ending, env)
         info["final_observation"], info["_final_observation"] = final_observations, ended
         info["final_info"], info["_final_info"] = final_infos, ended.copy()
         return observations, rewards, terminated, truncated, info
@@ -97,13 +97,3 @@ class LegacyAutoreset(VectorWrapper):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _row(info: dict[Any, Any], env: int) -> dict[Any, Any]:
-    """One env's part of a batched info."""
-    row = {}
-    for key, values in info.items():
-        mask = info.get(f"_{key}")
-        if mask is not None and mask[env]:
-            row[key] = _row(values, env) if isinstance(values, dict) else values[env]
-    return row

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from gymnasium import Env
 
+from vecenv.slices.joint import make_joint
 from vecenv.tools.checking.findings import Finding, Findings
 from vecenv.tools.checking.probe import Breakdown, Event, Probe, probing, step_for_real
 from vecenv.validation import positive_seconds, whole_number
@@ -35,6 +36,7 @@ def check(env_fn: Callable[[], Env], *, steps: int = 300, timeout: float = 60.0)
     """
     if not callable(env_fn):
         raise TypeError(f"env_fn must be a function that builds an env; found {env_fn!r}.")
+    env_fn = functools.partial(make_joint, env_fn, required=False)
     return _Check(
         env_fn, whole_number("steps", steps, 2), positive_seconds("timeout", timeout)
     ).run()

@@ -1,0 +1,89 @@
+"""The front whose results are dicts by agent."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space, create_empty_array
+
+from vecenv.engine.options import EngineKeywords
+from vecenv.fronts.base import StepResult
+from vecenv.pettingzoo.agents import Outcome, agent_spaces, by_agent, joint_factories
+from vecenv.vector import AsyncVectorEnv
+from vecenv.workers.calls import apply_beneath
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class ParallelVectorEnv(AsyncVectorEnv):
+    """Steps PettingZoo parallel envs. Each result is a dict by agent, with a row for each env.
+
+    An absent agent's rows are zero. `active[agent]` says where its next action counts. An env's
+    episode ends when it has no agents.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        *,
+        context: str | None = None,
+        **engine_options: Unpack[EngineKeywords],
+    ) -> None:
+        joint = joint_factories(env_fns)
+        super().__init__(joint, context=context, autoreset_mode=autoreset_mode, **engine_options)
+        self.single_observation_space = agent_spaces(self.single_observation_space)
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.possible_agents = list(self.single_observation_space.keys())
+        self.active = {agent: np.zeros(self.num_envs, bool) for agent in self.possible_agents}
+        """For each agent and env, whether it is in `env.agents`."""
+
+    @property
+    def observations(self) -> Any:
+        raise AttributeError("ParallelVectorEnv keeps no observations: use those that it returns.")
+
+    def step_async(self, actions: Mapping[Any, Any]) -> None:
+        """An agent that is active in no env may be left out."""
+        if not isinstance(actions, Mapping):
+            raise TypeError(f"actions must be a dict by agent; found a {type(actions).__name__}.")
+        if actions.keys() != self.active.keys():
+            actions = self._completed(actions)
+        super().step_async(actions)
+
+    def _completed(self, actions: Mapping[Any, Any]) -> dict[Any, Any]:
+        if strangers := [agent for agent in actions if agent not in self.active]:
+            raise ValueError(f"There is no agent {strangers[0]!r}, only {self.possible_agents}.")
+        completed = dict(actions)
+        for agent in self.active.keys() - actions.keys():
+            if len(envs := np.flatnonzero(self.active[agent])):
+                raise ValueError(f"{agent!r} is active in env {envs[0]}, and has no actions.")
+            space = self.single_action_space[agent]  # type: ignore[index]
+            completed[agent] = create_empty_array(space, self.num_envs)
+        return completed
+
+    def _present(self, result: StepResult) -> Any:
+        agents = self.possible_agents
+        observations, *columns, info, active = by_agent(agents, result)
+        self.active = dict(zip(agents, active, strict=True))
+        return observations, *(dict(zip(agents, each, strict=True)) for each in columns), info
+
+    def _outcome(self, observations: Any, *others: Any) -> Outcome:
+        """For a view: what `step` or `reset` has just returned."""
+        *columns, info = others
+        active = np.array([*self.active.values()])
+        nothing = [np.zeros(active.shape), np.zeros_like(active), np.zeros_like(active)]
+        arrays = [np.array([*column.values()]) for column in columns] or nothing
+        return Outcome(observations, *arrays, info, active)  # type: ignore[call-arg, arg-type]
+
+    def state(self) -> np.ndarray:
+        """Each env's `state()`, for a centralised critic."""
+        return np.stack(self.call("state"))
+
+    def apply(self, function: Callable, /, *args: Any, env_id: Any = None) -> tuple[Any, ...]:
+        """`function(env, *args)` in the workers, where `env` is the PettingZoo env."""
+        return super().apply(functools.partial(apply_beneath, function), *args, env_id=env_id)

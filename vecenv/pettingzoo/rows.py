@@ -1,0 +1,109 @@
+"""A row for each agent, for one policy that all share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from vecenv.fronts.base import StepResult
+from vecenv.pettingzoo.agents import Rows, by_agent, joint_factories
+from vecenv.pettingzoo.parallel import ParallelVectorEnv
+from vecenv.pool import Pool
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class AgentVectorEnv(VectorEnv):
+    """A Gymnasium `VectorEnv` in which agent `k` of env `i` is row `i * len(agents) + k`.
+
+    `info["active"]` says which rows' next actions count. Seeds, calls and checkpoints are by env,
+    and the last two are on `envs`.
+    """
+
+    def __init__(self, envs: ParallelVectorEnv) -> None:
+        if not isinstance(envs, ParallelVectorEnv):
+            raise TypeError(f"AgentVectorEnv is a view of a ParallelVectorEnv; found {envs!r}.")
+        self.envs = envs
+        self._rows = rows = Rows(envs.single_observation_space, envs.single_action_space)
+        self.num_envs = envs.num_envs * len(rows.agents)
+        self.single_observation_space = rows.observation_space
+        self.single_action_space = rows.action_space
+        self.observation_space = batch_space(rows.observation_space, self.num_envs)
+        self.action_space = batch_space(rows.action_space, self.num_envs)
+        self.metadata, self.render_mode = dict(envs.metadata), envs.render_mode
+        self._same_step = envs.autoreset_mode is AutoresetMode.SAME_STEP
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        """A `reset_mask` chooses all the rows of an env, or none."""
+        if options and "reset_mask" in options:
+            options = {**options, "reset_mask": self._env_mask(options["reset_mask"])}
+        outcome = self.envs._outcome(*self.envs.reset(seed=seed, options=options))
+        observations, *_, info = self._rows.result(outcome, False)
+        return observations, info
+
+    def _env_mask(self, mask: Any) -> np.ndarray:
+        if np.shape(mask) != (self.num_envs,):
+            raise ValueError(
+                f"reset_mask must have shape ({self.num_envs},); found {np.shape(mask)}."
+            )
+        by_env = np.reshape(mask, (self.envs.num_envs, -1))
+        if len(split := np.flatnonzero(by_env.any(1) != by_env.all(1))):
+            raise ValueError(
+                f"reset_mask chooses only some rows of env {split[0]}. An env is reset as a whole: "
+                'choose all its rows, once none is in info["active"].'
+            )
+        return by_env[:, 0]
+
+    def step(self, actions: Any) -> StepResult:
+        result = self.envs.step(self._rows.actions(actions, self.envs.num_envs))
+        return self._rows.result(self.envs._outcome(*result), self._same_step)
+
+    def render(self) -> tuple[Any, ...]:
+        """A frame for each env."""
+        return self.envs.render()
+
+    def close_extras(self, **keywords: Any) -> None:
+        if hasattr(self, "num_envs"):  # Gymnasium 1.2 also closes a view that was refused.
+            self.envs.close(**keywords)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AgentPool(Pool):
+    """A `Pool` of parallel envs, whose batches have a row for each agent of `batch_size` envs.
+
+    `info["env_id"]` still has one id per env. `info["active"]` has a flag per row.
+    """
+
+    def __init__(
+        self, env_fns: Iterable[Callable[[], Any]], batch_size: int | None = None, **options: Any
+    ) -> None:
+        super().__init__(joint_factories(env_fns), batch_size, **options)
+        try:
+            self._rows = rows = Rows(self.single_observation_space, self.single_action_space)
+        except ValueError:
+            self.close()
+            raise
+        self.possible_agents = rows.agents
+        self.single_observation_space = rows.observation_space
+        self.single_action_space = rows.action_space
+        size = self.batch_size * len(rows.agents)
+        self.observation_space = batch_space(rows.observation_space, size)
+        self.action_space = batch_space(rows.action_space, size)
+
+    def send(self, actions: Any, env_id: Any) -> None:
+        """Start a step of these envs, with an action for each agent of each."""
+        super().send(self._rows.actions(actions, np.size(env_id)), env_id)
+
+    def _present(self, result: StepResult) -> StepResult:
+        same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        return self._rows.result(by_agent(self.possible_agents, result), same_step)

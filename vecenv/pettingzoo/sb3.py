@@ -1,0 +1,99 @@
+"""A row for each agent, as a Stable-Baselines3 `VecEnv`."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from vecenv.fronts.infos import one_row
+from vecenv.pettingzoo.parallel import ParallelVectorEnv
+from vecenv.pettingzoo.rows import AgentVectorEnv
+from vecenv.validation import require
+from vecenv.workers import calls
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
+else:
+    VecEnv = require("stable_baselines3.common.vec_env", "sb3").VecEnv
+
+__all__ = ["AgentVecEnv"]
+
+Indices = int | Iterable[int] | None
+
+
+class AgentVecEnv(VecEnv):
+    """As `AgentVectorEnv`. A call reaches each env once, and its value goes to all of its rows."""
+
+    def __init__(self, envs: ParallelVectorEnv) -> None:
+        if getattr(envs, "autoreset_mode", None) is not AutoresetMode.SAME_STEP:
+            raise ValueError(
+                "SB3 expects a reset in the step that ends an episode, so AgentVecEnv needs a "
+                f'ParallelVectorEnv with autoreset_mode="SameStep"; found {envs!r}.'
+            )
+        self.envs, self._view = envs, AgentVectorEnv(envs)
+        self._agents = len(envs.possible_agents)
+        self._actions: Any = None
+        view = self._view
+        super().__init__(view.num_envs, view.single_observation_space, view.single_action_space)
+        self.metadata = {**envs.metadata, **self.metadata}
+
+    def reset(self) -> Any:
+        """Env `i` gets the seed of `seed()` plus `i`."""
+        if any(options != self._options[0] for options in self._options):
+            raise ValueError("set_options() takes one dict for all agents and envs here.")
+        observations, info = self._view.reset(seed=self._seeds[0], options=self._options[0] or None)
+        self.reset_infos = [one_row(info, row) for row in range(self.num_envs)]
+        self._reset_seeds()
+        self._reset_options()
+        return observations
+
+    def step_async(self, actions: Any) -> None:
+        space = self.action_space
+        if space.shape is None:  # SB3 gives one dict or tuple per row.
+            empty: Any = create_empty_array(space, len(actions))
+            actions = concatenate(space, actions, empty)
+        self._actions = actions
+
+    def step_wait(self) -> Any:
+        observations, rewards, terminated, truncated, info = self._view.step(self._actions)
+        infos = [one_row(info, row) for row in range(self.num_envs)]
+        for row, own in enumerate(infos):
+            if "final_obs" in own:
+                ending = {**own.pop("final_info"), "terminal_observation": own.pop("final_obs")}
+                self.reset_infos[row], infos[row] = own, {**ending, "active": own["active"]}
+            infos[row]["TimeLimit.truncated"] = bool(truncated[row] and not terminated[row])
+        return observations, rewards.astype(np.float32), terminated | truncated, infos
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        return self._ask(indices, calls.get_attr, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        envs = sorted(set(self._envs_of(indices)))
+        self.envs.set_attr(attr_name, [value] * len(envs), envs)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        return self._ask(indices, calls.call_method, method_name, method_args, method_kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
+        """SB3 asks about Gymnasium's wrappers, which a PettingZoo env cannot have."""
+        return [False] * len(self._envs_of(indices))
+
+    def get_images(self) -> list[Any]:
+        """A frame for each env."""
+        return list(self.envs.render())
+
+    def close(self) -> None:
+        self._view.close()
+
+    def _envs_of(self, indices: Indices) -> list[int]:
+        return [range(self.num_envs)[row] // self._agents for row in self._get_indices(indices)]
+
+    def _ask(self, indices: Indices, function: Any, *arguments: Any) -> list[Any]:
+        envs = self._envs_of(indices)
+        asked = dict.fromkeys(envs, (function, arguments))
+        values = dict(zip(asked, self.envs._run("call", asked), strict=True))
+        return [values[env] for env in envs]
