@@ -200,3 +200,26 @@ def test_all_workers_iterate_a_set_in_one_order(monkeypatch):
         envs.close()
     """)
     assert lines == ["1"]
+
+
+def test_the_scripts_patches_to_libraries_reach_the_envs():
+    lines = on_both("""
+        import colorsys, numpy as np, gymnasium as gym
+        from gymnasium.envs.classic_control import cartpole
+        from kit import Vector
+
+        np.old_bool, cartpole.CartPoleEnv.metadata["render_fps"] = np.bool_, 7
+        colorsys.rgb_to_hsv = lambda *_: 5.0
+        original = gym.wrappers.TimeLimit.step
+
+        def step(self, action):
+            obs, _, *rest = original(self, action)
+            return obs, colorsys.rgb_to_hsv() + np.old_bool(1) + self.metadata["render_fps"], *rest
+
+        gym.wrappers.TimeLimit.step = step
+        envs = Vector([lambda: gym.make("CartPole-v1")] * 2)
+        envs.reset()
+        print(envs.step([0, 0])[1])
+        envs.close()
+    """)
+    assert lines == ["[13. 13.]"]

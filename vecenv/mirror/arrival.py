@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import importlib.util
 import os
-import pickle
 import sys
 import types
 import warnings
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple, cast
 import gymnasium
 
 from vecenv import pickling
-from vecenv.mirror import script, store
+from vecenv.mirror import patches, script, store
 from vecenv.mirror.catalogue import Origin
 from vecenv.mirror.libraries import LIBRARIES
 from vecenv.mirror.logs import Follower, Logs
@@ -31,8 +30,7 @@ class Program(NamedTuple):
     origins: dict[str, Origin]
     logs: Logs
     settings: dict[str, Any]
-    attributes: dict[str, set[str]]
-    """Of the libraries to which scripts add names, as with `np.bool8 = np.bool_`."""
+    patches: dict[str, list[patches.Patch]]
 
 
 def install(address: store.Address) -> None:
@@ -64,13 +62,8 @@ def _install(program: Program) -> None:
     pickling.parent_has_the_script = store.reader().live
     finder = _Finder(program)
     sys.meta_path.insert(0, finder)
-    for name in program.settings.keys() & sys.modules.keys():
+    for name in sorted(finder.libraries & sys.modules.keys()):
         finder.configure(name)
-    for name, attributes in program.attributes.items():
-        found = vars(importlib.import_module(name))
-        for added in attributes - found.keys():
-            if isinstance(pickled := store.reader().ask("value", name, added), bytes):
-                found[added] = pickle.loads(pickled)
 
 
 class _Finder:
@@ -78,12 +71,15 @@ class _Finder:
 
     def __init__(self, program: Program) -> None:
         self._origins, self._settings = program.origins, program.settings
+        self._patches = program.patches
+        self.libraries = self._settings.keys() | self._patches.keys()
+        """The modules to `configure` once they are imported."""
         self._logs, self._updater = Follower(program.logs), Updater(program.origins)
         self._unconfigured: list[str] = []
         self._depth = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._origins and name not in self._settings:
+        if name not in self._origins and name not in self.libraries:
             return None
         origin = self._origins.get(name, Origin())
         if origin.alias:
@@ -107,7 +103,7 @@ class _Finder:
                     self._updater.execute(module, run)
                 else:
                     run()
-                if name in self._settings:
+                if name in self.libraries:
                     self._unconfigured.append(name)
                     with contextlib.suppress(Exception):  # They may name what is half imported.
                         self.configure(name)
@@ -122,7 +118,9 @@ class _Finder:
             _warn(self._updater.notices.pop(0))
 
     def configure(self, name: str) -> None:
-        LIBRARIES[name].apply(sys.modules[name], self._settings[name])
+        if name in self._settings:
+            LIBRARIES[name].apply(sys.modules[name], self._settings[name])
+        patches.apply(name, self._patches.get(name, []))
 
 
 def _where_the_parent_found(name: str, origin: Origin) -> ModuleSpec | None:

@@ -3,6 +3,7 @@
 Handlers are copied, and not served by the parent: the lines before a crash or a hang matter most.
 """
 
+import builtins
 import contextlib
 import logging
 import pickle
@@ -90,6 +91,13 @@ class _ByName(type):
         return not cls.names.isdisjoint(_names(other.__mro__))
 
 
+def _category(names: set[tuple[str, str]]) -> type:
+    module, name = min(names)
+    if len(names) == 1 and module == "builtins":  # An env may warn on every step.
+        return getattr(builtins, name)
+    return _ByName(name, (Warning,), {"names": names})
+
+
 class _Copy(logging.Handler):
     """Becomes the script's handler at the first record. If that cannot be, writes to stderr."""
 
@@ -132,7 +140,7 @@ class Follower:
         logging.captureWarnings(logs.captures_warnings)
         warnings.resetwarnings()
         warnings.filters.extend(  # type: ignore[attr-defined]
-            (action, message, _ByName("Category", (Warning,), {"names": names}), module, line)
+            (action, message, _category(names), module, line)
             for action, message, names, module, line in logs.filters
         )
         self._set_up()

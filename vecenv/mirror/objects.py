@@ -20,7 +20,7 @@ from vecenv.mirror.bytecode import usage
 from vecenv.mirror.catalogue import Catalogue
 from vecenv.mirror.libraries import BOUND_MODULES, singleton_name
 from vecenv.mirror.sharing import Sharing
-from vecenv.mirror.store import Span, Store
+from vecenv.mirror.store import Key, Span, Store
 
 _LARGE_BUFFER = 4096
 _LARGE_PICKLE = 16384
@@ -44,10 +44,10 @@ class Packer:
     def factory(self, env_fn: object) -> bytes:
         return self._pack(_Pickler(self, in_factory=True), env_fn)
 
-    def value(self, value: object, limit: float = np.inf, owner: str | None = None) -> bytes | str:
-        """Or the reason why it cannot be sent. `owner` is a module in which it replaces another."""
+    def value(self, value: object, limit: float = np.inf, place: Key = ()) -> bytes | str:
+        """Or the reason why it cannot be sent. `place` is the module and path that it is for."""
         try:
-            return self._pack(_Pickler(self, limit=limit, replacement=(value, owner)), value)
+            return self._pack(_Pickler(self, limit=limit, place=place), value)
         except Exception as error:
             return str(error) or repr(error)
 
@@ -124,16 +124,16 @@ class _Pickler(pickling.Pickler):
         packer: Packer,
         in_factory: bool = False,
         limit: float = np.inf,
-        replacement: tuple[object, str | None] = (None, None),
+        place: Key = (),
     ) -> None:
         self.output = _Output(limit)
         super().__init__(self.output, pickle.HIGHEST_PROTOCOL, self.output.is_in_band)
         self._packer, self._in_factory = packer, in_factory
-        self._replacement, self._owner = replacement
+        self._place = place
 
     def is_unimportable(self, value: Any) -> bool:
         # By name, a worker would find the very thing that this is to replace.
-        replaces = value is self._replacement and value.__module__ == self._owner
+        replaces = (value.__module__, *value.__qualname__.split(".")) == self._place
         return replaces or super().is_unimportable(value)
 
     def reducer_override(self, value: Any) -> Any:
@@ -162,7 +162,7 @@ class _Pickler(pickling.Pickler):
         if function.__globals__ is getattr(sys.modules["__main__"], "__dict__", None):
             about = (function.__qualname__, used, self._in_factory)
             make, arguments = script.make_function, (make, arguments, *about)
-        elif name == self._owner or name in BOUND_MODULES:
+        elif name in self._place[:1] or name in BOUND_MODULES:
             captured.clear()
             arguments = (arguments[0], _Call(_find, (name, "__dict__")), *arguments[2:])
         # A change to a copy of a module's object would never be seen by that module.

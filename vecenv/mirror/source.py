@@ -3,20 +3,18 @@
 import math
 import sys
 import time
-import types
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from vecenv.mirror import libraries, logs, modules
+from vecenv.mirror import libraries, logs, modules, patches
 from vecenv.mirror.arrival import Program
-from vecenv.mirror.catalogue import Catalogue, namespace, public
+from vecenv.mirror.catalogue import Catalogue, namespace
 from vecenv.mirror.fetching import Path
 from vecenv.mirror.objects import Packer
 from vecenv.mirror.script import Outline
 from vecenv.mirror.store import Key, Store
 
-_SHIMMED = ("numpy", "gymnasium", "collections")
 _UNASKED_LIMIT = 8 << 20  # For a value that is sent in case it is wanted.
 _LINGER_SECONDS = 0.003  # One question is usually followed by another.
 
@@ -31,6 +29,7 @@ class Mirror:
         self._catalogue = Catalogue()
         self.store = Store()
         self.packer = Packer(self.store, self._catalogue, remote)
+        self._patches = patches.find(self._catalogue)
         self._script = Outline.of(sys.modules["__main__"])
         found = namespace(sys.modules["__main__"])
         self._definitions = {name: found.get(name) for name in self._script.simple}
@@ -40,9 +39,8 @@ class Mirror:
     def finish(self) -> None:
         """Call this once the factories are packed, and before a worker starts."""
         pack = self.packer.value
-        attributes = {name: _attributes(name) for name in _SHIMMED}
-        origins = self._catalogue.origins
-        program = Program(self._script, origins, logs.read(pack), libraries.read(pack), attributes)
+        settings = logs.read(pack), libraries.read(pack)
+        program = Program(self._script, self._catalogue.origins, *settings, self._patches)
         self.store.publish(("program",), program)
         self.packer.sharing.started = True
         self._forget()
@@ -75,8 +73,8 @@ class Mirror:
         keys: list[Key] = []
         for name, outline in {**outlines, "__main__": self._script}.items():
             keys += [("value", name, each) for each in outline.names] if outline else []
-        for name in _SHIMMED:
-            keys += [("value", name, each) for each in _attributes(name)]
+        for name, found in self._patches.items():
+            keys += [("value", name, *patch.path) for patch in found]
         for name in self._catalogue.own:
             keys += [("module", name), *(("value", name, *path) for path in self._values_of(name))]
         for each in keys:
@@ -95,8 +93,8 @@ class Mirror:
             return self.packer.value(self._definitions[path[0]], limit)
         origin = self._catalogue.origins.get(name)
         try:
-            if origin and origin.own:
-                return self.packer.value(self._values_of(name)[tuple(path)], limit, name)
+            if name in self._patches or (origin and origin.own):
+                return self.packer.value(self._values_of(name)[tuple(path)], limit, key[1:])
             return self.packer.value(namespace(sys.modules[name])[path[0]], limit)
         except KeyError:
             return "it has been deleted"
@@ -115,10 +113,3 @@ class Mirror:
         self._definitions.clear()
         self.packer.sharing.close()
         self.store.close()
-
-
-def _attributes(name: str) -> set[str]:
-    """Those that may have been added."""
-    found = public(sys.modules[name])
-    unlisted = found.keys() - getattr(sys.modules[name], "__all__", ())
-    return {k for k in unlisted if k[0] != "_" and not isinstance(found[k], types.ModuleType)}
