@@ -112,8 +112,9 @@ def test_a_large_table_is_held_once_and_each_envs_writes_stay_its_own():
     assert first == 1
 
 
-def test_torchs_shared_tensors_and_its_default_dtype_carry_over():
-    lines = on_both("""
+@pytest.mark.parametrize("on", ["vecenv", pytest.param("gymnasium", marks=pytest.mark.slow)])
+def test_torchs_shared_tensors_and_its_default_dtype_carry_over(on):
+    program = """
         import warnings, numpy as np, torch
         from kit import Base, Vector
 
@@ -140,5 +141,5 @@ def test_torchs_shared_tensors_and_its_default_dtype_carry_over():
         level[0] = 9
         print(envs.call("probe")[0][0] == 9 or "a copy of this shared" in str(caught[0].message))
         envs.close()
-    """)
-    assert lines == ["{(7, 7, 7, 1, 'torch.float64')} True", "True"]
+    """
+    assert run(program, on) == ("{(7, 7, 7, 1, 'torch.float64')} True\nTrue\n", "")
