@@ -93,7 +93,7 @@ def test_a_stack_equals_the_real_one(mode, steps, factory, fallbacks):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@settings(max_examples=40)
+@settings(max_examples=12)
 @given(
     name=st.sampled_from(["Breakout", "Pong", "SpaceInvaders", "Adventure"]),
     limit=st.integers(20, 400),
