@@ -19,7 +19,7 @@ ENGINE_OPTIONS = {
     "max_restarts": 1,
     "threads": 1,
     "devices": [0],
-    "nice": 19,
+    "nice": 1,
     "record_dir": "crashes",
 }
 
