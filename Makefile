@@ -68,7 +68,7 @@ $(DEMO)/installed: PACKAGES = -e ".[mujoco]"
 # gym prints a notice when SB3 imports it, so it is kept apart from that.
 $(OLDEST)/installed: PACKAGES = -e ".[$(EXTRAS),nle]" $(TORCH) gym==0.26.2 mo-gymnasium
 $(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,pettingzoo,sb3,ray,lint]" $(TORCH) \
-	"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client mpe2 supersuit
+	"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client mpe2 supersuit minigrid box2d
 
 %/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $*

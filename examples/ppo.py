@@ -6,6 +6,8 @@ python examples/ppo.py --env HalfCheetah-v5 --num-envs 16 --steps 500000 --norma
 """
 
 import argparse
+import os
+import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -36,6 +38,7 @@ def parse_arguments(argv=None):
     option("--clip", type=float, default=0.2, help="how far an update may move a probability")
     option("--normalize", action="store_true", help="scale observations and rewards")
     option("--curve", default="curve-ppo.png", help="where to save the learning curve")
+    option("--checkpoint", help="a file to save to after each update, and to resume from")
     args = parser.parse_args(argv)
     if min(args.num_envs, args.rollout, args.epochs, args.minibatch) < 1:
         parser.error("--num-envs, --rollout, --epochs and --minibatch must be at least 1")
@@ -104,6 +107,38 @@ def update(agent, optimizer, args, observations, actions, old_log_probs, advanta
             optimizer.step()
 
 
+def wrappers_of(envs):
+    while envs is not envs.unwrapped:
+        yield envs
+        envs = envs.env
+
+
+def save_checkpoint(path, envs, agent, optimizer, progress):
+    # Gymnasium's vector wrappers are around vecenv, so its state does not have their statistics.
+    outside = [{k: v for k, v in vars(each).items() if k != "env"} for each in wrappers_of(envs)]
+    state = {
+        "envs": envs.unwrapped.state_dict(),
+        "agent": agent.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "torch": torch.get_rng_state(),
+        "rest": pickle.dumps((outside, progress)),
+    }
+    torch.save(state, f"{path}.new")
+    os.replace(f"{path}.new", path)  # A kill leaves the old file or the new one, never half.
+
+
+def load_checkpoint(path, envs, agent, optimizer):
+    state = torch.load(path)
+    envs.unwrapped.load_state_dict(state["envs"])
+    agent.load_state_dict(state["agent"])
+    optimizer.load_state_dict(state["optimizer"])
+    torch.set_rng_state(state["torch"])
+    outside, progress = pickle.loads(state["rest"])
+    for wrapper, attributes in zip(wrappers_of(envs), outside, strict=True):
+        vars(wrapper).update(attributes)
+    return progress
+
+
 def train(envs, args):
     """Train on any Gymnasium vector env in next-step mode. Returns (step, return) by episode."""
     torch.manual_seed(args.seed)
@@ -123,10 +158,13 @@ def train(envs, args):
     observations[-1], _ = envs.reset(seed=args.seed)
     ended = np.zeros(envs.num_envs, bool)
     seen, episodes, step = torch.from_numpy(observations), [], 0
+    if args.checkpoint and os.path.exists(args.checkpoint):
+        saved = load_checkpoint(args.checkpoint, envs, agent, optimizer)
+        observations[-1], ended, episodes, step = saved
 
     with Progress() as progress:
         bar = progress.add_task(args.env, total=args.steps // rewards.size * rewards.size)
-        for _ in range(args.steps // rewards.size):
+        for _ in range((args.steps - step) // rewards.size):
             optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - step / args.steps)
             observations[0], chosen = observations[-1], []
             for t in range(args.rollout):
@@ -155,6 +193,9 @@ def train(envs, args):
             batch = seen[:-1], actions, log_probs, advantages, advantages + values[:-1]
             if real.any():
                 update(agent, optimizer, args, *(part[torch.from_numpy(real)] for part in batch))
+            if args.checkpoint:
+                reached = observations[-1], ended, episodes, step
+                save_checkpoint(args.checkpoint, envs, agent, optimizer, reached)
             progress.update(bar, completed=step, description=f"{args.env}: {report(episodes)}")
     return episodes
 

@@ -283,3 +283,22 @@ def test_action_bounds_may_differ_between_envs_as_in_sb3():
         assert envs.action_space == oracle.action_space
         envs.seed(0), oracle.seed(0), envs.reset(), oracle.reset()
         assert_same(envs.step(actions)[:3], oracle.step(actions)[:3])
+
+
+def test_a_checkpoint_resumes_with_its_monitor_and_the_seeds_that_wait():
+    def rest(envs):
+        steps = [plain(envs.step(np.ones(2, int))) for _ in range(12)]
+        return steps, envs.reset_infos, envs.reset()
+
+    def make(name):
+        return SubprocVecEnv([lambda: Monitor(gym.make("CartPole-v1"), name)] * 2, num_workers=0)
+
+    with make("first") as envs, make("second") as resumed:
+        envs.reset()
+        latest, *_ = envs.step(np.ones(2, int))
+        envs.seed(5)
+        assert_same(resumed.load_state_dict(envs.state_dict()), latest)
+        assert_same(rest(resumed), rest(envs))
+        envs.step_async(np.ones(2, int))
+        with pytest.raises(AlreadyPendingCallError, match="state_dict"):
+            envs.state_dict()

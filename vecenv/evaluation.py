@@ -52,6 +52,8 @@ def evaluate(
             "evaluate() resets single envs with a seed, so it needs an AsyncVectorEnv of single "
             f"envs, wrapped or not; found {envs!r}."
         )
+    if hasattr(base, "possible_agents"):
+        raise TypeError("evaluate() sums one reward per env, and these envs have several agents.")
     episodes, seed = whole_number("episodes", episodes, 1), whole_number("seed", seed, 0)
     console = Console(stderr=True)
     finished = track(

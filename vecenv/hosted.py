@@ -22,6 +22,8 @@ class HostedVectorEnv(AsyncVectorEnv):
     def __init__(self, vector_fn: Callable[..., VectorEnv], num_envs: int, **options: Any) -> None:
         if options.get("record_dir") is not None:
             raise ValueError(f"{_WHOLE}, and record_dir= records single envs. {_REMEDY}")
+        if options.get("checkpoints"):
+            raise ValueError(f"{_WHOLE}, and checkpoints=True logs single envs. {_REMEDY}")
         if options.get("observation_mode", "same") == "different":
             raise ValueError(f'{_WHOLE}, so observation_mode cannot be "different". {_REMEDY}')
         super().__init__([vector_fn] * num_envs, **options)  # type: ignore[list-item]

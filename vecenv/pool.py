@@ -32,6 +32,8 @@ class Pool(GymnasiumFront):
     `observation_space` and `action_space` describe one batch.
     """
 
+    _saved_as = "Pool"
+
     def __init__(
         self,
         env_fns: Iterable[Callable[[], Env]],

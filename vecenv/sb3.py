@@ -43,6 +43,8 @@ class SubprocVecEnv(Front, VecEnv):
     After Ctrl-C or an env's exception, `reset()` makes the object usable again.
     """
 
+    _saved_as = "SubprocVecEnv"
+
     def __init__(
         self,
         env_fns: Iterable[Callable[[], Env]],
@@ -190,6 +192,18 @@ class SubprocVecEnv(Front, VecEnv):
             )
             return [None] * self.num_envs
         return self.env_method("render")
+
+    def _own_state(self) -> dict[str, Any]:
+        if self.waiting:
+            raise AlreadyPendingCallError(
+                "state_dict() was called while a step is pending. Call step_wait() first.", "step"
+            )
+        return {**super()._own_state(), "resets": (self.reset_infos, self._seeds, self._options)}
+
+    def _resume(self, own: dict[str, Any], observations: Any) -> Any:
+        self._early = None
+        self.reset_infos, self._seeds, self._options = own["resets"]
+        return super()._resume(own, observations)
 
     def _ask(
         self,

@@ -33,7 +33,7 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
 
     The arguments are those of Gymnasium's `AsyncVectorEnv`, and then the engine options:
     `num_workers`, `affinity`, `step_timeout`, `start_timeout`, `on_failure`, `max_restarts`,
-    `threads`, `devices`, `nice`, `record_dir` and `fast`.
+    `threads`, `devices`, `nice`, `record_dir`, `checkpoints` and `fast`.
 
     It is a subclass of that class, since libraries test for it, but uses none of its workings.
 
@@ -42,6 +42,7 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
     """
 
     _hosted = False
+    _saved_as = "AsyncVectorEnv"
     __class_getitem__: Any = classmethod(GenericAlias)
 
     def __init__(
@@ -198,6 +199,12 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
         result = self._present((observations, rewards, terminated, truncated, info))
         self._engine.acknowledge()
         return result
+
+    def _resume(self, own: dict[str, Any], observations: Any) -> Any:
+        self._latest = super()._resume(own, observations)
+        if self._live is not None or not (self.copy or self._direct):
+            self._update_live(observations)
+        return observations if self.copy or self._live is None else self._live
 
     def _update_live(self, observations: Any) -> None:
         tree, live = self._tree, self.observations

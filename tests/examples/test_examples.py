@@ -14,6 +14,7 @@ import pytest
 
 import vecenv
 from tests.examples.scripts import ROOT, assert_has_a_curve, load
+from tests.support.fronts import finish, script, start
 
 ppo = load("ppo")
 
@@ -51,6 +52,33 @@ def test_ppo_plays_the_same_episodes_as_on_gymnasium(line):
         episodes = ppo.train(envs, args)
     assert len(episodes) >= 4
     assert episodes == ppo.train(gym.make_vec(args.env, 2, "sync"), args)
+
+
+def test_ppo_killed_and_resumed_ends_with_the_weights_of_an_unbroken_run():
+    import torch
+
+    line = "--env Pendulum-v1 --normalize --num-envs 2 --steps 1024 --epochs 1 --checkpoint"
+    # `report` is called after each checkpoint. The third call kills the trainer.
+    killer = f"""
+        import itertools, os, signal, sys
+        sys.path.insert(0, {str(ROOT / "examples")!r})
+        import ppo
+        calls = itertools.count(1)
+        ppo.report = lambda _: next(calls) == 3 and os.kill(os.getpid(), signal.SIGKILL)
+        ppo.main()
+        """
+    code, _, errors = finish(start(script(killer), *line.split(), "killed.pt"))
+    assert code == -signal.SIGKILL, errors
+    early, runs = torch.load("killed.pt")["agent"], []
+    for path in ("killed.pt", "unbroken.pt"):
+        args = ppo.parse_arguments([*line.split(), path])
+        args.seed += path == "killed.pt"  # So that only the checkpoint can lead to those weights.
+        with vecenv.make_vec(args.env, 2, num_workers=0) as envs:
+            runs.append((ppo.train(envs, args), torch.load(path)["agent"]))
+    (episodes, resumed), (expected, unbroken) = runs
+    assert episodes == expected
+    assert all(torch.equal(resumed[name], unbroken[name]) for name in unbroken)
+    assert not torch.equal(early["log_std"], unbroken["log_std"])
 
 
 def test_ppo_with_a_pool_learns():

@@ -1,5 +1,6 @@
 """A sound env, and one for each defect that `check` looks for."""
 
+import collections
 import ctypes
 import os
 import subprocess
@@ -133,3 +134,18 @@ class Failing(Sound):
                 time.sleep(1000)
             raise KeyError(self.how)
         return super().step(action)
+
+
+class Elsewhere(gym.Env):
+    """Keeps its state outside itself, as the client of a physics server does."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+    steps = collections.Counter()  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        self.steps[id(self)] = 0
+        return 0, {}
+
+    def step(self, action):
+        self.steps[id(self)] += 1
+        return 0, float(self.steps[id(self)]), False, False, {}

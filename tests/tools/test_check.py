@@ -18,7 +18,7 @@ check = partial(vecenv.check, steps=40)
 
 def test_a_sound_env_with_a_child_process_and_times_in_its_infos_passes():
     findings = check(defects.Tidy)
-    assert [finding.status for finding in vars(findings).values()] == ["ok"] * 6
+    assert [finding.status for finding in vars(findings).values()] == ["ok"] * 7
     assert "Tidy has no batched form" in findings.path.detail
     assert findings.ok
 
@@ -58,6 +58,19 @@ def test_a_defect_is_the_one_fault_and_has_its_remedy(
 def test_an_env_that_seeds_a_global_generator_passes_since_each_has_its_own(monkeypatch):
     monkeypatch.setattr(probe, "AsyncVectorEnv", partial(probe.AsyncVectorEnv, context="fork"))
     assert check(defects.GloballySeeded).ok
+
+
+@pytest.mark.parametrize(
+    ("env_fn", "status", "detail"),
+    [
+        (partial(gym.make, "CartPole-v1"), "ok", "exactly from state_dict()"),
+        (defects.Elsewhere, "fault", "loads, but reward differs at step 1"),
+    ],
+)
+def test_it_says_whether_an_env_resumes(env_fn, status, detail, monkeypatch):
+    monkeypatch.setattr(probe, "AsyncVectorEnv", partial(probe.AsyncVectorEnv, context="fork"))
+    resumes = check(env_fn, steps=12).resumes
+    assert (resumes.status, detail in resumes.detail) == (status, True), resumes
 
 
 def test_a_hang_is_a_finding_and_leaves_the_other_questions_open():
@@ -123,7 +136,7 @@ def test_a_bad_argument_is_named(arguments, error, message):
 
 def test_the_command_exits_with_0_for_a_sound_env(capsys):
     assert main(["check", "Pendulum-v1", "g=3.7", "--steps", "40"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 6
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 7
 
 
 def test_the_command_exits_with_1_on_a_fault_and_shows_where_it_crashed(capsys):

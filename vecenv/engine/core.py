@@ -23,7 +23,7 @@ from vecenv.engine.protocol import (
     WorkerInfo,
 )
 from vecenv.monitor.stats import Stats
-from vecenv.shm.messages import Call
+from vecenv.shm.messages import RESUMED, Call, Purpose
 from vecenv.shm.results import Results
 from vecenv.shm.widths import ENV_ID, check_fits
 
@@ -55,6 +55,8 @@ class Engine:
         self._slots = self._ledger.slots
         self.everyone = self._slots.everyone
         """All the ids. Given this very array, the engine can do without indexing."""
+        self.broken = self._ledger.broken
+        """The envs that must be reset before they are stepped, and why."""
         self._latest = Submission("reset", 0, stage=DONE)
         self._backend = backend = open_backend(env_fns, config, self._ledger)
         try:
@@ -117,13 +119,13 @@ class Engine:
             ledger.refuse_broken(envs)
         self._submit("step", None, envs, actions)
 
-    def call(self, calls: Calls, setting: str | None = None) -> None:
+    def call(self, calls: Calls, setting: str | None = None, purpose: Purpose = "call") -> None:
         """Run each env's function, after what that env has in flight.
 
         With `setting`, a rebuilt env gets the latest call of that name again.
         """
         seal = sealer("The arguments", self._backend.in_process)
-        message = Call({env: seal(call) for env, call in calls.items()}, setting)
+        message = Call({env: seal(call) for env, call in calls.items()}, setting, purpose)
         self._catch_up()
         self._submit("call", message, None)
 
@@ -222,6 +224,34 @@ class Engine:
             self._latest.stage, self._ledger.unseen_step = DONE, False
         else:
             self._slots.release(envs, received=True)
+
+    @property
+    def turn(self) -> int:
+        """Where the rotation of an ordered stream stands."""
+        return self._slots.turn
+
+    def peek(self) -> tuple[list[int], list[int], Results | None]:
+        """Wait for all that a stream has in flight, and leave it queued.
+
+        Returns the queue, those in it that did not raise, and the results of those.
+        """
+        self._catch_up()
+        self._backend.wait(None)
+        queue = self._slots.queue()
+        sound = [env for env in queue if env not in self._ledger.failures]
+        return queue, sound, self._backend.read(np.array(sound)) if sound else None
+
+    def resume(self, queue: list[int], turn: int) -> Results:
+        """Have envs that were just loaded write their results. Those in `queue` stay queued."""
+        envs = None if self._config.batch_size is None else self.everyone
+        self._submit("reset", dict.fromkeys(range(len(self.everyone)), (None, RESUMED)), envs)
+        self._backend.wait(None)
+        results = self._read(envs)
+        if envs is None:
+            self.acknowledge()
+        else:
+            self._slots.requeue(queue, turn)
+        return results
 
     def stats(self) -> Stats:
         """Where the time has gone so far. This waits for no env."""

@@ -44,7 +44,7 @@ def open_dispatcher(
 ) -> "Dispatcher":
     options = config.options
     if options.num_workers == 0:
-        return Dispatcher(InProcess(env_fns), config, ledger)
+        return Dispatcher(InProcess(env_fns, options.checkpoints), config, ledger)
     package = packing.pack(env_fns, options)
     try:
         group = Processes(Site(range(len(env_fns))), options, package, env_fns)

@@ -1,6 +1,8 @@
 """`num_workers=0`: the same worker, run in the caller's process as each command is sent."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
@@ -30,11 +32,11 @@ class InProcess:
     """Stands in for `Processes`. An env that crashes or hangs takes the caller with it."""
 
     spin = False
-    log_dir = None
     recipe = Recipe({}, {})
     processes: Sequence[BaseProcess] = ()
 
-    def __init__(self, env_fns: Sequence[Callable]) -> None:
+    def __init__(self, env_fns: Sequence[Callable], checkpoints: bool) -> None:
+        self.log_dir = tempfile.mkdtemp(prefix=".live-") if checkpoints else None
         self.site = Site(range(len(env_fns)))
         self.links = [Link(0, self.site.envs)]
         self._env_fns = env_fns
@@ -77,5 +79,7 @@ class InProcess:
 
     def close(self, timeout: float | None = None) -> None:
         worker, self._worker = self._worker, None
+        if self.log_dir:
+            shutil.rmtree(self.log_dir, ignore_errors=True)
         if worker is not None:
             worker.close()

@@ -70,6 +70,12 @@ class Ledger:
 
     def note_returns(self, call: Call, returns: Mapping[int, Returned]) -> None:
         self.returns.update(returns)
+        if call.purpose == "load":
+            for env, value in returns.items():
+                if isinstance(value, bytes):
+                    seed, self.settings[env], _ = unseal(value)
+                    self.seeds.pop(env, None)
+                    self.seeds.update({} if seed is None else {env: seed})
         if call.setting and self._options.restarts:
             for env, value in returns.items():
                 if not isinstance(value, Failure | WorkerLost):

@@ -24,10 +24,12 @@ class EngineKeywords(TypedDict, total=False):
     nice: int | None
     record_dir: str | os.PathLike[str] | None
     fast: bool
+    checkpoints: bool
 
 
 ENGINE_KEYWORDS = frozenset({*EngineKeywords.__annotations__, "context"})
 _DEFAULT_RESTARTS = 10
+_NEED_NO_WORKER = ("num_workers", "fast", "checkpoints", "max_concurrency")
 _INTEGERS = {
     "num_workers": (0, math.inf),
     "max_restarts": (0, math.inf),
@@ -53,6 +55,7 @@ class Options:
     nice: int | None = None
     record_dir: str | os.PathLike[str] | None = None
     fast: bool = True
+    checkpoints: bool = False
     max_concurrency: int | None = None
 
     @classmethod
@@ -81,6 +84,8 @@ class Options:
             if not isinstance(self.record_dir, str | os.PathLike):
                 raise TypeError(f"record_dir must be a path; found {self.record_dir!r}.")
             self.record_dir = os.path.abspath(self.record_dir)
+        if not isinstance(self.checkpoints, bool):
+            raise TypeError(f"checkpoints must be True or False; found {self.checkpoints!r}.")
         methods = multiprocessing.get_all_start_methods()
         if self.context is not None and self.context not in methods:
             raise ValueError(f"context must be None or one of {methods}; found {self.context!r}.")
@@ -94,7 +99,7 @@ class Options:
     def _refuse_what_needs_a_worker(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            harmless = field.name in ("num_workers", "fast", "max_concurrency") or value is None
+            harmless = field.name in _NEED_NO_WORKER or value is None
             if not harmless and value != field.default:
                 raise ValueError(
                     f"{field.name}={value!r} needs worker processes, and num_workers=0 runs the "

@@ -58,10 +58,10 @@ class Orders:
         ]
 
     def call(self, submission: Submission) -> Posts:
-        calls, setting = submission.content
+        call: Call = submission.content
         return [
-            (link, Command(CALL, submission.ticket, message=Call(share, setting)))
-            for link, share in self._shares(calls)
+            (link, Command(CALL, submission.ticket, message=call._replace(calls=share)))
+            for link, share in self._shares(call.calls)
             if share
         ]
 

@@ -63,6 +63,16 @@ class Slots:
             return ready
         return ready[self._when[ready].argsort(kind="stable")[:count]]
 
+    def queue(self) -> list[int]:
+        """The envs that are not the caller's, once all are ready, in the order they finished."""
+        (envs,) = self._awaited.nonzero()
+        return envs[self._when[envs].argsort(kind="stable")].tolist()
+
+    def requeue(self, queue: list[int], turn: int) -> None:
+        """With all envs ready, leave only these, in this order."""
+        self._when[queue] = range(len(queue))
+        self._awaited[np.setdiff1d(self.everyone, queue)], self.turn = _CALLER, turn
+
     def count_unready(self, envs: np.ndarray) -> int:
         rows: Any = ... if envs is self.everyone else envs
         return (self._awaited[rows] != self._arrived[rows]).tobytes().count(1)

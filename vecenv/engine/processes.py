@@ -81,6 +81,7 @@ class Processes:
         self._guardian.watch(self._marker, paths=launch.shared_paths(self._wake, self._gate))
         if options.record_dir is not None:
             os.makedirs(options.record_dir, exist_ok=True)
+        if options.record_dir is not None or options.checkpoints:
             self.log_dir = tempfile.mkdtemp(prefix=".live-", dir=options.record_dir)
             self._held.callback(shutil.rmtree, self.log_dir, ignore_errors=True)
             self._guardian.watch(self._marker, paths=[self.log_dir])

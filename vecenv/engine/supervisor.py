@@ -58,6 +58,7 @@ class Supervisor:
             group.log_dir,
             self._config.hosted,
             options.fast,
+            options.checkpoints,
         )
         link.post(Command(ch.BUILD, message=job))
 
@@ -160,7 +161,7 @@ class Supervisor:
         options = self._options
         group.kill(link)
         self._drain(link)
-        if error.env_id is not None and group.log_dir:
+        if error.env_id is not None and options.record_dir and group.log_dir:
             headline = str(error).splitlines()[0]
             folders = str(options.record_dir), group.log_dir
             error.recording = recording.save(*folders, group.recipe, error.env_id, headline)

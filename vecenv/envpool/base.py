@@ -62,7 +62,8 @@ class EnvPool(Front):
 
         self._all = self._engine.everyone
         self._ids = EnvIds(self._all)
-        self._unstarted = set(range(num_envs))  # Their seeds have yet to be used.
+        self._saved_as = f"{type(self).__name__} of {self._task.id}"
+        self._unstarted = dict(enumerate(settings.seeds))  # Their seeds have yet to be used.
         self._next_step = np.zeros(num_envs, np.int32)  # Each env's next `elapsed_step`.
         self._sent: list[np.ndarray] = []
         """The order of a synchronous `recv`. The engine knows which of them are in flight."""
@@ -154,6 +155,16 @@ class EnvPool(Front):
     def _present(self, batch: Batch) -> Any:
         raise NotImplementedError
 
+    def _identity(self) -> dict[str, Any]:
+        return {**super()._identity(), "batch size": self._settings.batch_size}
+
+    def _own_state(self) -> dict[str, Any]:
+        return {**super()._own_state(), "steps": (self._unstarted, self._next_step, self._sent)}
+
+    def _resume(self, own: dict[str, Any], observations: Any) -> Any:
+        self._unstarted, self._next_step, self._sent = own["steps"]
+        return self._task.observations(super()._resume(own, observations))
+
     def _chosen(self, env_id: Any) -> np.ndarray:
         return self._all if env_id is None else self._ids.check(env_id)
 
@@ -186,10 +197,11 @@ class EnvPool(Front):
         self._require_open("reset")
         unstarted, seeds = self._unstarted, None
         if unstarted:
-            seeds = [s if env in unstarted else None for env, s in enumerate(self._settings.seeds)]
+            seeds = [unstarted.get(env) for env in range(len(self))]
         options = self._task.reset_options
         self._engine.reset(reset_arguments(seeds, options, len(self), envs.tolist()))
-        unstarted.difference_update(envs.tolist())
+        for env in envs.tolist() if unstarted else ():
+            unstarted.pop(env, None)
         self._next_step[envs] = 0
 
     def _receive(self, wanted: np.ndarray | None, timeout: float | None) -> Any:

@@ -32,6 +32,13 @@ class DMEnvPool(EnvPool, dm_env.Environment):
     def action_spec(self) -> Any:
         return self._action_spec
 
+    def _own_state(self) -> dict[str, Any]:
+        return {**super()._own_state(), "lives": self._lives}
+
+    def _resume(self, own: dict[str, Any], observations: Any) -> Any:
+        self._lives = own["lives"]
+        return super()._resume(own, observations)
+
     def _present(self, batch: Batch) -> dm_env.TimeStep:
         step_type = np.where(batch.terminated | batch.truncated, 2, ~batch.first).astype(np.int32)
         discount = self._task.keeps_value(batch.terminated, batch.truncated)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
@@ -14,10 +15,14 @@ from vecenv.engine.dispatcher import open_dispatcher
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.orders import sealer
 from vecenv.engine.protocol import Backend, EngineConfig, WorkerInfo
+from vecenv.errors import VecEnvError
+from vecenv.fronts import resuming
 from vecenv.fronts.arguments import options_for_each
 from vecenv.monitor.stats import Stats
+from vecenv.pickling import dumps, unseal
 from vecenv.shm.widths import checked_ids
 from vecenv.slices.settings import AUTORESET_OPTIONS, note
+from vecenv.storage import checkpoint
 from vecenv.workers.calls import call_or_read, set_attr
 
 if TYPE_CHECKING:
@@ -30,10 +35,13 @@ class Front:
     """The base of every front. Its constructor calls `_start`."""
 
     closed = True  # Until it has started: Gymnasium 1.2's finalizer closes whatever is open.
+    _saved_as: str
+    """A checkpoint is loaded only by a front of the same name."""
 
     def _start(self, env_fns: Sequence[Callable], config: EngineConfig) -> None:
         self._engine = Engine(env_fns, config, self._open_backend)
         self.num_envs, self.closed = len(env_fns), False
+        self._mode = config.autoreset_mode
 
     def _open_backend(
         self, env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
@@ -49,6 +57,68 @@ class Front:
         """Where the time has gone so far, by worker and by env."""
         self._require_open("stats")
         return self._engine.stats()
+
+    def state_dict(self, strict: bool = True) -> dict[str, Any]:
+        """A checkpoint, from which `load_state_dict` goes on exactly. It holds only plain values.
+
+        An env that cannot be saved is an error. With `strict=False` it is logged, and on resuming
+        its episode ends as a truncation.
+        """
+        self._make_way("state_dict")
+        own = dumps(self._own_state())
+        content = resuming.save(self._engine, bool(strict))
+        return checkpoint.pack({**content, "front": own, "of": self._identity(), "wrappers": []})
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
+        """Go on from a checkpoint of envs built alike, and return each env's latest observation.
+
+        The number of workers may differ. `strict` is by default what the checkpoint was made with.
+        Loading runs code from the checkpoint, as unpickling does.
+        """
+        self._make_way("load_state_dict")
+        content = checkpoint.unpack(state)
+        saved = {**content["of"], "wrappers": [name for name, _ in content["wrappers"]]}
+        for name, own in {**self._identity(), "wrappers": []}.items():
+            if saved[name] != own:
+                raise VecEnvError(
+                    f"The checkpoint is of other envs: it has the {name} {saved[name]}, and these "
+                    f"have {own}. Nothing was changed."
+                )
+        own = unseal(content["front"])
+        results = resuming.load(
+            self._engine, content, content["strict"] if strict is None else strict
+        )
+        return self._resume(own, results.observations)
+
+    def _identity(self) -> dict[str, Any]:
+        described = self._engine.description
+        spaces = described.single_observation_space, described.single_action_space
+        return {
+            "class": self._saved_as,
+            "number of envs": self.num_envs,
+            "autoreset mode": self._mode.value,
+            "shapes and dtypes": [resuming.form_of(space) for space in spaces],
+        }
+
+    def _own_state(self) -> dict[str, Any]:
+        """What the front itself keeps."""
+        return {"generators": [each.bit_generator.state for each in self._generators()]}
+
+    def _resume(self, own: dict[str, Any], observations: Any) -> Any:
+        """Take back `_own_state`, and return the observations in the front's form."""
+        for generator, state in zip(self._generators(), own["generators"], strict=False):
+            generator.bit_generator.state = state
+        return observations
+
+    def _generators(self) -> list[np.random.Generator]:
+        """Those of the action spaces, with which trainers explore."""
+        spaces = (getattr(self, name, None) for name in ("action_space", "single_action_space"))
+        return [
+            each
+            for space in spaces
+            if isinstance(space, Space)
+            for each in resuming.generators_of(space)
+        ]
 
     def _run(self, method: str, calls: Calls, setting: str | None = None) -> list[Any]:
         self._make_way(method)

@@ -72,6 +72,13 @@ class ParallelVectorEnv(AsyncVectorEnv):
         self.active = dict(zip(agents, active, strict=True))
         return observations, *(dict(zip(agents, each, strict=True)) for each in columns), info
 
+    def _own_state(self) -> dict[str, Any]:
+        return {**super()._own_state(), "active": self.active}
+
+    def _resume(self, own: dict[str, Any], observations: Any) -> Any:
+        self.active, joint = own["active"], super()._resume(own, observations)
+        return {agent: joint[agent] for agent in self.possible_agents}
+
     def _outcome(self, observations: Any, *others: Any) -> Outcome:
         """For a view: what `step` or `reset` has just returned."""
         *columns, info = others

@@ -104,6 +104,9 @@ class AgentPool(Pool):
         """Start a step of these envs, with an action for each agent of each."""
         super().send(self._rows.actions(actions, np.size(env_id)), env_id)
 
+    def _resume(self, own: dict[str, Any], observations: Any) -> Any:
+        return self._rows.observations(super()._resume(own, observations))
+
     def _present(self, result: StepResult) -> StepResult:
         same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         return self._rows.result(by_agent(self.possible_agents, result), same_step)

@@ -92,10 +92,11 @@ class Cluster:
                     order = dumps(Order(kind, ticket, ids, own))
                     posts.append((link, np.array(ids or link.envs), order))
         else:
-            calls, setting = submission.content
+            call: Call = submission.content
             for link in self._links:
-                if own := share_of(calls, link.envs):
-                    posts.append((link, None, dumps(Order(kind, ticket, None, Call(own, setting)))))
+                if own := share_of(call.calls, link.envs):
+                    order = dumps(Order(kind, ticket, None, call._replace(calls=own)))
+                    posts.append((link, None, order))
         self._make_room([link for link, _, _ in posts])
         submission.posts = posts
 

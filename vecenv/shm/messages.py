@@ -1,7 +1,7 @@
 """What the parent and a worker put in the side channel."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gymnasium import spaces
 
@@ -41,6 +41,7 @@ class Build(NamedTuple):
     hosted: bool
     """Whether the factory builds one `VectorEnv` for the whole slice."""
     fast: bool
+    checkpoints: bool
 
 
 class Attach(NamedTuple):
@@ -63,12 +64,19 @@ class Step(NamedTuple):
 Reset = dict[int, tuple[int | None, Sealed | None]]
 """The seed and options of each env to reset, by ascending id."""
 
+RESUMED: Sealed = b""
+"""In place of a reset's options: the env was just loaded, and is only to write its results."""
+
+Purpose = Literal["call", "save", "check", "load"]
+
 
 class Call(NamedTuple):
     calls: dict[int, Sealed]
     """For each env, a function of an env and its further arguments."""
     setting: str | None
     """The name under which a rebuilt env is to get this call again."""
+    purpose: Purpose = "call"
+    """With any other, `calls` hold each env's part of saving or loading a checkpoint."""
 
 
 class Report(NamedTuple):

@@ -55,7 +55,7 @@ class ResultWriter:
         self.tree = buffers.tree
         self._buffers, self._envs, self._seal = buffers, envs, seal
         self._long_rewards = buffers.long_rewards.view(buffers.sparse.memory)
-        self._reward_shape: tuple[int, ...] | None = None
+        self.reward_shape: tuple[int, ...] | None = None
         only = self.tree.arrays[0] if self.tree.is_leaf and self.tree.arrays else None
         self.leaf_shape = only.shape if only else None
         self.leaf_dtype = only.dtype if only else None
@@ -104,20 +104,20 @@ class ResultWriter:
         array = reward_array(reward)
         if array.size == 1:
             return array.item()
-        if array.shape != self._reward_shape:
+        if array.shape != self.reward_shape:
             self._use_long_rewards(array.shape)
         self._long_rewards[env, : array.size] = array.ravel()
         return math.nan
 
     def _use_long_rewards(self, shape: tuple[int, ...]) -> None:
-        if self._reward_shape is not None:
-            raise InvalidResult(f"reward has the shape {shape}; others had {self._reward_shape}.")
+        if self.reward_shape is not None:
+            raise InvalidResult(f"reward has the shape {shape}; others had {self.reward_shape}.")
         if math.prod(shape) > LONGEST_REWARD:
             raise InvalidResult(
                 f"reward has the shape {shape}; the most is {LONGEST_REWARD} numbers."
             )
         self._buffers.sparse.reserve_rows(self._buffers.long_rewards, self._envs)
-        self._reward_shape = self.loose.reward_shapes[self._envs.start] = shape
+        self.reward_shape = self.loose.reward_shapes[self._envs.start] = shape
 
     def step_time(self, env: int, seconds: float) -> None:
         self._timings[4 * env] += seconds

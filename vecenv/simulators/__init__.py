@@ -6,8 +6,12 @@ simulator, since the guardian and a worker that has not yet set its variables lo
 
 from vecenv.simulators.ale import ALE
 from vecenv.simulators.base import Simulator
+from vecenv.simulators.dm_control import DMControl
 from vecenv.simulators.mujoco import MuJoCo
 from vecenv.simulators.nle import NLE
+from vecenv.simulators.pygame import Pygame
 from vecenv.simulators.vizdoom import ViZDoom
 
-SIMULATORS: tuple[Simulator, ...] = (ALE(), MuJoCo(), NLE(), ViZDoom())
+SIMULATORS: tuple[Simulator, ...] = (ALE(), DMControl(), MuJoCo(), NLE(), Pygame(), ViZDoom())
+
+__all__ = ["SIMULATORS", "Simulator"]

@@ -1,8 +1,24 @@
-"""The Arcade Learning Environment."""
+"""The Arcade Learning Environment.
 
+A cloned state lacks two things that the next frames depend on, and neither can be read: the last
+action, which sticky actions repeat, and where the video chip had got to with each sprite. Playing
+from the state sets both. So a save plays a few frames ahead, and finds by trial what makes a
+restored emulator do the same. It does so in a fork, since those frames cannot be taken back.
+"""
+
+import contextlib
+import math
+import os
+import sys
+import warnings
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 from vecenv.simulators.base import Simulator
+
+_UNLIKELY = 1e-6  # That all the frames played ahead repeat the last action.
+_NOOP = 0
 
 
 class ALE(Simulator):
@@ -19,3 +35,74 @@ class ALE(Simulator):
     def load_state(self, core: Any, state: dict[str, Any]) -> None:
         if "emulator" in state:
             core.ale.restoreState(state["emulator"])
+
+    def native_types(self) -> tuple[type, ...]:
+        return (sys.modules["ale_py"].ALEInterface,) if "ale_py" in sys.modules else ()
+
+    def save_native(self, native: Any) -> Any:
+        state = native.cloneState(include_rng=True)
+        found = _in_a_fork(lambda: _find_last_action(native, state))
+        if not found:
+            raise ValueError("no restored emulator plays the next frames as this one does")
+        return state, *map(int, found.split())
+
+    def load_native(self, native: Any, state: Any) -> None:
+        cloned, last_action, future = state
+        _restore(native, cloned, last_action)
+        if _play_ahead(native) != future:
+            raise ValueError("the restored emulator plays other frames than the saved one")
+        _restore(native, cloned, last_action)
+
+
+def _find_last_action(ale: Any, state: Any) -> bytes:
+    future = _play_ahead(ale)
+    for action in dict.fromkeys([_NOOP, *(each.value for each in ale.getLegalActionSet())]):
+        _restore(ale, state, action)
+        if _play_ahead(ale) == future:
+            return b"%d %d" % (action, future)
+    return b""
+
+
+def _restore(ale: Any, state: Any, last_action: int) -> None:
+    # Enough frames for the action to stick, and then one to leave the sprites nearly as they were.
+    for frames in (_frames_to_stick(ale), 1):
+        ale.restoreState(state)
+        for _ in range(frames):
+            ale.act(last_action)
+    ale.restoreState(state)
+
+
+def _play_ahead(ale: Any) -> int:
+    """A checksum of the next frames."""
+    checksum = 0
+    for _ in range(_frames_to_stick(ale) + 2):
+        ale.act(_NOOP)
+        checksum = zlib.crc32(ale.getRAM(), checksum)
+        if not ale.game_over():  # After that nothing is drawn, and the screen is any old one.
+            checksum = zlib.crc32(ale.getScreen(), checksum)
+    return checksum
+
+
+def _frames_to_stick(ale: Any) -> int:
+    repeat = ale.getFloat("repeat_action_probability")
+    return math.ceil(math.log(_UNLIKELY, repeat)) if 0 < repeat < 1 else 0
+
+
+def _in_a_fork(function: Callable[[], bytes]) -> bytes:
+    """What the function returns, or nothing if it fails."""
+    if not hasattr(os, "fork"):
+        raise OSError("an emulator is saved in a fork, which this system lacks")
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe:
+        with open(writing, "wb", 0) as answer, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of other threads, whose locks the child never takes.
+            if not (child := os.fork()):
+                try:
+                    answer.write(function())
+                finally:
+                    os._exit(0)
+        try:
+            return pipe.read()
+        finally:
+            with contextlib.suppress(ChildProcessError):  # The program may reap its own.
+                os.waitpid(child, 0)

@@ -42,6 +42,24 @@ class Simulator:
     def load_state(self, core: Any, state: dict[str, Any]) -> None:
         """Put back its own keys of a state."""
 
+    def native_types(self) -> tuple[type, ...]:
+        """The classes of its objects that a checkpoint fills in place, and does not replace."""
+        return ()
+
+    def save_native(self, native: Any) -> Any:
+        """All the state of such an object, which this must leave as it is."""
+
+    def load_native(self, native: Any, state: Any) -> None:
+        """Raises if the object would not go on just as the saved one did."""
+
+    def arrays_of(self, native: Any) -> dict[str, Any]:
+        """By attribute, the arrays of such an object, of which an env may hold views."""
+        return {}
+
+    def drawing_attributes(self, layer: Any) -> list[str]:
+        """The attributes of an env that only `render` needs, and makes when they are None."""
+        return []
+
     def seeding_advice(self, core: Any) -> str | None:
         """What makes an unwrapped env reproducible, if `reset(seed=)` is known not to."""
         return None

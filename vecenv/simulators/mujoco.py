@@ -1,8 +1,9 @@
-"""MuJoCo: its OpenGL contexts, and its timers."""
+"""MuJoCo: its OpenGL contexts, its timers, and the state of a model and its data."""
 
 import contextlib
 import ctypes
 import functools
+import pickle
 import sys
 from typing import Any
 
@@ -16,6 +17,55 @@ class MuJoCo(Simulator):
         _mend_viewer()
         if in_worker:
             _stop_timers()
+
+    def native_types(self) -> tuple[type, ...]:
+        mujoco = sys.modules.get("mujoco")
+        drawing = sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering")
+        renderers = getattr(mujoco, "Renderer", None), getattr(drawing, "MujocoRenderer", None)
+        return (mujoco.MjModel, mujoco.MjData, *filter(None, renderers)) if mujoco else ()
+
+    def save_native(self, native: Any) -> Any:
+        """All of the data: rewards read what the last step left in it, beyond `mj_getState`."""
+        return pickle.PickleBuffer(native.__getstate__()) if _is_struct(native) else None
+
+    def load_native(self, native: Any, state: Any) -> None:
+        if state is None or (state := bytes(state)) == native.__getstate__():
+            return
+        mujoco, saved = sys.modules["mujoco"], native.__new__(type(native))
+        saved.__setstate__(state)
+        is_data = isinstance(native, mujoco.MjData)
+        ours, theirs = (native.model, saved.model) if is_data else (native, saved)
+        if (ours.nbuffer, ours.narena, ours.names) != (theirs.nbuffer, theirs.narena, theirs.names):
+            raise ValueError("its MuJoCo model has other parts than the saved one")
+        if is_data:
+            mujoco.mj_copyData(native, ours, saved)
+        else:
+            _copy_fields(native, saved)
+
+    def arrays_of(self, native: Any) -> dict[str, Any]:
+        fields = _fields(native) if _is_struct(native) else {}
+        return {name: value for name, value in fields.items() if hasattr(value, "strides")}
+
+
+def _is_struct(native: Any) -> bool:
+    return isinstance(native, (sys.modules["mujoco"].MjModel, sys.modules["mujoco"].MjData))
+
+
+def _fields(struct: Any) -> dict[str, Any]:
+    values = {name: getattr(struct, name) for name in dir(struct) if not name.startswith("_")}
+    return {name: value for name, value in values.items() if not callable(value)}
+
+
+def _copy_fields(target: Any, source: Any) -> None:
+    """In place, since renderers and views point into a model. Python has no `mj_copyModel`."""
+    for name, value in _fields(source).items():
+        own = getattr(target, name)
+        if hasattr(value, "strides"):
+            own[...] = value
+        elif not isinstance(value, int | float | bytes):
+            _copy_fields(own, value)
+        elif own != value and getattr(type(target), name).fset:
+            setattr(target, name, value)
 
 
 def _stop_timers() -> None:

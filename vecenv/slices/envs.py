@@ -17,6 +17,8 @@ from vecenv.shm.failures import capture
 from vecenv.shm.messages import Call, Report
 from vecenv.simulators import SIMULATORS
 from vecenv.slices.protocol import Context
+from vecenv.slices.replaying import Replayer
+from vecenv.slices.settings import EARLIER_RESTARTS, note, noted
 from vecenv.storage import recording
 
 _UNRESOLVED = (ImportError, pickle.UnpicklingError, gymnasium.error.UnregisteredEnv)
@@ -29,13 +31,14 @@ class Envs:
         self.instances: dict[int, Any] = {}
         self.runners: dict[int, Any] = {}
         """What to call `reset` and `step` on: the env, or its recorder."""
+        self.replayers: dict[int, Replayer] = {}
         self.changes = 0
         """Counts the envs that were added to `instances`, or taken out."""
         self._context, self._job, self._words = context, context.job, context.words
         self._ids, self._make, self._outbox = ids, make, context.outbox
         self._seal: Callable[[Any], Sealed] = seal if context.in_worker else Kept
         self._restarts, self._generators = context.job.restarts, context.generators
-        self._fresh_seeds: dict[int, int | None] = {}
+        self.fresh_seeds: dict[int, int | None] = {}
         """For each rebuilt env, the seed of its first episode."""
         self._started: set[int] = set()
 
@@ -74,14 +77,49 @@ class Envs:
         for simulator in SIMULATORS:
             simulator.after_construction(self._context.in_worker)
         settings = job.settings.setdefault(env, {})
+        if job.checkpoints:
+            self.replayers[env] = Replayer(instance, env, self._generators)
         if job.log_dir:
-            self.runners[env] = recording.Recorder(instance, env, job.log_dir, settings)
+            start: Any = self.replayers[env].start if job.checkpoints else dict
+            self.runners[env] = recording.Recorder(instance, env, job.log_dir, settings, start)
         for call in settings.values():
             function, arguments = unseal(call)
             function(instance, *arguments)
         if self._restarts:
+            self.start_afresh(env, self._restarts_of(env))
+
+    def start_afresh(self, env: int, number: int) -> None:
+        """Give the env's next episode a seed that is derived from its last, and this number."""
+        self._started.discard(env)
+        self.fresh_seeds[env] = _derived_seed(self._job.seeds.get(env), number)
+
+    def _restarts_of(self, env: int) -> int:
+        """Its worker's, counted on from those that a checkpoint told of."""
+        return self._restarts + (noted(self._job.settings[env], EARLIER_RESTARTS) or 0)
+
+    def save_seeds(self, env: int) -> tuple[int | None, list[int | None], int]:
+        fresh = [self.fresh_seeds[env]] if env in self.fresh_seeds else []
+        return self._job.seeds.get(env), fresh, self._restarts_of(env)
+
+    def load_seeds(
+        self, env: int, seed: int | None, fresh: list[int | None], restarts: int
+    ) -> None:
+        self._job.seeds.pop(env, None)
+        self.fresh_seeds.pop(env, None)
+        if seed is not None:
+            self._job.seeds[env] = seed
+        if fresh:
+            (self.fresh_seeds[env],) = fresh
             self._started.discard(env)
-            self._fresh_seeds[env] = _derived_seed(job.seeds.get(env), self._restarts)
+        earlier = seal(restarts - self._restarts)
+        self._job.settings[env][EARLIER_RESTARTS] = seal((note, (earlier,)))
+
+    def instance(self, env: int) -> Any:
+        if env not in self.instances:
+            raise gymnasium.error.ResetNeeded(
+                f"env {env} could not be rebuilt. A reset tries again."
+            )
+        return self.instances[env]
 
     def _refuse_a_shared_object(self, env: int, owners: dict[int, int]) -> None:
         instance = self.instances[env]
@@ -99,8 +137,8 @@ class Envs:
             self._job.seeds[env] = arguments["seed"]
         if env not in self.instances:  # Its rebuilding failed.
             self._rebuild(env)
-        if env in self._fresh_seeds:
-            fresh = self._fresh_seeds.pop(env)
+        if env in self.fresh_seeds:
+            fresh = self.fresh_seeds.pop(env)
             if arguments.get("seed") is None:
                 arguments["seed"] = fresh
         self._words[ACTIVITY] = activity(RESET, env)
@@ -121,18 +159,15 @@ class Envs:
             self._words[ACTIVITY] = activity(CALL, env)
             self._generators.enter(env)
             try:
-                if env not in self.instances:
-                    raise gymnasium.error.ResetNeeded(
-                        f"env {env} could not be rebuilt. A reset tries again."
-                    )
-                if env in self._fresh_seeds and env not in self._started and not message.setting:
+                instance = self.instance(env)
+                if env in self.fresh_seeds and env not in self._started and not message.setting:
                     # Gymnasium refuses to render an env that was never reset.
                     self._note_start(env)
-                    self.runners[env].reset(seed=self._fresh_seeds[env])
+                    self.runners[env].reset(seed=self.fresh_seeds[env])
                 if job.log_dir:
                     self.runners[env].note_call(call)
                 function, arguments = unseal(call)
-                reply.returns[env] = self._seal(function(self.instances[env], *arguments))
+                reply.returns[env] = self._seal(function(instance, *arguments))
             except Exception as error:
                 reply.failures.append(capture(env, "call", error, self._seal))
             else:
@@ -196,6 +231,7 @@ class Envs:
                 traceback.print_exc()
         self._words[ACTIVITY] = activity(CLOSE)
         self.runners.clear()
+        self.replayers.clear()
         if terminated:
             raise Terminated
 

@@ -2,17 +2,20 @@
 
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv.shm.messages import Reply
 from vecenv.shm.records import EMPTY
 from vecenv.shm.writer import ResultWriter
 from vecenv.slices.protocol import Context
+from vecenv.storage.checkpoint import Result
 
 # Why an env's next step is not an ordinary one.
 ENDED = 1  # It is due for a next-step autoreset.
 LOST = 2  # It was rebuilt, and the caller may have yet to see the old episode end.
 FLAGGED = 3  # Its flags are still set from the last step.
+CUT = 4  # A checkpoint could not bring its episode back, and the caller has yet to see that end.
 
 
 class Episodes:
@@ -65,14 +68,16 @@ class Episodes:
             out.ended_in[env] = out.ticket
 
     def settle(self, env: int) -> bool:
-        """Take the place of the step of an ENDED or LOST env. Says whether to reset it now."""
+        """Take the place of the step of an ENDED, LOST or CUT env. Says whether to reset it."""
         out = self._out
         if self.due[env] == LOST and out.ended_in[env] == out.ticket:
             self.due[env] = self._after_end  # It had really ended, in this very step.
             return self.same_step
-        if self.due[env] == LOST and not self._was_seen_to_end(env):
+        cut = self.due[env] == CUT
+        if cut or (self.due[env] == LOST and not self._was_seen_to_end(env)):
             out.rewards[env] = 0.0
-            self.end(env, out.last_good_observation(env), False, True, {"restarted": True})
+            observation = self.last[env] if cut else out.last_good_observation(env)
+            self.end(env, observation, False, True, {"restarted": True})
             if not self.same_step:
                 self.unannounced.discard(env)
             return self.same_step
@@ -92,6 +97,39 @@ class Episodes:
             out.observation(env, self.last[env])
         else:
             out.repeat_backup(env)
+
+    def save(self, env: int) -> dict[str, Any]:
+        due, last = self.due.get(env), [self.last[env]] if env in self.last else []
+        if due == LOST:  # What tells the rest is in arrays that a checkpoint does not hold.
+            due = ENDED if self._was_seen_to_end(env) else CUT
+            last = [self._out.last_good_observation(env)]
+        announced, shape = env not in self.unannounced, self._out.reward_shape
+        return {"due": due, "last": last, "announced": announced, "reward_shape": shape}
+
+    def load(self, env: int, saved: dict[str, Any], lost: bool) -> None:
+        self.clear(env)
+        self.last.pop(env, None)
+        self.unannounced.discard(env)
+        if saved["reward_shape"]:
+            self._out.reward(env, np.zeros(saved["reward_shape"]))
+        if not saved["last"]:  # It had never been reset.
+            return
+        (self.last[env],) = saved["last"]
+        if due := CUT if lost and saved["due"] != ENDED else saved["due"]:
+            self.due[env] = due
+        if lost or not saved["announced"]:
+            self.unannounced.add(env)
+
+    def publish(self, env: int, result: Result | None) -> None:
+        """After `load`, write the last observation, with the result that a pool had queued."""
+        out = self._out
+        out.outcome(env, 0.0, self.due.get(env) == ENDED, False)
+        self.repeat(env)
+        if result is not None:
+            out.outcome(env, out.reward(env, result.reward), result.terminated, result.truncated)
+            out.infos.write(env, result.info)
+            if result.final is not None:
+                out.final(env, *result.final)
 
     def _was_seen_to_end(self, env: int) -> bool:
         return self._next_step and bool(self._out.backup_ended[env])

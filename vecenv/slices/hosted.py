@@ -10,9 +10,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import iterate
 
 from vecenv.errors import InvalidResult
-from vecenv.pickling import Sealed, unseal
+from vecenv.pickling import Sealed, seal, unseal
 from vecenv.shm.channel import ACTIVITY, RESET, STEP, activity
 from vecenv.shm.checks import conformed, picked
+from vecenv.shm.failures import capture
 from vecenv.shm.messages import Call, Report, Reset
 from vecenv.shm.records import EMPTY
 from vecenv.shm.spaces import Leaf, SpaceTree, from_tensor
@@ -107,6 +108,18 @@ class HostedSlice:
 
     def call(self, message: Call) -> None:
         self._envs.call(message)
+
+    def save(self, message: Call) -> None:
+        """Its state would fit only the same number of workers."""
+        error = ValueError(
+            "A hosted VectorEnv runs only as a whole, so it has no checkpoints. Use "
+            'vectorization_mode="async" for those.'
+        )
+        self._context.outbox.open().failures += [
+            capture(env, message.purpose, error, seal) for env in message.calls
+        ]
+
+    load = save
 
     def close(self, stuck: int | None = None) -> None:
         self._envs.close()

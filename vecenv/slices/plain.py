@@ -11,13 +11,14 @@ from numpy import False_, float32, float64, ndarray
 from vecenv.pickling import unseal
 from vecenv.shm.channel import ACTIVITY, RESET, STEP, activity
 from vecenv.shm.checks import scalar
-from vecenv.shm.messages import Call, Report, Reset
+from vecenv.shm.messages import RESUMED, Call, Report, Reset
 from vecenv.shm.writer import ResultWriter
 from vecenv.slices.envs import Envs
 from vecenv.slices.episodes import FLAGGED, Episodes
 from vecenv.slices.joint import refuse_multi_agent
 from vecenv.slices.old_gym import adapted
 from vecenv.slices.protocol import Context
+from vecenv.slices.resuming import Resumer
 from vecenv.slices.settings import AUTORESET_OPTIONS, noted
 from vecenv.storage.recording import note_actions
 
@@ -54,6 +55,7 @@ class PlainSlice:
     def attach(self, out: ResultWriter, mode: AutoresetMode) -> None:
         self._out = out
         self.episodes = episodes = Episodes(self._context, out, mode)
+        self._resumer = Resumer(self._context, self.envs, episodes)
         self._locals = (
             self.envs.runners, episodes.due, episodes.last, self._words, activity(STEP, 0),
             out.rewards, out.infos, out.leaf_shape, out.leaf_dtype,
@@ -158,9 +160,12 @@ class PlainSlice:
                 arguments.pop("seed", None)  # It might fail again. The env gets a derived one.
 
     def reset(self, arguments: Reset) -> None:
-        for env in arguments:
-            self.episodes.clear(env)
-            self.start_episode(env, arguments)
+        for env, (_, options) in arguments.items():
+            if options == RESUMED:
+                self._resumer.publish(env)
+            else:
+                self.episodes.clear(env)
+                self.start_episode(env, arguments)
 
     def repeat(self, ids: Iterable[int]) -> None:
         for env in ids:
@@ -171,6 +176,12 @@ class PlainSlice:
 
     def call(self, message: Call) -> None:
         self.envs.call(message)
+
+    def save(self, message: Call) -> None:
+        self._resumer.save(message)
+
+    def load(self, message: Call) -> None:
+        self._resumer.load(message)
 
     def close(self, stuck: int | None = None) -> None:
         self.envs.close(stuck)

@@ -67,5 +67,11 @@ class Slice(Protocol):
 
     def call(self, message: Call) -> None: ...
 
+    def save(self, message: Call) -> None:
+        """Each env returns its part of a checkpoint, and goes on as if it had not been asked."""
+
+    def load(self, message: Call) -> None:
+        """Check a checkpoint or, next, load it. A reset with `RESUMED` then writes the results."""
+
     def close(self, stuck: int | None = None) -> None:
         """Close every env, and last the one that was stuck."""

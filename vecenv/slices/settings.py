@@ -9,6 +9,7 @@ from typing import Any
 from vecenv.pickling import Sealed, unseal
 
 AUTORESET_OPTIONS = "(autoreset options)"
+EARLIER_RESTARTS = "(restarts before the checkpoint)"
 
 
 def note(env: Any, value: Sealed) -> None:

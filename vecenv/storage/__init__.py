@@ -1,1 +1,1 @@
-"""The files that users keep."""
+"""What users keep: recordings and checkpoints."""

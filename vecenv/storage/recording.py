@@ -12,14 +12,14 @@ import struct
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from vecenv.errors import VecEnvError
 from vecenv.mirror.store import Address, freeze
-from vecenv.pickling import Sealed, dumps
+from vecenv.pickling import Kept, Sealed, dumps, seal_or_keep
 from vecenv.shm.messages import Recipe
 from vecenv.simulators import SIMULATORS
 from vecenv.system.files import map_file, reserve
@@ -46,29 +46,37 @@ def _log_path(log_dir: str, env: int) -> str:
 class Recorder:
     """Stands in for an env's `reset` and `step`, and logs each before it happens."""
 
-    def __init__(self, env: Any, env_id: int, log_dir: str, settings: dict[str, Sealed]) -> None:
-        self._env, self._settings = env, settings
+    def __init__(
+        self,
+        env: Any,
+        env_id: int,
+        log_dir: str,
+        settings: dict[str, Sealed],
+        extras: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        """`extras` gives further keys for the entry of each reset."""
+        self._env, self._settings, self._extras = env, settings, extras
         self._path = _log_path(log_dir, env_id)
         with open(self._path, "wb"):
             reserve(self._path, 0, _BUFFER)
         self._buffer = np.frombuffer(map_file(self._path, _BUFFER), np.uint8).data
         self._spilled = 0
-        self._rewind()
+        self._rewind(self._settings.values())
 
-    def _rewind(self) -> None:
+    def _rewind(self, settings: Iterable[Sealed]) -> None:
         spilled, self._spilled, self._end = self._spilled, 0, _SIZES.size
         _SIZES.pack_into(self._buffer, 0, self._end, 0)
         if spilled:
             os.truncate(self._path, _BUFFER)
         self._form: tuple | None = None
-        for call in self._settings.values():
+        for call in settings:
             self.note_call(call)
 
     def reset(self, **arguments: Any) -> Any:
-        state = {"python": random.getstate(), "numpy": np.random.get_state()}
+        state = {"python": random.getstate(), "numpy": np.random.get_state(), **self._extras()}
         if arguments.get("seed") is None:
             state.update(_random_state(self._env))
-        self._rewind()
+        self._rewind(self._settings.values())
         self._append(_entry(RESET, dumps({"arguments": arguments, **state})))
         return self._env.reset(**arguments)
 
@@ -90,8 +98,19 @@ class Recorder:
         self._append(_entry(ACTION, dumps(action)))
 
     def note_call(self, call: Sealed) -> None:
-        assert isinstance(call, bytes)
-        self._append(_entry(CALL, call))
+        sealed = seal_or_keep(call.value) if isinstance(call, Kept) else call
+        if isinstance(sealed, bytes):  # With no workers, a call need not be picklable.
+            self._append(_entry(CALL, sealed))
+
+    def entries(self) -> bytes:
+        with open(self._path, "rb") as log:
+            log.seek(_BUFFER)
+            return log.read(self._spilled) + self._buffer[_SIZES.size : self._end]
+
+    def restore(self, entries: bytes) -> None:
+        """Make the log what `entries` gave, so that it goes on from there."""
+        self._rewind(() if entries else self._settings.values())
+        self._append(entries)
 
     def _append(self, entry: bytes) -> None:
         start = self._end
@@ -121,6 +140,21 @@ def note_actions(recorders: Iterable[Recorder], actions: np.ndarray) -> None:
         recorder._buffer[start:end] = recorder._header + data[row * size : (row + 1) * size]
         recorder._end = end
         pack_sizes(recorder._buffer, 0, end, recorder._spilled)
+
+
+def entries_of(log: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The kind and data of each entry that `Recorder.entries` gave."""
+    end = 0
+    while end < len(log):
+        kind, length = _ENTRY.unpack_from(log, end)
+        end += _ENTRY.size + length
+        yield kind, log[end - length : end]
+
+
+def raw_action(form: Any, data: bytes) -> Any:
+    dtype, shape, is_array = form
+    action = np.frombuffer(data, dtype).reshape(shape).copy()
+    return action if is_array else action[()]
 
 
 def _random_state(env: Any) -> dict[str, Any]:

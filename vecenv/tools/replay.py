@@ -8,8 +8,6 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from vecenv.errors import VecEnvError
 from vecenv.mirror import arrival
 from vecenv.storage import moved, recording
@@ -84,8 +82,10 @@ class _Episode:
                 self._reset(pickle.loads(data))
             elif kind == recording.CALL:
                 self._call(*pickle.loads(data))
+            elif kind == recording.ACTION:
+                self._step(pickle.loads(data))
             else:
-                self._step(pickle.loads(data) if kind == recording.ACTION else self._action(data))
+                self._step(recording.raw_action(self._form, data))
 
     def _reset(self, entry: dict[str, Any]) -> None:
         self.place = "reset"
@@ -98,11 +98,6 @@ class _Episode:
             self._invoke(function, self.env, *arguments)
         except Exception as error:  # In the run, too, only that call failed.
             _say(f"Going on after {error!r} in {self.place}.")
-
-    def _action(self, data: bytes) -> Any:
-        dtype, shape, is_array = self._form
-        action = np.frombuffer(data, dtype).reshape(shape).copy()
-        return action if is_array else action[()]
 
     def _step(self, action: Any) -> None:
         self.steps += 1

@@ -200,7 +200,12 @@ class Worker:
         self._words[BUSY_NS] += perf_counter_ns() - start
 
     def _call(self, message: Call, _: bool) -> None:
-        self._slice.call(message)
+        if message.purpose == "call":
+            self._slice.call(message)
+        elif message.purpose == "save":
+            self._slice.save(message)
+        else:
+            self._slice.load(message)
         self._publish()
 
     def abandon(self, envs: Sequence[int], in_pieces: bool) -> None:

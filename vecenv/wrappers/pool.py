@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,13 +13,18 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
 
+from vecenv.errors import VecEnvError
 from vecenv.fronts.arguments import reset_arguments
 from vecenv.fronts.base import StepResult
+from vecenv.pickling import dumps, unseal
 from vecenv.pool import Pool
+from vecenv.storage import checkpoint
 from vecenv.validation import whole_number
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+_NOT_STATE = ("pool", "observation_space", "single_observation_space")
 
 
 class PoolWrapper:
@@ -30,6 +36,8 @@ class PoolWrapper:
                 f"vecenv's {type(self).__name__} wraps a vecenv.Pool; found {pool!r}. For a vector "
                 "env, use the one in gymnasium.wrappers.vector."
             )
+        if hasattr(pool, "possible_agents"):
+            raise TypeError(f"{type(self).__name__} needs a row per env, and not one per agent.")
         self.pool = pool
         self._starting = np.ones(pool.num_envs, bool)
         """Whether each env's next result comes from a reset, and not from an action."""
@@ -52,6 +60,28 @@ class PoolWrapper:
     def step(self, actions: Any, env_id: Any) -> StepResult:
         self.pool.send(actions, env_id)
         return self.recv()
+
+    def state_dict(self, strict: bool = True) -> dict[str, Any]:
+        """The pool's checkpoint, with this wrapper's statistics."""
+        content = checkpoint.unpack(self.pool.state_dict(strict))
+        own = {name: value for name, value in vars(self).items() if name not in _NOT_STATE}
+        content["wrappers"].append((type(self).__name__, dumps(own)))
+        return checkpoint.pack(content)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
+        content = checkpoint.unpack(state)
+        name, own = content["wrappers"].pop() if content["wrappers"] else ("no wrapper", b"")
+        if name != type(self).__name__:
+            raise VecEnvError(
+                f"The checkpoint is of other envs: it has {name} in place of "
+                f"{type(self).__name__}. Nothing was changed."
+            )
+        observations = self.pool.load_state_dict(checkpoint.pack(content), strict)
+        vars(self).update(unseal(own))
+        return self._scaled(observations)
+
+    def _scaled(self, observations: Any) -> Any:
+        return observations
 
     def _take(self, batch: StepResult) -> StepResult:
         _, _, terminated, truncated, info = batch

@@ -56,6 +56,15 @@ class BatchedSlice:
         self._plain.call(message)
         self._examine()
 
+    def save(self, message: Call) -> None:
+        self.settle()
+        self._plain.save(message)
+
+    def load(self, message: Call) -> None:
+        self.settle()
+        self._plain.load(message)
+        self._examine()
+
     def close(self, stuck: int | None = None) -> None:
         self._plain.close(stuck)
 

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    status: Literal["ok", "fault", "unknown"]
-    """ "unknown" means that another fault kept the question from being answered."""
+    status: Literal["ok", "no", "fault", "unknown"]
+    """ "no" is a limit that vecenv tells of when it matters, and so no fault. "unknown" means that
+    another fault kept the question from being answered."""
     detail: str
     remedy: str = ""
 
@@ -28,6 +29,8 @@ class Findings:
     """Does `close()` end every process that it started?"""
     path: Finding = Finding("unknown", "The env did not get that far.")  # noqa: RUF009
     """Will a worker batch it, and if not, why? The plain path is slower, but no fault."""
+    resumes: Finding = Finding("unknown", "The env did not get that far.")  # noqa: RUF009
+    """After a checkpoint is loaded, does it go on as if it had never stopped?"""
 
     @property
     def faults(self) -> dict[str, Finding]:

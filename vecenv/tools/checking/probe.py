@@ -102,14 +102,15 @@ def probing(env_fn: Callable[[], gymnasium.Env], timeout: float) -> Iterator[Pro
         envs.close(timeout=0.5)
 
 
+def for_real(env_fn: Callable[[], gymnasium.Env], timeout: float, **options: Any) -> AsyncVectorEnv:
+    options |= {"step_timeout": timeout, "start_timeout": _START_SECONDS, "affinity": None}
+    return AsyncVectorEnv([env_fn], autoreset_mode=AutoresetMode.SAME_STEP, **options)
+
+
 def step_for_real(env_fn: Callable[[], gymnasium.Env], steps: int, timeout: float) -> None:
     """The probes look at an env from inside its process. This shows that its results get out."""
-    mode, limits = (
-        AutoresetMode.SAME_STEP,
-        {"step_timeout": timeout, "start_timeout": _START_SECONDS},
-    )
     try:
-        with AsyncVectorEnv([env_fn], autoreset_mode=mode, affinity=None, **limits) as envs:  # type: ignore[arg-type]
+        with for_real(env_fn, timeout) as envs:
             envs.reset(seed=0)
             envs.action_space.seed(0)
             for _ in range(steps):

@@ -9,6 +9,7 @@ from gymnasium import Env
 from vecenv.slices.joint import make_joint
 from vecenv.tools.checking.findings import Finding, Findings
 from vecenv.tools.checking.probe import Breakdown, Event, Probe, probing, step_for_real
+from vecenv.tools.checking.resumption import judge_resumption
 from vecenv.validation import positive_seconds, whole_number
 
 _SEED, _OTHER_SEED = 1, 2
@@ -47,12 +48,13 @@ class _Check:
         self._steps = steps
         self._fresh_process = functools.partial(probing, env_fn, timeout)
         self._step_for_real = functools.partial(step_for_real, env_fn, steps, timeout)
+        self._judge_resumption = functools.partial(judge_resumption, env_fn, steps, timeout)
         self._misfit: str | None = None
         self._observed = 0
 
     def run(self) -> Findings:
         runs = Finding("ok", f"It was built, played for {self._steps} steps and closed.")
-        seed = sibling = processes = path = _NOT_REACHED
+        seed = sibling = processes = path = resumes = _NOT_REACHED
         try:
             with self._fresh_process() as probe:
                 advice = probe.do("construction")
@@ -66,9 +68,10 @@ class _Check:
             sibling = self._beside_a_sibling(alone)
             if not self._misfit and all(each.status == "ok" for each in (seed, sibling, processes)):
                 self._step_for_real()
+                resumes = self._judge_resumption()
         except Breakdown as breakdown:
             runs = Finding("fault", str(breakdown), breakdown.remedy)
-        return Findings(runs, seed, sibling, self._judge_observations(), processes, path)
+        return Findings(runs, seed, sibling, self._judge_observations(), processes, path, resumes)
 
     def _play(self, probe: Probe, player: int, seed: int) -> Iterator[tuple[str, Event]]:
         """Only the first reset is seeded, as in a vector env."""
