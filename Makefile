@@ -27,7 +27,7 @@ JOBS ?= $(shell expr $$(nproc) + 1)
 
 # What depends on Gymnasium's version, and whatever needs NetHack.
 ON_OLDEST := nethack or test_vector or test_wrappers or test_infos or test_properties \
-	or test_dialects \
+	or test_dialects or test_generated or test_recognition or colour \
 	or test_registration or (test_hosted and not ales) or (whole_episodes_equal_gymnasiums and v5)
 PYTEST := $(NEWEST)/bin/pytest -q
 

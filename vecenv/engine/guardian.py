@@ -20,6 +20,7 @@ from vecenv.engine.sweep import GUARDIAN_MODULE, MARKER_PREFIX, Leader, Sweep, i
 from vecenv.system.signals import blocked_signals
 
 _GRACE_SECONDS = 1.0
+_YIELD_SECONDS = 1.0  # Its imports would take a core from the workers while they start.
 
 
 class Guardian:
@@ -27,8 +28,8 @@ class Guardian:
 
     def __init__(self) -> None:
         code = (
-            f"import sys; sys.path[:] = sys.argv[2:]; import {GUARDIAN_MODULE} as guardian; "
-            "guardian.main(int(sys.argv[1]))"
+            f"import sys, time; time.sleep({_YIELD_SECONDS}); sys.path[:] = sys.argv[2:]; "
+            f"import {GUARDIAN_MODULE} as guardian; guardian.main(int(sys.argv[1]))"
         )
         # They stay blocked: a scheduler signals every process of a job, and this one has work then.
         with blocked_signals():

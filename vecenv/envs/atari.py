@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecenv.envs._checks import check_positive, check_render_mode
-from vecenv.envs._frames import FrameStack
+from vecenv.simulators.screens import FrameStack
 from vecenv.validation import require
 
 _NOOP, _FIRE = 0, 1

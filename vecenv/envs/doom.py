@@ -11,7 +11,7 @@ import numpy as np
 from vecenv.envs._checks import check_positive, check_render_mode
 from vecenv.envs._doom_actions import combine, is_delta
 from vecenv.envs._doom_reward import REWARDS, WEAPON_REWARDS, ShapedReward
-from vecenv.envs._frames import FrameStack
+from vecenv.simulators.screens import FrameStack
 from vecenv.validation import require
 
 INFO_KEYS = (

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from time import monotonic, process_time, thread_time
 from typing import Any
 
-import threadpoolctl
-
 _BUSY_SHARE = 0.02  # Of one core, used by the caller's other threads.
 _LONG_STEP = 5e-4  # Shorter steps lose less than small networks gain from the spinning.
 _SECONDS_BETWEEN_SEARCHES = 10.0  # Listing the loaded libraries takes milliseconds.
@@ -56,6 +54,8 @@ class OpenMPParking:
             self._parked = thread
 
     def _search(self) -> None:
+        import threadpoolctl  # Most programs never get here.
+
         for found in threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers:
             spare = found.dynlib.omp_get_num_procs() - found.num_threads
             # The stepping thread sleeps while it waits, which frees one more CPU.

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import statistics
 from typing import NamedTuple
 
 import numpy as np
@@ -97,7 +96,7 @@ class Throughput:
 
     def slowdown(self, envs: range, num_envs: int) -> Slowdown:
         after = (self._last[0] - self._onset[0]) / (self._last[2] - self._onset[2])
-        before = statistics.median(self._paces)
+        before = float(np.median(self._paces))
         return Slowdown(np.array(envs), before * num_envs, after * num_envs, False)
 
     def accept(self) -> None:

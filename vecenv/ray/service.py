@@ -17,7 +17,7 @@ from vecenv.engine.supervisor import logger
 from vecenv.monitor.stalls import StallWarning
 from vecenv.ray.messages import Answer, Order, Start
 from vecenv.shm.widths import WORD
-from vecenv.system.cpus import pin_threads
+from vecenv.system.scheduling import pin_threads
 
 HEARTBEAT_SECONDS = 1.0
 """A node answers this often even with nothing to say, so that silence means trouble."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import perf_counter
 
-from vecenv.system.cpus import yield_cpu
+from vecenv.system.scheduling import yield_cpu
 
 _SPIN_SECONDS = 0.001
 _LONGEST_WORK = 0.005  # Beside more than this, a wake-up costs nothing.

@@ -1,6 +1,6 @@
 """What particular simulators need of a process that hosts them, a file each.
 
-To add one, subclass `Simulator` and list it here. These modules import neither NumPy nor their
+To add one, subclass `Simulator` and list it here. Their modules import neither NumPy nor their
 simulator, since the guardian and a worker that has not yet set its variables load them.
 """
 

@@ -5,14 +5,11 @@ import math
 import os
 import platform
 import socket
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-CAN_PIN = hasattr(os, "sched_setaffinity")
-
-yield_cpu: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+from vecenv.system.scheduling import CAN_PIN
 
 
 class Cpu(NamedTuple):
@@ -36,20 +33,6 @@ class Topology(NamedTuple):
 def allowed_cpus() -> list[int]:
     """The CPUs that this process may run on."""
     return sorted(os.sched_getaffinity(0)) if CAN_PIN else list(range(os.cpu_count() or 1))
-
-
-def pin(cpus: Iterable[int]) -> None:
-    if CAN_PIN:
-        os.sched_setaffinity(0, cpus)
-
-
-def pin_threads(cpus: Iterable[int]) -> None:
-    """`pin`, for the threads that this process already has, too."""
-    import psutil  # Not at the top: workers import this module, and have no use for it.
-
-    for thread in psutil.Process().threads() if CAN_PIN else ():
-        with contextlib.suppress(OSError):  # It has just ended.
-            os.sched_setaffinity(thread.id, cpus)
 
 
 def machine_id() -> str:

@@ -12,8 +12,8 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from vecenv.errors import Terminated
-from vecenv.system.cpus import pin
 from vecenv.system.processes import hold_marker, lead_process_group, set_priority
+from vecenv.system.scheduling import pin
 from vecenv.system.signals import END_SIGNAL, JOB_SIGNALS, STACK_SIGNAL, outlives, unblock_signals
 from vecenv.system.spawning import unlock_resource_tracker
 from vecenv.workers.settings import Handles, WorkerSettings

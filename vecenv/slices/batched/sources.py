@@ -96,40 +96,50 @@ def _definitions(cls: type, name: str) -> list[Any]:
 
 @functools.cache
 def _digest_at(path: str, line: int, name: str) -> str:
-    node = _functions_in(path).get((line, name))
-    return "unknown" if node is None else _digest(" ".join(_words(node)))
+    found = [node for node in _around(_tree_of(path), line) if _begins(node) == (line, name)]
+    return _digest(" ".join(_words(found[-1], []))) if found else "unknown"
 
 
 @functools.lru_cache(4)
-def _functions_in(path: str) -> dict[tuple[int, str], ast.AST]:
+def _tree_of(path: str) -> ast.AST:
     try:
-        tree = ast.parse("".join(linecache.getlines(path)))
+        return ast.parse("".join(linecache.getlines(path)))
     except SyntaxError:
-        return {}
-    functions: dict[tuple[int, str], ast.AST] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            first_line = min([node.lineno] + [each.lineno for each in node.decorator_list])
-            functions[first_line, node.name] = node
-        elif isinstance(node, ast.Lambda):
-            functions[node.lineno, "<lambda>"] = node
-    return functions
+        return ast.Pass()
 
 
-def _words(node: Any) -> Iterator[str]:
+def _around(node: ast.AST, line: int) -> Iterator[ast.AST]:
+    """The nodes that span a line. To walk whole files would slow each worker's start by a tenth."""
+    for child in ast.iter_child_nodes(node):
+        if _begins(child)[0] <= line <= getattr(child, "end_lineno", line):
+            yield child
+            yield from _around(child, line)
+
+
+def _begins(node: Any) -> tuple[int, str | None]:
+    """Its first line and its name, as a function's code has them."""
+    first = (getattr(node, "decorator_list", None) or [node])[0]
+    name = "<lambda>" if isinstance(node, ast.Lambda) else getattr(node, "name", None)
+    return getattr(first, "lineno", 0), name
+
+
+def _words(node: Any, words: list[str]) -> list[str]:
     """A syntax tree without its docstrings, annotations and messages, alike on every Python."""
     if isinstance(node, list):
         for item in node:
-            yield from _words(item)
+            _words(item, words)
     elif not isinstance(node, ast.AST):
-        yield repr(node)
-    elif isinstance(node, ast.Raise | ast.JoinedStr):
-        yield type(node).__name__
+        words.append(repr(node))
+    elif isinstance(node, (ast.Raise, ast.JoinedStr)):
+        words.append(type(node).__name__)
     elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
-        yield type(node).__name__
-        for name, value in sorted(ast.iter_fields(node)):
+        words.append(type(node).__name__)
+        for name in sorted(node._fields):
+            value = getattr(node, name, None)
             if name not in _NO_EFFECT and value is not None and value != []:
-                yield from (name, "(", *_words(value), ")")
+                words += name, "("
+                _words(value, words).append(")")
+    return words
 
 
 def _digest(text: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from vecenv.envs._frames import Resizer
+from vecenv.simulators.screens import Resizer
 from vecenv.slices.batched.batch import Batch, Column
 from vecenv.slices.batched.layer import Layer
 from vecenv.slices.batched.wrappers.transforms import ObservationTransform

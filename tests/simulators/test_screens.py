@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from vecenv.envs._frames import FrameStack
+from vecenv.simulators.screens import FrameStack
 
 
 @pytest.mark.parametrize("area", [True, False])
