@@ -117,3 +117,20 @@ def test_sb3_trains_on_it_and_gets_supersuits_results():
     theirs.close()
     with view([PARTY]) as envs, pytest.raises(ValueError, match="SameStep"):
         AgentVecEnv(envs.envs)
+
+
+def test_the_views_and_the_pool_resume_from_a_checkpoint():
+    env_fns, actions = [partial(Party, alike=True)] * 2, np.arange(6) % 5
+    with AgentVectorEnv(ParallelVectorEnv(env_fns, num_workers=0)) as rows:
+        rows.reset(seed=0)
+        latest, state = rows.step(actions)[0], rows.state_dict()
+        expected = rows.step(actions)
+        assert_same(rows.load_state_dict(state), latest)
+        assert_same(rows.step(actions), expected)
+    with AgentPool(env_fns, num_workers=0) as pool:
+        pool.async_reset(seed=0)
+        pool.send(actions, pool.recv()[4]["env_id"])
+        state, expected = pool.state_dict(), pool.recv()
+    with AgentPool(env_fns, num_workers=0) as pool:
+        assert_same(pool.load_state_dict(state), latest)
+        assert_same(pool.recv(), expected)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 class AgentVectorEnv(VectorEnv):
     """A Gymnasium `VectorEnv` in which agent `k` of env `i` is row `i * len(agents) + k`.
 
-    `info["active"]` says which rows' next actions count. Seeds, calls and checkpoints are by env,
-    and the last two are on `envs`.
+    `info["active"]` says which rows' next actions count. Seeds are by env, and calls are on `envs`.
     """
 
     def __init__(self, envs: ParallelVectorEnv) -> None:
@@ -62,6 +61,13 @@ class AgentVectorEnv(VectorEnv):
     def step(self, actions: Any) -> StepResult:
         result = self.envs.step(self._rows.actions(actions, self.envs.num_envs))
         return self._rows.result(self.envs._outcome(*result), self._same_step)
+
+    def state_dict(self, strict: bool = True) -> dict[str, Any]:
+        """That of `envs`, which leaves out the generator of this view's `action_space`."""
+        return self.envs.state_dict(strict)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
+        return self._rows.observations(self.envs.load_state_dict(state, strict))
 
     def render(self) -> tuple[Any, ...]:
         """A frame for each env."""

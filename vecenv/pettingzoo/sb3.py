@@ -36,6 +36,7 @@ class AgentVecEnv(VecEnv):
         self._agents = len(envs.possible_agents)
         self._actions: Any = None
         view = self._view
+        self.state_dict, self.load_state_dict = view.state_dict, view.load_state_dict
         super().__init__(view.num_envs, view.single_observation_space, view.single_action_space)
         self.metadata = {**envs.metadata, **self.metadata}
 

@@ -1,4 +1,4 @@
-"""pygame, with which Gymnasium's own envs and MiniGrid draw."""
+"""pygame, with which Gymnasium's own envs, MiniGrid and mpe2 draw."""
 
 import sys
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from vecenv.simulators.base import Simulator
 
 # These draw each frame anew. In another env, a surface may be part of the game.
-_REDRAWING = ("gymnasium.envs.", "minigrid.")
+_REDRAWING = ("gymnasium.envs.", "minigrid.", "mpe2.")
 
 
 class Pygame(Simulator):
