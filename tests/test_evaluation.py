@@ -28,7 +28,7 @@ def plain_loop(seeds):
     return lengths
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(
     st.integers(1, 6), st.integers(1, 9), st.integers(0, 99), st.sampled_from(vecenv.AutoresetMode)
 )

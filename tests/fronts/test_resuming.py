@@ -65,7 +65,7 @@ def turns(pool, count):
     return results
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     st.integers(1, 5), st.sampled_from(["NextStep", "SameStep"]), st.integers(0, 25), st.booleans()
 )

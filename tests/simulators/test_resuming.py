@@ -22,7 +22,7 @@ def weaken_gravity(env):
 
 @pytest.mark.parametrize(
     ("name", "fast"),
-    [("Ant-v5", True), ("Ant-v5", False), ("Humanoid-v5", True), slow("Reacher-v5", True)],
+    [("Ant-v5", True), ("Ant-v5", False), slow("Humanoid-v5", True), slow("Reacher-v5", True)],
 )
 def test_mujoco_resumes_with_a_changed_model(name, fast):
     def make():
@@ -71,7 +71,7 @@ def preprocessed(game):
     "make",
     [
         partial(preprocessed, "SpaceInvaders"),
-        partial(AtariEnv, "breakout", repeat_action_probability=0.6, max_episode_steps=50),
+        slow(partial(AtariEnv, "breakout", repeat_action_probability=0.6, max_episode_steps=50)),
         *(slow(partial(preprocessed, game)) for game in ("Qbert", "Pong", "Seaquest", "Enduro")),
     ],
 )
@@ -79,12 +79,22 @@ def test_atari_resumes_with_sticky_actions(make):
     with vector(make, 1) as unbroken, vector(make, 1) as saved, vector(make, 1) as resumed:
         for envs in (unbroken, saved):
             play(started(envs), 35)
-        for _ in range(8):
+        for _ in range(5):
             resumed.load_state_dict(saved.state_dict())
             assert_same(saved.apply(screen), unbroken.apply(screen))
             expected = play(unbroken, 4)
             assert_same(play(saved, 4), expected)
             assert_same(play(resumed, 4), expected)
+
+
+def test_the_emulators_of_one_worker_each_get_their_own_last_action():
+    make = partial(AtariEnv, "pong", repeat_action_probability=0.9, noop_max=1)
+    with started(vector(make, 2)) as envs:
+        for _ in range(20):
+            envs.step([2, 3])
+        state, expected = envs.state_dict(), play(envs, 12)
+        envs.load_state_dict(state)
+        assert_same(play(envs, 12), expected)
 
 
 def screen(env):

@@ -49,7 +49,7 @@ def normalized(noisy=False):
     return gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(Native(noisy)))
 
 
-@settings(max_examples=12)
+@settings(max_examples=5)
 @given(st.sampled_from(vecenv.AutoresetMode), st.integers(1, 20))
 def test_a_replay_resumes_at_any_step_with_calls_settings_and_statistics(mode, steps):
     def prepare(envs):

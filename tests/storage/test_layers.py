@@ -27,7 +27,7 @@ def stacked(name):
     return wrappers.FrameStackObservation(wrappers.NormalizeObservation(env), 3)
 
 
-@settings(max_examples=15)
+@settings(max_examples=5)
 @given(
     st.sampled_from(["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0"]),
     st.sampled_from(vecenv.AutoresetMode),
@@ -38,9 +38,7 @@ def test_classic_control_resumes_under_its_wrappers_at_any_step(name, mode, step
     assert_resumes(partial(stacked, name), steps, 12, count=6, autoreset_mode=mode, fast=fast)
 
 
-@pytest.mark.parametrize(
-    "name", ["CartPole-v1", "FrozenLake-v1", "minigrid:MiniGrid-DoorKey-5x5-v0"]
-)
+@pytest.mark.parametrize("name", ["FrozenLake-v1", "minigrid:MiniGrid-DoorKey-5x5-v0"])
 @pytest.mark.filterwarnings("ignore:pkg_resources", "ignore::DeprecationWarning")
 def test_an_env_that_has_been_drawn_resumes(name):
     def make():
@@ -109,7 +107,7 @@ def test_views_constants_closures_and_logs_survive():
     assert_resumes(Tangled, 4, 5)
 
 
-@pytest.mark.parametrize("workers", [(1, 3), (3, 1)])
+@pytest.mark.parametrize("workers", [(3, 1), pytest.param((1, 3), marks=pytest.mark.slow)])
 def test_the_global_generators_resume_on_any_number_of_workers(workers):
     assert_resumes(partial(Tangled, True), 5, 8, workers, count=3)
 

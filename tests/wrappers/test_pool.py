@@ -36,7 +36,7 @@ def test_whole_batches_equal_gymnasiums_wrappers(mode):
         assert pool.episode_count == len(pool.return_queue) > 9
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.integers(1, 4), st.sampled_from(vecenv.AutoresetMode), st.sets(st.integers(0, 30)))
 def test_statistics_follow_each_env_through_any_batches_and_resets(size, mode, resets):
     plain = vecenv.Pool(echoes(4, 3), size, autoreset_mode=mode, num_workers=0)

@@ -12,7 +12,7 @@ import os
 import sys
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from vecenv.simulators.base import Simulator
@@ -22,6 +22,10 @@ _NOOP = 0
 
 
 class ALE(Simulator):
+    def __init__(self) -> None:
+        self._probed: dict[int, bytes] = {}
+        """What `_find_last_action` gave, by the id of each emulator that is being saved."""
+
     def registrar(self, env_id: str) -> tuple[str, str] | None:
         is_ours = env_id.startswith("ALE/") or "NoFrameskip" in env_id
         return ("ale_py", "atari") if is_ours else None
@@ -39,12 +43,26 @@ class ALE(Simulator):
     def native_types(self) -> tuple[type, ...]:
         return (sys.modules["ale_py"].ALEInterface,) if "ale_py" in sys.modules else ()
 
+    @contextlib.contextmanager
+    def saving(self, cores: Sequence[Any]) -> Iterator[None]:
+        """One fork does for all, since a fork costs more than the frames played in it."""
+        held = (getattr(core, "ale", None) for core in cores)
+        emulators = [each for each in held if isinstance(each, self.native_types())]
+        try:
+            with contextlib.suppress(OSError):  # Each env then tries by itself, and is named.
+                if emulators:
+                    lines = _in_a_fork(lambda: b"\n".join(map(_find_last_action, emulators)))
+                    self._probed.update(zip(map(id, emulators), lines.split(b"\n"), strict=False))
+            yield
+        finally:
+            for emulator in emulators:
+                self._probed.pop(id(emulator), None)
+
     def save_native(self, native: Any) -> Any:
-        state = native.cloneState(include_rng=True)
-        found = _in_a_fork(lambda: _find_last_action(native, state))
+        found = self._probed.get(id(native)) or _in_a_fork(lambda: _find_last_action(native))
         if not found:
             raise ValueError("no restored emulator plays the next frames as this one does")
-        return state, *map(int, found.split())
+        return native.cloneState(include_rng=True), *map(int, found.split())
 
     def load_native(self, native: Any, state: Any) -> None:
         cloned, last_action, future = state
@@ -54,7 +72,9 @@ class ALE(Simulator):
         _restore(native, cloned, last_action)
 
 
-def _find_last_action(ale: Any, state: Any) -> bytes:
+def _find_last_action(ale: Any) -> bytes:
+    """That action and a checksum of what follows, or nothing. The emulator is left elsewhere."""
+    state = ale.cloneState(include_rng=True)
     future = _play_ahead(ale)
     for action in dict.fromkeys([_NOOP, *(each.value for each in ale.getLegalActionSet())]):
         _restore(ale, state, action)

@@ -1,5 +1,6 @@
 """The interface behind which each simulator's needs sit."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +46,10 @@ class Simulator:
     def native_types(self) -> tuple[type, ...]:
         """The classes of its objects that a checkpoint fills in place, and does not replace."""
         return ()
+
+    def saving(self, cores: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the saving of these unwrapped envs, for work that is cheaper done for all."""
+        return contextlib.nullcontext()
 
     def save_native(self, native: Any) -> Any:
         """All the state of such an object, which this must leave as it is."""

@@ -1,5 +1,6 @@
 """Saves a slice's envs, and loads them: by a copy, by a replay, or as the end of an episode."""
 
+import contextlib
 import pickle
 import zlib
 from collections.abc import Callable
@@ -9,12 +10,14 @@ from vecenv.pickling import Kept, Sealed, dumps, seal, unseal
 from vecenv.shm.channel import ACTIVITY, CALL, RESET, activity
 from vecenv.shm.failures import capture
 from vecenv.shm.messages import Call
+from vecenv.simulators import SIMULATORS
 from vecenv.slices import replaying
 from vecenv.slices.envs import Envs
 from vecenv.slices.episodes import Episodes
 from vecenv.slices.protocol import Context
 from vecenv.storage import layers
 from vecenv.storage.checkpoint import Chunks, Load, Loaded, Record, Result
+from vecenv.storage.parts import layers_of
 
 _OWN_METHODS = "give it state_dict() and load_state_dict()"
 
@@ -40,7 +43,11 @@ class Resumer:
             record = self._save(env, broken, chunks)
             return record, dict([*chunks.items()][known:])
 
-        self._for_each(message, save_one)
+        cores = [layers_of(instance)[-1] for instance in self._envs.instances.values()]
+        with contextlib.ExitStack() as stack:
+            for simulator in SIMULATORS:
+                stack.enter_context(simulator.saving(cores))
+            self._for_each(message, save_one)
 
     def load(self, message: Call) -> None:
         self._for_each(message, self._check if message.purpose == "check" else self._load)

@@ -1,5 +1,6 @@
 """The checkpoint as a user holds it. docs/resuming.md gives the format."""
 
+import functools
 import hashlib
 import pickle
 import zlib
@@ -11,6 +12,7 @@ from vecenv.errors import VecEnvError
 FORMAT = "vecenv checkpoint"
 VERSION = 1
 _CHUNK_BYTES = 1 << 16
+_decompress = functools.lru_cache(32)(zlib.decompress)  # The next env needs mostly the same chunks.
 
 Chunks = dict[bytes, bytes]
 """Compressed pieces of large buffers, by digest. What envs have in common is so held once."""
@@ -98,4 +100,4 @@ def split(buffer: memoryview, chunks: Chunks) -> list[bytes]:
 
 
 def join(digests: list[bytes], chunks: Chunks) -> bytearray:
-    return bytearray().join(zlib.decompress(chunks[digest]) for digest in digests)
+    return bytearray().join(_decompress(chunks[digest]) for digest in digests)

@@ -151,7 +151,7 @@ class RecordEpisodeStatistics(PoolWrapper):
             )
         seconds = np.round(time.time() - self._began[envs], 6)
         statistics = {"r": self._returns[envs], "l": self._lengths[envs], "t": seconds}
-        queues = self.return_queue, self.length_queue, self.time_queue
+        queues: tuple[deque[Any], ...] = self.return_queue, self.length_queue, self.time_queue
         for column, queue in zip(statistics.values(), queues, strict=True):
             column[~ended] = 0
             queue.extend(column[ended])
