@@ -10,7 +10,7 @@ from gymnasium import wrappers
 import vecenv
 from tests.support.compare import assert_same
 from tests.support.resuming import assert_resumes, play, started, vector
-from vecenv.envs import AtariEnv, DMControlEnv, SeedNetHack
+from vecenv.envs import AtariEnv, DMControlEnv, DoomEnv, SeedNetHack
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -118,6 +118,16 @@ def test_vizdoom_is_replayed():
     with vector(make, 1, 1, checkpoints=True) as envs:
         envs.load_state_dict(state)
         assert_same(play(envs, 12), expected)
+
+
+def test_a_later_episode_of_doomenv_is_refused_even_by_the_engine_that_played_it():
+    import vizdoom
+
+    make = partial(DoomEnv, cfg_path=f"{vizdoom.scenarios_path}/basic.cfg", max_episode_steps=3)
+    with started(vector(make, 1, 1, checkpoints=True)) as envs:
+        play(envs, 5)
+        with pytest.raises(vecenv.VecEnvError, match="does not verify"):
+            envs.load_state_dict(envs.state_dict())
 
 
 def test_nethack_is_replayed_and_unseeded_does_not_verify():

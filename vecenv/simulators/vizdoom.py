@@ -49,6 +49,15 @@ class ViZDoom(Simulator):
                 return [f"{_PREFIX}{kind}{instance}" for kind in ("SM", "MQCtr", "MQDoom")]
         return []
 
+    def load_state(self, core: Any, state: dict[str, Any]) -> None:
+        """`DoomEnv`'s engine seeds each episode itself, from a generator that cannot be set.
+
+        Stopping it makes the replay of a later episode fail to verify, where it might have passed
+        on a first screen that looks the same and then gone another way.
+        """
+        if hasattr(core, "_start_engine"):
+            core.game.close()
+
     def orphaned_files(self, since: float) -> list[str]:
         """The queues of engines that died while starting, and took their owner along.
 
