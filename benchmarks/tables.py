@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 RUNS = 3
-METHOD = "--rounds 15 --seconds 0.25 --json"
+METHOD = "--rounds 9 --seconds 0.25 --json"
 MUJOCO = ("HalfCheetah", "Hopper", "Ant", "Humanoid")
 TABLES = {
     "gymnasium": (
@@ -19,8 +19,10 @@ TABLES = {
         "CartPole-v1 --num-envs 8",
         "CartPole-v1 --num-envs 64",
         "HalfCheetah-v5 --num-envs 16",
+        "benchmarks.workloads:cleanrl_mujoco --num-envs 16",
         "Ant-v5 --num-envs 16",
         "benchmarks.workloads:breakout --num-envs 16",
+        "benchmarks.workloads:cleanrl_breakout --num-envs 16",
         "NetHackScore-v0 --num-envs 16",
         "VizdoomBasic-v1 --num-envs 8",
     ),
