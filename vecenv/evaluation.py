@@ -39,12 +39,15 @@ def evaluate(
 ) -> Evaluation:
     """Play exactly `episodes` episodes to their ends, episode k from `reset(seed=seed + k)`.
 
-    The first episodes to end would be the short ones. These are chosen beforehand, so the result
-    is the same for any number of envs or workers and any autoreset mode.
+    The first episodes to end would be the short ones. These are chosen beforehand, so the result is
+    the same for any number of envs or workers and any autoreset mode.
 
-    `policy(observations)` returns an action for each env. If it has a parameter `episode_start`,
-    or needs a second argument, it also gets a bool for each env: whether an episode begins.
-    The envs are left in the middle of other episodes.
+    `policy(observations)` returns an action for each env. If it has a parameter `episode_start`, or
+    needs a second argument, it also gets a bool for each env: whether an episode begins. The envs
+    are left in the middle of other episodes.
+
+    `envs` is an `AsyncVectorEnv` or a `SyncVectorEnv`, under any wrappers that allow `reset_mask`.
+    A terminal or a notebook shows a progress bar. An episode that a restart cuts short is an error.
     """
     base = getattr(envs, "unwrapped", None)
     if not isinstance(base, AsyncVectorEnv | SyncVectorEnv) or isinstance(base, HostedVectorEnv):

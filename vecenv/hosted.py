@@ -15,7 +15,33 @@ _REMEDY = 'Use vectorization_mode="async" for that.'
 
 
 class HostedVectorEnv(AsyncVectorEnv):
-    """`vector_fn(num_envs=n)` builds each worker's share. What that cannot honour is refused."""
+    """Each worker hosts one batched simulator, `vector_fn(num_envs=n)`, for its share of the envs.
+
+    The share that starts at env i is seeded with `seed + i`, so results depend on `num_workers`.
+
+    - Whatever concerns single envs is refused: `reset_mask`, a seed per env, calls and attributes,
+      `wrappers`, recordings, checkpoints and `observation_mode="different"`. A `Pool` cannot host
+      one.
+    - The simulator resets by itself, in the mode of its metadata. Another `autoreset_mode` is
+      refused.
+    - Rewards become float64. Every info key gets a mask, and a value that is no batch goes to every
+      env. Errors name the first env of the share.
+    - A restart rebuilds the whole share and truncates its running episodes. If some had just ended,
+      theirs restart at once, and the others' next episodes start one step in.
+
+    The simulator need not be a Gymnasium `VectorEnv`. It needs `num_envs`, `reset`, a batched
+    `step`, and one env's spaces, as `single_observation_space` and `single_action_space` or else
+    without the `single_`. Then:
+
+    - Tensors become NumPy arrays, and actions are tensors on its `device`, if it has one.
+    - If it names no autoreset mode, it is taken to reset in the same step, or in the next if it has
+      Isaac Gym's `reset_done`.
+    - `info["final_obs"]` comes from `final_obs`, `final_observation` or `terminal_observation`, and
+      is otherwise None.
+    - A single `done` flag is split by `time_outs` or `TimeLimit.truncated` in the info.
+    - Of `{"obs": ..., "states": ...}`, for a space that is no `Dict`, all but `obs` goes to the
+      info.
+    """
 
     _hosted = True
 

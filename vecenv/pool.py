@@ -25,11 +25,19 @@ if TYPE_CHECKING:
 class Pool(GymnasiumFront):
     """Returns the first `batch_size` envs to finish, while the others go on.
 
-    The caller owns an env from the `recv` that returns it until the `send` that takes it. Each
-    env's own trajectory is that of a plain loop given the same actions. With `ordered=True`,
-    batches come in the fixed rotation 0, 1, ..., num_envs - 1, 0, ..., so a run is reproducible.
+    Each env's own trajectory is that of a plain loop given the same actions. `observation_space`
+    and `action_space` describe one batch. Resets have one reward of 0 per env until a first step
+    has shown that rewards are vectors.
 
-    `observation_space` and `action_space` describe one batch.
+    The caller owns an env from the `recv` that returns it until the `send` or `async_reset` that
+    takes it. A `send` to any other env, or a `recv` with too few in flight, raises
+    `SlotOwnershipError` at once. A refused call changes nothing.
+
+    With `ordered=True`, batches come in the fixed rotation 0, 1, ..., num_envs - 1, 0, ..., so a
+    run is reproducible, and a slow env holds up its batch. A reset of all envs starts it again.
+
+    A worker hands results over in groups, so an env that suddenly stalls holds back the rest of its
+    group. A call such as `get_attr` waits for its worker's steps, whose results stay queued.
     """
 
     _saved_as = "Pool"

@@ -47,11 +47,18 @@ def make_vec(
 ) -> AsyncVectorEnv:
     """`gymnasium.make_vec`, on vecenv's engine.
 
-    The mode None means "async", and "sync" means no workers. With "vector_entry_point", each worker
-    hosts the env's own batched class, or what a function given as `id` returns for `num_envs=`.
+    `id` is a registered id, "module:Id" to import the module first, or an `EnvSpec`. `wrappers` are
+    applied to each env, innermost first.
 
-    Engine options may be keywords or in `vector_kwargs`. Other keywords go to the env.
-    `make_vec(envs.spec)` builds the same again.
+    The mode None means "async", and "sync" means no workers. With "vector_entry_point", each worker
+    hosts the env's own batched class, or what a function given as `id` returns for `num_envs=`; see
+    `vecenv.hosted.HostedVectorEnv`.
+
+    Engine options may be keywords or in `vector_kwargs`. Other keywords go to the env. If the env
+    has an argument with the name of an engine option, give that one in the `kwargs` of a spec.
+
+    `make_vec(envs.spec)` builds the same again. As in Gymnasium, the `num_envs`, mode,
+    `vector_kwargs` and `wrappers` that a spec has stored outrank the arguments.
     """
     if callable(id) and _mode(vectorization_mode) is VectorizeMode.VECTOR_ENTRY_POINT:
         spec = EnvSpec("Hosted-v0", vector_entry_point=id)

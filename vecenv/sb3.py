@@ -37,10 +37,18 @@ Indices = int | Iterable[int] | None
 class SubprocVecEnv(Front, VecEnv):
     """An SB3 `VecEnv` that steps envs in worker processes, with the results of `DummyVecEnv`.
 
-    `start_method` is SB3's name for the engine option `context`. The other engine options are
-    those of `vecenv.AsyncVectorEnv`.
+    `start_method` is SB3's name for the engine option `context`. The other engine options are those
+    of `vecenv.AsyncVectorEnv`. It differs from SB3's `SubprocVecEnv` in these details:
 
-    After Ctrl-C or an env's exception, `reset()` makes the object usable again.
+    - Rewards are float32 and infos are a list, as in `DummyVecEnv`.
+    - Observations have the space's dtype, and a wrong shape is an error. The envs' spaces may
+      differ in their bounds, but not in shape or dtype.
+    - `terminal_observation` is copied before the reset, in case the env reuses its arrays.
+    - After Ctrl-C or an env's exception, `reset()` makes the object usable again.
+    - `reset()` drops a pending step. A call waits for it, and `step_wait()` still returns it.
+    - `metadata` also has the env's own entries, such as `render_fps`.
+    - `env_is_wrapped` compares module and class names, so that workers need not import the class.
+    - Envs of the `gym` package are converted without Shimmy.
     """
 
     _saved_as = "SubprocVecEnv"

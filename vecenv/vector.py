@@ -31,14 +31,17 @@ if TYPE_CHECKING:
 class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: ignore[misc]
     """Steps envs in worker processes, with the results of Gymnasium's `SyncVectorEnv`.
 
-    The arguments are those of Gymnasium's `AsyncVectorEnv`, and then the engine options:
-    `num_workers`, `affinity`, `step_timeout`, `start_timeout`, `on_failure`, `max_restarts`,
-    `threads`, `devices`, `nice`, `record_dir`, `checkpoints` and `fast`.
+    It is a subclass of Gymnasium's `AsyncVectorEnv`, since libraries test for that, but uses none
+    of its workings. It takes the same arguments, and then the engine options of docs/api.md.
 
-    It is a subclass of that class, since libraries test for it, but uses none of its workings.
+    - `copy=True`: nothing that was returned ever changes. With False, each reset and step writes
+      over the same observation arrays; with `shared_memory=False` too, only during a wait.
+    - `observation_mode`: "same" needs equal observation spaces, and "different" only equal shapes
+      and dtypes. It may also be a tuple of the batched space and the single one.
+    - `max_concurrency`: the most envs that may be inside `reset` or `step` at once.
 
-    After a wait has timed out or was interrupted, wait again or `reset()`; a new step is refused.
-    After an env has raised, `reset()` it.
+    One `*_async` call may be pending at a time. After a wait has timed out or was interrupted, wait
+    again or `reset()`; a new step is refused. After an env has raised, `reset()` it.
     """
 
     _hosted = False

@@ -1,4 +1,16 @@
-"""Gathers a checkpoint from an engine's envs, and hands one out to them."""
+"""Gathers a checkpoint from an engine's envs, and hands one out to them.
+
+A checkpoint is refused if its envs differ in number, front, autoreset mode, shapes or dtypes, or in
+a layer's class, id or plain constructor arguments. `render_mode` and paths may differ.
+
+What a load leaves out, besides the limits in docs/resuming.md:
+
+- Files that an env writes, and memory that it shares, stay those of the new run.
+- An env that iterates over a `set` may find it in another order.
+- Between a load and the next step, an Atari env may render the following frame. A few games, such
+  as Qbert, cannot be saved before their first reset.
+- A MuJoCo model may change its values during a run, but not its parts.
+"""
 
 import logging
 from collections.abc import Mapping

@@ -2,6 +2,14 @@
 
 Only the worker knows what a module looks like when it is new. So the parent sends a digest of each
 value, and the worker asks for those that differ.
+
+A changed value that cannot be pickled is treated in one of three ways. If the module fills it in
+itself, as in `if _db is None: _db = connect()`, it does so again, along with any flag such as
+`_initialised`. If it was None or is new, using it is an error that names it. Any other keeps its
+original value, with one warning.
+
+Where two changed values hold one object inside them, each gets a copy, unless that object has a
+global of its own. An object of over 8 MB has the value of the moment of its first use.
 """
 
 import contextlib

@@ -26,7 +26,19 @@ _WITNESSES = 4  # How many workers are watched to see whether the envs mostly wa
 
 
 class StallWarning(RuntimeWarning):
-    """Envs are slower than they were, or than they could be."""
+    """Envs are slower than they were, or than they could be.
+
+    It is issued when, for 3 seconds, a worker is at least 3 times slower than its own past, or one
+    step does not end. A worker that has had short slow spells before gets up to 12 seconds, and a
+    step is not overdue until it has taken 3 times its usual time. One event gives one warning. The
+    same worker is not reported again for 30 seconds, and that time doubles with each report.
+
+    These give no warning: a slow reset or call, a pause in the caller or of the whole machine, and
+    a slowdown of a worker that steps for less than a quarter of the time, unless it is starved.
+
+    Only Linux tells "starved" from "waiting". A simulator that is not a child of its env looks
+    "waiting" even when it computes.
+    """
 
     env_ids: tuple[int, ...] = ()
     causes: tuple[str, ...] = ()

@@ -24,7 +24,14 @@ class ParallelVectorEnv(AsyncVectorEnv):
     """Steps PettingZoo parallel envs. Each result is a dict by agent, with a row for each env.
 
     An absent agent's rows are zero. `active[agent]` says where its next action counts. An env's
-    episode ends when it has no agents.
+    episode ends when it has no agents, and then the autoreset mode applies:
+
+    - "NextStep": the step after that resets the env.
+    - "SameStep": `infos["final_obs"][i]` is env i's last dict of observations, and
+      `infos["final_info"]` has the last infos by agent.
+    - "Disabled": pass a `reset_mask` for the envs in which no agent is active.
+
+    A restart truncates the agents that were active.
     """
 
     def __init__(

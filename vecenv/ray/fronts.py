@@ -43,7 +43,20 @@ class AsyncVectorEnv(_OnRay, vector.AsyncVectorEnv):  # type: ignore[misc]
     """`vecenv.AsyncVectorEnv`, with its envs shared out over the cluster that `ray.init` joined.
 
     It also takes `num_nodes`, `cpus_per_node` and `gpus_per_node`, and waits `reserve_timeout`
-    seconds for the cluster to supply them. `num_workers` counts the workers of all nodes.
+    seconds for the cluster to supply them, through a placement group.
+
+    - `num_workers` and `max_concurrency` count over all nodes, and each node needs at least 1.
+    - `affinity` applies to each machine, and `devices` counts within a node's GPUs.
+    - `processes` is empty, since no worker is the caller's child.
+    - Workers get the caller's environment variables, except those that describe a machine (`PATH`,
+      `HOME`, `RAY_*`, `*_VISIBLE_DEVICES` and the like), and its folder and `sys.path` where those
+      exist on the node.
+    - A node cannot ask the caller for anything. So each global of the script and of the user's
+      modules is sent ahead, if it is under 8 MB or a factory or registration uses it. Using another
+      is an error that names it. A read-only `np.memmap` is sent by value, and a log handler with an
+      open file writes to stderr.
+    - A lost actor is rebuilt wherever Ray has room, even beside another, and that counts as one
+      restart for each of its workers. With no room within `reserve_timeout`, the error is raised.
     """
 
 

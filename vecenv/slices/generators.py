@@ -7,6 +7,9 @@ the first use is noticed in one of three ways:
 - torch's, and whatever goes round those functions as SciPy does, cannot be wrapped. So a worker's
   first envs are given their state regardless, up to their first few steps.
 - Later, a look now and then finds any other use. That is after the fact, and gives a warning.
+
+Once one is in use, the worker steps its envs one by one. The generators of torch's GPUs are shared
+within a worker.
 """
 
 import functools

@@ -27,6 +27,10 @@ class LegacyAutoreset(VectorWrapper):
 
     It wraps a `vecenv.AsyncVectorEnv` in any autoreset mode, or any vector env in same-step mode.
     Same-step mode is faster, since no second trip to the workers is needed for the resets.
+
+    Numbers in `final_info` are NumPy scalars, as is `info["episode"]["r"]`, where 0.29's wrapper
+    gave an array of length 1. The rest of the info is batched as in Gymnasium 1.x, so a nested dict
+    is a dict of arrays.
     """
 
     def __init__(self, env: VectorEnv) -> None:

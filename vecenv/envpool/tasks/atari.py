@@ -1,4 +1,8 @@
-"""Atari: `Breakout-v5` and the rest."""
+"""Atari: `Breakout-v5` and the rest.
+
+Like EnvPool, vecenv keeps the top 210 rows of the few games with taller screens.
+`zero_discount_on_life_loss` warns outside `make_dm`, since nothing else has discounts.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""The DeepMind Control Suite: `CheetahRun-v1` and the rest."""
+"""The DeepMind Control Suite: `CheetahRun-v1` and the rest.
+
+As in EnvPool, all tasks of a domain have the same observation keys, and those that the suite's task
+lacks are zero. EnvPool fills in one of them, the quadruped's `origin`; vecenv does so only in
+`QuadrupedEscape-v1`.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,10 @@
-"""ViZDoom: `D1Basic-v1` and the rest."""
+"""ViZDoom: `D1Basic-v1` and the rest.
+
+The engine, game data and scenarios come from the `vizdoom` package. A button's action space is 0 to
+1, and a delta button's is unbounded. `force_speed` and `delta_button_config` need
+`use_combined_action=True`. `Cig-v1` and `MultiDuel-v1` default to `game_args="-host 1
+-deathmatch"`, since without a host the engine crashes.
+"""
 
 import functools
 import importlib.util

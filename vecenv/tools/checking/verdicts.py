@@ -34,6 +34,10 @@ def check(env_fn: Callable[[], Env], *, steps: int = 300, timeout: float = 60.0)
 
     Each run has `steps` resets and steps. A call into the env that takes more than `timeout`
     seconds counts as a hang. Whatever the env does is a finding, and raises nothing here.
+
+    Results are observations, rewards and flags, and every tenth frame if the `render_mode` is
+    "rgb_array" or "depth_array". Infos are not compared, since they often hold times. Resuming, and
+    a run in a real vector env, are tried only if nothing else is wrong.
     """
     if not callable(env_fn):
         raise TypeError(f"env_fn must be a function that builds an env; found {env_fn!r}.")

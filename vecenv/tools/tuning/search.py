@@ -50,6 +50,11 @@ def tune(
     `policy(observations)`, which gets batches of several sizes. `policy_seconds` stands in for a
     policy that takes that long for a batch. The default config is measured however long it takes,
     and its errors are raised. `num_workers=0` is among the trials, and runs envs in this process.
+
+    It changes one thing at a time in the best config so far, and then the best four take turns. One
+    is the `winner` only if it leads each of the others by over 3% and by more than the scatter of
+    the paired rounds (a t-test at 95%); `pick` is always set. Up to five configs are open at once,
+    so allow memory for that.
     """
     if not callable(env_fn):
         raise TypeError(f"env_fn must be a function that builds an env; found {env_fn!r}.")
