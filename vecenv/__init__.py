@@ -25,6 +25,8 @@ if _typing.TYPE_CHECKING:
     from vecenv.tools.tuning import tune
     from vecenv.vector import AsyncVectorEnv
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AsyncVectorEnv",
     "AutoresetMode",

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from vecenv import __version__
 from vecenv.cli import bench, check, replay, tune
 from vecenv.cli.arguments import UsageError
 
@@ -12,6 +13,7 @@ _COMMANDS = {"bench": bench, "tune": tune, "check": check, "replay": replay}
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vecenv")
+    parser.add_argument("--version", action="version", version=f"vecenv {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]

@@ -1,12 +1,15 @@
-"""What the commands' arguments share. ENV is a Gymnasium id, `module:Id` or `module:factory`."""
+"""What the commands' arguments share."""
 
 import argparse
 import ast
 import functools
-import importlib
+import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -28,7 +31,7 @@ def add_target(parser: argparse.ArgumentParser, default: str | None = None) -> N
         metavar="ENV",
         nargs="?" if default else None,
         default=default,
-        help="a Gymnasium or EnvPool id, module:Id or module:factory",
+        help="a Gymnasium or EnvPool id, package:Id, module:factory or file.py:Class",
     )
     parser.add_argument(
         "keywords", metavar="KEY=VALUE", nargs="*", default=[], help="arguments for the env"
@@ -49,25 +52,58 @@ def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
 
 def find_target(args: argparse.Namespace) -> Target:
     name, keywords = args.env, dict(map(_keyword, args.keywords))
-    module, _, attribute = name.rpartition(":")
+    if name.endswith(".py"):
+        raise UsageError(f"name the env's class or factory too, as in {name}:MyEnv.")
+    source, _, env_id = name.rpartition(":")
     try:
-        if module:
-            factory = getattr(import_from_here(module), attribute, None)
+        if source:
+            factory = getattr(import_from_here(source), env_id, None)
             if callable(factory):
                 return Target(name, keywords, functools.partial(factory, **keywords))
-        if name not in gymnasium.registry and name in list_all_envs():
+        elif name not in gymnasium.registry and name in list_all_envs():
             return Target(name, keywords, find_task(name, keywords).env_fn(0))
         for simulator in SIMULATORS:
-            if registrar := simulator.registrar(name):
+            if registrar := simulator.registrar(env_id):
                 require(*registrar)
-        return Target(name, keywords, SpecFactory(find_spec(name), keywords))
-    except (ImportError, TypeError, ValueError, gymnasium.error.Error) as error:
-        raise UsageError(f"cannot find {name}: {' '.join(str(error).split())}") from error
+        return Target(name, keywords, SpecFactory(find_spec(env_id), keywords))
+    except (
+        ImportError,
+        OSError,
+        SyntaxError,
+        TypeError,
+        ValueError,
+        gymnasium.error.Error,
+    ) as error:
+        reason = " ".join(str(error).split())
+        if isinstance(error, gymnasium.error.NameNotFound | gymnasium.error.NamespaceNotFound):
+            reason = f"{reason} {_advice(source, env_id)}"
+        raise UsageError(f"cannot find {name}: {reason}") from error
 
 
-def import_from_here(module: str) -> Any:
-    sys.path.append(os.getcwd())  # As `python -m` has it.
-    return importlib.import_module(module)
+def _advice(source: str, env_id: str) -> str:
+    if source:
+        return f"Nor has {source} a class or function called {env_id}."
+    # Packages tend to start their ids with their own name, as in MiniGrid-Empty-5x5-v0.
+    guess = re.split("[-/]", env_id)[0].lower()
+    package = guess if guess.isidentifier() and importlib.util.find_spec(guess) else "package"
+    return f"If importing a package registers this id, write {package}:{env_id}."
+
+
+def import_from_here(source: str) -> ModuleType:
+    """A module by its name or its file. It finds its neighbours as it would under `python`."""
+    if not source.endswith(".py"):
+        sys.path.append(os.getcwd())
+        return importlib.import_module(source)
+    path = Path(source).resolve(strict=True)
+    sys.path.append(str(path.parent))
+    name = re.sub(r"\W", "_", path.stem)
+    while (found := importlib.util.find_spec(name)) and found.origin != str(path):
+        name += "_"  # The file must not displace a library of the same name.
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _keyword(text: str) -> tuple[str, Any]:

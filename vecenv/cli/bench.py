@@ -21,7 +21,10 @@ from vecenv.tools.bench import (
     summarise,
 )
 
-_LIMIT = "limit: a bare loop over the envs on each core, with no policy and no waiting."
+_LIMIT = """\
+limit: a bare loop on each core steps its share of the envs, with no policy, no
+waiting and no results to deliver. It is the most that these cores can do one env
+at a time, so only envs that are stepped as a batch can pass it."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 
 from vecenv.cli.arguments import UsageError, add_target, find_target, import_from_here, positive
 from vecenv.registration import SpecFactory
@@ -43,12 +44,13 @@ def _find_policy(name: str) -> Policy:
         raise UsageError(f"--policy is written MODULE:FUNCTION; found {name!r}.")
     try:
         return getattr(import_from_here(module), function)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, OSError) as error:
         raise UsageError(f"cannot find {name}: {error}") from error
 
 
 def _code(target: Target) -> str:
     arguments = [f"{key}={value!r}" for key, value in target.keywords.items()]
+    name = re.sub(r".*?([^/\\]+)\.py:", r"\1:", target.name)  # A file goes by its module's name.
     if isinstance(target.env_fn, SpecFactory):
-        return f"lambda: gym.make({', '.join([repr(target.name), *arguments])})"
-    return f"lambda: {target.name.replace(':', '.')}({', '.join(arguments)})"
+        return f"lambda: gym.make({', '.join([repr(name), *arguments])})"
+    return f"lambda: {name.replace(':', '.')}({', '.join(arguments)})"
