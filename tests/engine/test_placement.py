@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import vecenv
 from tests.support.envs import Echo, echoes
 from vecenv.engine import processes as crew
-from vecenv.engine.placement import device_variables, place
+from vecenv.engine.placement import place, with_device
 from vecenv.system.cpus import Cpu, Topology, read_topology
 
 ALLOWED = sorted(os.sched_getaffinity(0))
@@ -123,10 +123,11 @@ def test_envs_and_cpus_are_each_shared_out_exactly_once(mask, shape, num_envs, w
 
 
 def test_gpus_are_numbered_within_the_visible_ones():
-    variables = device_variables([1, 0], {"CUDA_VISIBLE_DEVICES": "GPU-a1, 5"})
-    assert [v["CUDA_VISIBLE_DEVICES"] for v in variables] == ["5", "GPU-a1"]
+    environ = {"CUDA_VISIBLE_DEVICES": "MIG-a1, 5", "MUJOCO_EGL_DEVICE_ID": "0"}
+    assert with_device(environ, 1) == dict.fromkeys(environ, "5")
+    assert with_device(environ, 0) == {"CUDA_VISIBLE_DEVICES": "MIG-a1"}
     with pytest.raises(ValueError, match="names GPU 2"):
-        device_variables([2], {"CUDA_VISIBLE_DEVICES": "4,5"})
+        with_device(environ, 2)
 
 
 def write(root, files):

@@ -1,7 +1,11 @@
 """How long workers and their envs get to end."""
 
 import multiprocessing.connection
+import multiprocessing.util
+import threading
 from time import monotonic
+
+from gymnasium.error import ClosedEnvironmentError
 
 from vecenv.engine.launch import WorkerProcess
 from vecenv.engine.link import Command, Link
@@ -15,6 +19,14 @@ _LONGEST_CLOSE_SECONDS = 600.0  # An endless loop looks like work too.
 _WORKING_SHARE = 0.03  # Of one CPU.
 
 Workers = list[tuple[Link, WorkerProcess]]
+
+
+def closed_error() -> BaseException:
+    """For whoever goes on using closed envs. A daemon thread that does so at exit ends quietly."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if multiprocessing.util.is_exiting() and not is_main:
+        return SystemExit()
+    return ClosedEnvironmentError("These envs were closed.")
 
 
 def end_in_good_order(workers: Workers, timeout: float | None) -> list[int]:
@@ -69,9 +81,10 @@ def _wait(workers: Workers, seconds: float, per_env: float) -> None:
                 deadlines[link] = max(deadlines[link], now + per_env)
         if all(now >= deadlines[link] for link, _ in running):
             return
-        running[0][1].package.answer()  # An env's close() may import a module.
-        sentinels = [worker.process.sentinel for _, worker in running if worker.process]
-        multiprocessing.connection.wait(sentinels, 0.02)
+        _, worker = running[0]  # One at a time: Windows cannot wait for more than 63.
+        assert worker.process is not None
+        worker.package.answer()  # An env's close() may import a module.
+        multiprocessing.connection.wait([worker.process.sentinel], 0.02)
 
 
 def _running(workers: Workers) -> Workers:

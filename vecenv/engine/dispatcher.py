@@ -3,6 +3,7 @@
 import math
 import multiprocessing.util
 import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
@@ -13,6 +14,7 @@ import numpy as np
 from gymnasium import Space
 
 from vecenv.engine import packing
+from vecenv.engine.closing import closed_error
 from vecenv.engine.in_process import InProcess
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.link import Link
@@ -72,9 +74,13 @@ class Dispatcher:
         """Where the observations of the latest batch are."""
         self._next_look = 0.0
         self._woken = False
+        self._owner = os.getpid()
+        self._lock = threading.RLock()  # One thread may close while another replaces a worker.
         # At exit this runs before multiprocessing joins its children, which atexit cannot promise.
         # It does nothing in a forked child.
-        self._finalizer = multiprocessing.util.Finalize(self, group.close, exitpriority=20)
+        self._finalizer = multiprocessing.util.Finalize(
+            self, _close, (group, ledger, self._lock), exitpriority=20
+        )
 
     @property
     def workers(self) -> list[WorkerInfo]:
@@ -205,7 +211,10 @@ class Dispatcher:
 
     def _look(self) -> None:
         self._next_look = monotonic() + POLL_SECONDS
-        self._supervisor.look()
+        with self._lock:
+            if self._ledger.fatal is closed_error:
+                raise closed_error()
+            self._supervisor.look()
         if monotonic() > self._meter.next_review and self._observer:
             self._observer.review()
 
@@ -225,10 +234,18 @@ class Dispatcher:
         _open.discard(self)
         if self._observer:
             self._observer.close()
-        if self._finalizer.still_active():
-            self._group.close(timeout)
+        if self._finalizer.still_active() and os.getpid() == self._owner:
+            _close(self._group, self._ledger, self._lock, timeout)
             self._finalizer.cancel()
         self._supervisor.release()
+
+
+def _close(
+    group: Processes | InProcess, ledger: Ledger, lock: Any, timeout: float | None = None
+) -> None:
+    with lock:
+        ledger.fatal = closed_error
+        group.close(timeout)
 
 
 def _disown_in_child() -> None:

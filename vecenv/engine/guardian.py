@@ -7,7 +7,6 @@ session of its own, so a signal to the parent's whole process group does not rea
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -16,31 +15,32 @@ from collections.abc import Iterable
 
 import psutil
 
-from vecenv.engine.sweep import GUARDIAN_MODULE, MARKER_PREFIX, Leader, Sweep, is_alive
-from vecenv.system.signals import blocked_signals
+from vecenv.engine.sweep import GUARDIAN_MODULE, Leader, Sweep, is_alive, markers_in
+from vecenv.system.signals import ask_to_end
+from vecenv.system.spawning import start_detached
 
 _GRACE_SECONDS = 1.0
 _YIELD_SECONDS = 1.0  # Its imports would take a core from the workers while they start.
 
 
 class Guardian:
-    """The parent's end. What is watched is listed under a marker, and forgotten by it."""
+    """The parent's end. What is watched is listed under a marker, and forgotten by it.
 
-    def __init__(self) -> None:
+    `session` is as for `Sweep`.
+    """
+
+    def __init__(self, session: int | None) -> None:
         code = (
-            f"import sys, time; time.sleep({_YIELD_SECONDS}); sys.path[:] = sys.argv[2:]; "
-            f"import {GUARDIAN_MODULE} as guardian; guardian.main(int(sys.argv[1]))"
+            f"import sys, time; time.sleep({_YIELD_SECONDS}); sys.path[:] = sys.argv[1:]; "
+            f"import {GUARDIAN_MODULE} as guardian; guardian.main({os.getpid()}, {session})"
         )
-        # They stay blocked: a scheduler signals every process of a job, and this one has work then.
-        with blocked_signals():
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", code, str(os.getpid()), *map(str, sys.path)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                bufsize=0,
-                start_new_session=True,
-                env={k: v for k, v in os.environ.items() if not k.startswith(MARKER_PREFIX)},
-            )
+        self._process = start_detached(
+            ["-c", code, *map(str, sys.path)],
+            {name: value for name, value in os.environ.items() if not markers_in([name])},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+        )
 
     @property
     def born(self) -> float:
@@ -50,8 +50,8 @@ class Guardian:
         except psutil.Error:
             return 0.0
 
-    def watch(self, marker: str, pid: int | None = None, paths: Iterable[str] = ()) -> None:
-        self._tell([marker, pid, list(paths)])
+    def watch(self, marker: str, leader: Leader | None = None, paths: Iterable[str] = ()) -> None:
+        self._tell([marker, leader and (leader.pid, leader.born), list(paths)])
 
     def forget(self, marker: str) -> None:
         self._tell([marker, None, None])
@@ -66,8 +66,7 @@ class Guardian:
         self._process.communicate()
 
 
-def main(parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows blocks nothing.
+def main(parent: int, session: int | None) -> None:
     workers: dict[str, Leader | None] = {}
     files: dict[str, list[str]] = {}
     reader = threading.Thread(target=_listen, args=(workers, files), daemon=True)
@@ -78,12 +77,11 @@ def main(parent: int) -> None:
     reader.join(0.1)
 
     known = workers.copy()
-    sweep = Sweep(known, psutil.Process().create_time())
+    sweep = Sweep(known, psutil.Process().create_time(), session)
     pids = {leader.pid for leader in known.values() if leader}
     leaders = [process for process in sweep.resume() if process.pid in pids]
     for process in leaders:
-        with contextlib.suppress(psutil.Error):
-            process.terminate()
+        ask_to_end(process.pid)
     deadline = time.monotonic() + _GRACE_SECONDS
     while any(map(is_alive, leaders)) and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -95,10 +93,10 @@ def _listen(workers: dict[str, Leader | None], files: dict[str, list[str]]) -> N
     for line in sys.stdin.buffer:
         if not line.endswith(b"\n"):
             return
-        marker, pid, paths = json.loads(line)
+        marker, leader, paths = json.loads(line)
         if paths is None:
             workers.pop(marker, None)
             files.pop(marker, None)
         else:
-            workers[marker] = Leader(pid) if pid else workers.get(marker)
+            workers[marker] = Leader(*leader) if leader else workers.get(marker)
             files.setdefault(marker, []).extend(paths)

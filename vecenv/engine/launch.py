@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import sys
 from collections.abc import Callable, Sequence
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 from vecenv.engine.guardian import Guardian
 from vecenv.engine.options import Options
 from vecenv.engine.packing import Package
-from vecenv.engine.placement import Placement, device_variables
-from vecenv.engine.sweep import MARKER_PREFIX, Leader
+from vecenv.engine.placement import Placement, with_device
+from vecenv.engine.sweep import Leader
 from vecenv.errors import VecEnvError
 from vecenv.shm.channel import ACTIVITY, START, Channel, activity, channel_bytes
 from vecenv.shm.mailbox import Mailbox
-from vecenv.shm.segment import Segment, no_room
+from vecenv.shm.segment import Segment, naming_the_folder, no_room
+from vecenv.system.cpus import BINDING_VARIABLES, allowed_cpus
+from vecenv.system.deleted import Semaphore, put_back, semaphore_path
 from vecenv.system.files import SHM_DIR, ScratchFile, spare_descriptors
-from vecenv.system.processes import has_vanished
 from vecenv.system.signals import handled_signals
 from vecenv.system.spawning import Interpreter, Process
 from vecenv.workers import boot
@@ -31,7 +30,7 @@ _THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS", "OPENCV_FOR_THREADS_NUM",
 )  # fmt: skip
 _DESCRIPTORS_EACH = 5  # Three scratch files, and multiprocessing's two pipes.
-_DESCRIPTORS_BESIDES = 16
+_DESCRIPTORS_BESIDES = 20
 
 
 def require_descriptors(workers: int) -> None:
@@ -44,8 +43,9 @@ def require_descriptors(workers: int) -> None:
         )
 
 
-def new_name() -> str:
-    return MARKER_PREFIX + secrets.token_hex(8)
+def new_semaphore(context: Any, value: int = 0) -> Semaphore:
+    with naming_the_folder():
+        return Semaphore(value, ctx=context)
 
 
 def shared_paths(*things: Any) -> list[str]:
@@ -55,7 +55,7 @@ def shared_paths(*things: Any) -> list[str]:
         if isinstance(thing, str):
             paths.append(f"{SHM_DIR}/{thing}")
         elif name := getattr(getattr(thing, "_semlock", None), "name", None):
-            paths.append(f"{SHM_DIR}/sem.{name.lstrip('/')}")
+            paths.append(semaphore_path(name))
     return paths
 
 
@@ -63,19 +63,22 @@ def worker_settings(placement: Placement, options: Options) -> list[WorkerSettin
     threads = options.threads or 1
     # With MPI's variables, a worker that imports mpi4py takes itself for a rank and hangs.
     environ = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
+    # With OpenMP's, all workers would be pinned to the CPU that it has pinned this thread to.
+    bound = [environ.pop(name) for name in BINDING_VARIABLES if name in environ]
+    unpinned = tuple(allowed_cpus()) if bound else None
     environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
     # This process's own seed cannot be read. A fixed one gives the same order in every run.
     if not environ.get("PYTHONHASHSEED", "").isdecimal():
         environ["PYTHONHASHSEED"] = "0"
-    devices = device_variables(options.devices, environ) if options.devices else [{}]
+    devices = [with_device(environ, device) for device in options.devices or ()] or [environ]
     return [
         WorkerSettings(
             assignment.envs,
-            assignment.cpus,
+            assignment.cpus or unpinned,
             placement.spin,
             threads,
             options.nice,
-            {**environ, **devices[index % len(devices)]},
+            devices[index % len(devices)],
             os.getcwd(),
             list(sys.path),
             handled_signals(),
@@ -87,11 +90,10 @@ def worker_settings(placement: Placement, options: Options) -> list[WorkerSettin
 class WorkerProcess:
     """One process and all that the parent holds for it. A replacement gets a new one of each."""
 
-    def __init__(self, guardian: Guardian, package: Package) -> None:
-        self.package = package
-        self.marker = new_name()
+    def __init__(self, marker: str, guardian: Guardian, package: Package) -> None:
+        self.marker, self.package = marker, package
         self.leftovers: list[str] = []
-        self.process: BaseProcess | None = None
+        self.process: Process | None = None
         self.leader: Leader | None = None
         self.channel: Channel
         self._guardian = guardian
@@ -108,7 +110,7 @@ class WorkerProcess:
     ) -> None:
         files = [self._held.enter_context(contextlib.closing(ScratchFile())) for _ in range(3)]
         self._stack = files[2].file
-        self._semaphores = go, done = context.Semaphore(0), context.Semaphore(0)
+        self._semaphores = go, done = new_semaphore(context), new_semaphore(context)
         on_disk = [file.path for file in files if file.on_disk]
         self._guardian.watch(self.marker, paths=shared_paths(self.marker, go, done) + on_disk)
         size = channel_bytes(len(settings.envs))
@@ -130,20 +132,19 @@ class WorkerProcess:
         process.start()
         assert process.pid is not None
         self.process, self.leader = process, Leader(process.pid)
-        self._guardian.watch(self.marker, process.pid)
+        self._guardian.watch(self.marker, self.leader)
 
     def has_ended(self) -> bool:
-        if self.process is None or self.leader is None or self.process.exitcode is not None:
-            return True
-        # There is never an exit code if the caller ignores SIGCHLD, or reaps children itself.
-        return has_vanished(self.leader.pid)
+        return self.process is None or self.process.has_ended()
 
     def exit_code(self) -> int | None:
-        """That of a process that has ended. A fork server takes a moment to pass it on."""
         assert self.process is not None
-        if self.process.exitcode is None:
-            self.process.join(0.2)
-        return self.process.exitcode
+        return self.process.exit_code()
+
+    def reap(self) -> None:
+        """Once it has been killed. A stranger may then get its pid."""
+        if self.process is not None and self.process.exitcode is None:
+            self.process.join(0.5)
 
     def note_leftovers(self, paths: list[str]) -> None:
         self.leftovers += paths
@@ -157,10 +158,11 @@ class WorkerProcess:
     def release(self) -> None:
         """Give everything up, once the process has ended."""
         self._held.close()
+        put_back(shared_paths(*self._semaphores))
         self._semaphores = ()
         self._guardian.forget(self.marker)
         if self.process is not None:
-            self.process.join(0.5)
+            self.reap()
             # Process.close() would make the objects in `envs.processes` unusable. This is the part
             # of it that closes their pipes.
             finalizer = getattr(getattr(self.process, "_popen", None), "finalizer", None)

@@ -25,6 +25,7 @@ class EngineKeywords(TypedDict, total=False):
     record_dir: str | os.PathLike[str] | None
     fast: bool
     checkpoints: bool
+    keep_daemons: bool
 
 
 ENGINE_KEYWORDS = frozenset({*EngineKeywords.__annotations__, "context"})
@@ -56,6 +57,7 @@ class Options:
     record_dir: str | os.PathLike[str] | None = None
     fast: bool = True
     checkpoints: bool = False
+    keep_daemons: bool = False
     max_concurrency: int | None = None
 
     @classmethod
@@ -84,8 +86,9 @@ class Options:
             if not isinstance(self.record_dir, str | os.PathLike):
                 raise TypeError(f"record_dir must be a path; found {self.record_dir!r}.")
             self.record_dir = os.path.abspath(self.record_dir)
-        if not isinstance(self.checkpoints, bool):
-            raise TypeError(f"checkpoints must be True or False; found {self.checkpoints!r}.")
+        for name in ("checkpoints", "keep_daemons"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False; found {value!r}.")
         methods = multiprocessing.get_all_start_methods()
         if self.context is not None and self.context not in methods:
             raise ValueError(f"context must be None or one of {methods}; found {self.context!r}.")

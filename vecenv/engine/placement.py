@@ -1,12 +1,14 @@
-"""Plans which envs, CPUs and GPU each worker gets. These are pure functions."""
+"""Plans which envs, CPUs and GPU each worker gets."""
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vecenv.shm.failures import Location
 from vecenv.simulators import SIMULATORS
 from vecenv.system.cpus import Cpu, Topology
+from vecenv.system.gpus import index_of_gpu
 
 
 class Assignment(NamedTuple):
@@ -97,20 +99,31 @@ def _ids(cpus: list[Cpu]) -> tuple[int, ...]:
     return tuple(sorted(cpu.id for cpu in cpus))
 
 
-def device_variables(devices: Sequence[int], environ: Mapping[str, str]) -> list[dict[str, str]]:
-    """For each GPU, numbered as the parent sees them, the variables that select it."""
+def with_device(environ: Mapping[str, str], device: int) -> dict[str, str]:
+    """The variables of a worker that is to use one GPU, numbered as the parent sees them."""
     listed = environ.get("CUDA_VISIBLE_DEVICES")
     visible = None if listed is None else [n.strip() for n in listed.split(",") if n.strip()]
-    variables = []
-    for device in devices:
-        if visible is not None and (device >= len(visible) or visible[device] == "-1"):
-            raise ValueError(
-                f"devices names GPU {device}, but CUDA_VISIBLE_DEVICES is {listed!r}. "
-                "GPUs are numbered from 0 within that list."
+    if visible is not None and (device >= len(visible) or visible[device] == "-1"):
+        raise ValueError(
+            f"devices names GPU {device}, but CUDA_VISIBLE_DEVICES is {listed!r}. "
+            "GPUs are numbered from 0 within that list."
+        )
+    name = str(device) if visible is None else visible[device]
+    renderers = [each.device_variable for each in SIMULATORS if each.device_variable]
+    own = {key: value for key, value in environ.items() if key not in renderers}
+    # Renderers take only numbers, which MuJoCo looks up in CUDA's list. So that gets one too.
+    if name.startswith("GPU-"):
+        if index := index_of_gpu(name):
+            name, own["CUDA_DEVICE_ORDER"] = index, "PCI_BUS_ID"
+        else:
+            warnings.warn(
+                f"nvidia-smi gives no number for {name}, so devices= applies only to CUDA, and "
+                "envs may render on another GPU. List numbers in CUDA_VISIBLE_DEVICES.",
+                RuntimeWarning,
+                stacklevel=2,
             )
-        name = str(device) if visible is None else visible[device]
-        # EGL ignores CUDA's list and has no use for a UUID.
-        egl = name if name.isdigit() else str(device)
-        own = {each.device_variable: egl for each in SIMULATORS if each.device_variable}
-        variables.append({"CUDA_VISIBLE_DEVICES": name, **own})
-    return variables
+    return (
+        own
+        | dict.fromkeys(renderers if name.isdigit() else (), name)
+        | {"CUDA_VISIBLE_DEVICES": name}
+    )

@@ -2,12 +2,11 @@
 
 import contextlib
 import multiprocessing
-import multiprocessing.connection
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.process import BaseProcess
 from time import monotonic
 from typing import Any
@@ -19,13 +18,15 @@ from vecenv.engine.link import Link
 from vecenv.engine.options import Options
 from vecenv.engine.packing import Package
 from vecenv.engine.placement import Assignment, Placement, Site, place
-from vecenv.engine.sweep import Sweep, remove
+from vecenv.engine.sweep import Leader, Sweep, new_marker, remove
 from vecenv.errors import WorkerLost
 from vecenv.monitor.diagnosis import name_envs
 from vecenv.monitor.stalls import callers_level
 from vecenv.shm import channel as ch
 from vecenv.shm.segment import Segment
 from vecenv.system.cpus import read_topology
+from vecenv.system.deleted import put_back
+from vecenv.system.processes import own_session
 from vecenv.system.signals import deferred_interrupts
 from vecenv.system.spawning import start_resource_tracker
 
@@ -54,7 +55,7 @@ class Processes:
         self._settings = launch.worker_settings(Placement(shares, self.spin), options)
         self._env_fns, self._options = env_fns, options
         self._context = multiprocessing.get_context(self.method)
-        self._marker = launch.new_name()
+        self._marker, self._session = new_marker(), own_session()
         self._workers: dict[int, launch.WorkerProcess] = {}
         self._watched: dict[int, tuple[tuple[int, ...], float]] = {}
         self._held = contextlib.ExitStack()
@@ -70,15 +71,16 @@ class Processes:
     def start(self) -> None:
         options = self._options
         launch.require_descriptors(len(self.links))
-        self._guardian = Guardian()
+        self._guardian = Guardian(self._session if options.keep_daemons else None)
         self._held.callback(self._guardian.dismiss)
         self._guardian.watch(self._marker, paths=self._package.paths_on_disk)
         start_resource_tracker()
-        self._wake = self._context.Semaphore(0)
+        self._wake = launch.new_semaphore(self._context)
         if options.max_concurrency and options.max_concurrency < len(self.links):
-            self._gate = self._context.Semaphore(options.max_concurrency)
+            self._gate = launch.new_semaphore(self._context, options.max_concurrency)
         self.take_wake: Callable[..., bool] = self._wake.acquire
         self._guardian.watch(self._marker, paths=launch.shared_paths(self._wake, self._gate))
+        self._keep_reachable(self._wake, self._gate)
         if options.record_dir is not None:
             os.makedirs(options.record_dir, exist_ok=True)
         if options.record_dir is not None or options.checkpoints:
@@ -89,7 +91,8 @@ class Processes:
             self.start_worker(link)
 
     def start_worker(self, link: Link) -> None:
-        worker = self._workers[link.index] = launch.WorkerProcess(self._guardian, self._package)
+        worker = launch.WorkerProcess(new_marker(self._marker), self._guardian, self._package)
+        self._workers[link.index] = worker
         forked = self.method == "fork"
         inherited = self._env_fns[link.envs.start : link.envs.stop] if forked else None
         name, shared = f"vecenv-worker-{link.index}", (self._wake, self._gate)
@@ -99,11 +102,17 @@ class Processes:
         self._watched.pop(link.index, None)
 
     def new_segment(self, size: int) -> Segment:
-        name = launch.new_name()
+        name = new_marker(self._marker)
         self._guardian.watch(self._marker, paths=launch.shared_paths(name))
         segment = Segment(name, size, create=True)
         self._held.callback(segment.unlink)
+        self._keep_reachable(name)
         return segment
+
+    def _keep_reachable(self, *things: Any) -> None:
+        """For replacements, should the files of these segments or semaphores be deleted."""
+        for path in launch.shared_paths(*things):
+            self._held.callback(os.close, os.open(path, os.O_RDONLY))
 
     def wake(self) -> None:
         """From any thread: end a wait in `take_wake`."""
@@ -148,11 +157,13 @@ class Processes:
     def kill(self, link: Link) -> None:
         """End a worker and its descendants. Its replies can still be read until `release`."""
         worker = self._workers[link.index]
-        sweep = self._sweep([worker])
+        spare_daemons = self._options.keep_daemons or self._options.restarts > 0
+        sweep = self._sweep({worker.marker: worker.leader}, spare_daemons)
         if not worker.has_ended():  # It hangs. Its other envs may yet be closed.
             sweep.resume()
             end_stuck(link, worker)
         sweep.finish(worker.leftovers)
+        worker.reap()
         if link.words[ch.HOLDS_GATE]:
             link.words[ch.HOLDS_GATE] = 0
             self._gate.release()
@@ -162,8 +173,8 @@ class Processes:
         remove(worker.leftovers)  # Its last replies may have named more.
         worker.release()
 
-    def _sweep(self, workers: list[launch.WorkerProcess]) -> Sweep:
-        return Sweep({worker.marker: worker.leader for worker in workers}, self._guardian.born)
+    def _sweep(self, workers: Mapping[str, Leader | None], spare_daemons: bool) -> Sweep:
+        return Sweep(workers, self._guardian.born, self._session if spare_daemons else None)
 
     def close(self, timeout: float | None = None) -> None:
         """Ask the workers to close their envs, then terminate them, then kill what is left."""
@@ -171,7 +182,9 @@ class Processes:
         if self._closed or not workers:
             self._held.close()
             return
-        sweep = self._sweep(workers)
+        # The engine's marker finds the daemons of workers that were replaced.
+        leaders = {self._marker: None} | {worker.marker: worker.leader for worker in workers}
+        sweep = self._sweep(leaders, self._options.keep_daemons)
         try:
             sweep.resume()
             pairs = zip(self.links, workers, strict=False)
@@ -183,6 +196,7 @@ class Processes:
                 sweep.finish(path for worker in workers for path in worker.leftovers)
                 for worker in workers:
                     worker.release()
+                put_back(launch.shared_paths(self._wake, self._gate))
                 self._wake = self._gate = None
         if cut_short:
             warnings.warn(

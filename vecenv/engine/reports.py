@@ -1,7 +1,6 @@
 """Turns a dead or stuck worker into an error that says what happened and what to do."""
 
 import contextlib
-import os
 import re
 import signal
 import time
@@ -11,7 +10,7 @@ from vecenv.engine.link import Link
 from vecenv.engine.placement import Site
 from vecenv.errors import StepTimeout, WorkerCrashed, WorkerLost
 from vecenv.shm.channel import ACTIVITY, OPERATION_NAMES, read_activity
-from vecenv.system.signals import STACK_SIGNAL
+from vecenv.system.signals import ask_for_stack
 
 _OWN_FRAME = re.compile(r'File ".*[/\\]vecenv[/\\](workers|slices)[/\\]')
 
@@ -50,11 +49,8 @@ def timeout(
         hint += " If it waits for other envs, pass num_workers equal to the number of envs."
     if worker.leader.is_stopped():
         hint = "The worker had been stopped, by SIGSTOP or a debugger."
-    with contextlib.suppress(ProcessLookupError):
-        if STACK_SIGNAL is not None:
-            os.kill(pid, STACK_SIGNAL)
-            os.kill(pid, signal.SIGCONT)
-            _await_stack(worker)
+    ask_for_stack(pid)
+    _await_stack(worker)
     _describe(error, link, worker, site, f"exceeded {option}={seconds:g} s", hint, note)
     return error
 

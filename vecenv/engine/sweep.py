@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import secrets
 import shutil
 import time
 from collections.abc import Iterable, Mapping
@@ -9,20 +11,38 @@ from collections.abc import Iterable, Mapping
 import psutil
 
 from vecenv.simulators import SIMULATORS
-from vecenv.system.processes import holds_marker, process_group
+from vecenv.system.processes import holds_marker, is_detached, process_group, reserve_pid
 
 MARKER_PREFIX = "vecenv_"
 GUARDIAN_MODULE = "vecenv.engine.guardian"
+_MARKER = re.compile(f"{MARKER_PREFIX}[0-9a-f]{{20}}", re.IGNORECASE)
+
+
+def new_marker(engine: str | None = None) -> str:
+    """An engine's marker, or that of one of its workers or segments, which begins with it."""
+    return engine + secrets.token_hex(4) if engine else MARKER_PREFIX + secrets.token_hex(6)
+
+
+def markers_in(variables: Iterable[str]) -> list[str]:
+    """The workers' markers among these names, which Windows turns to upper case."""
+    return [name.lower() for name in variables if _MARKER.fullmatch(name)]
 
 
 class Leader:
-    """A worker's pid, which is also its process group. A stranger may get it after the worker."""
+    """A worker's pid, which is also its process group. A stranger may get it after the worker.
 
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
+    `born` is its starting time. Without that, the pid must still be the worker's.
+    """
+
+    def __init__(self, pid: int, born: float | None = None) -> None:
+        self.pid, self.born = pid, 0.0
         self._process: psutil.Process | None = None
-        with contextlib.suppress(psutil.Error):
-            self._process = psutil.Process(pid)
+        self._reserved = False
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if born in (None, process.create_time()):
+                self._process, self.born = process, process.create_time()
+                self._reserved = reserve_pid(pid, self)
 
     def is_stopped(self) -> bool:
         with contextlib.suppress(psutil.Error):
@@ -30,56 +50,58 @@ class Leader:
             return self._process is not None and self._process.status() in stopped
         return False
 
-    def pid_was_reused(self) -> bool:
-        exists = self._process is not None and self._process.is_running()  # As a zombie, too.
-        return not exists and psutil.pid_exists(self.pid)
+    def holds_pid(self) -> bool:
+        """As a zombie does, too."""
+        return self._reserved or (self._process is not None and self._process.is_running())
 
 
 class Sweep:
-    """`workers` maps each worker's marker to its process. No descendant is older than `since`.
+    """`workers` maps each marker to its process. No descendant is older than `since`.
 
     Once a worker is dead its children have no parent to be traced by. They are known by its process
     group or, if they left that, by its marker: a variable that survives exec, and a descriptor that
-    survives fork.
+    survives fork. Given the workers' `session`, daemons that have left it are spared.
     """
 
-    def __init__(self, workers: Mapping[str, Leader | None], since: float) -> None:
-        self._markers = set(workers)
-        self._groups = {w.pid for w in workers.values() if w and not w.pid_was_reused()}
-        self._since = since
+    def __init__(
+        self, workers: Mapping[str, Leader | None], since: float, session: int | None = None
+    ) -> None:
+        self._markers = tuple(workers)
+        self._leaders = [leader for leader in workers.values() if leader]
+        self._since, self._session = since, session
         self._found: set[psutil.Process] = set()
         self._files: set[str] = set()
 
     def look(self) -> list[psutil.Process]:
         """Note the processes that are alive now. Call this before ending a worker, too."""
-        children: dict[int, list[psutil.Process]] = {}
-        family = []
-        for pid in psutil.pids():
+        table = _Table(self._since)
+        held = {leader.pid: leader.born for leader in self._leaders if leader.holds_pid()}
+        traced = table.descendants(held) | table.trees(held)
+        others = (process for pid, process in table.processes.items() if pid not in traced)
+        known = (each.pid for each in others if each in self._found or self._marks(each))
+        family = traced | table.trees(known)
+        # Once its worker has gone, a group is the same one only if a known process is still in it.
+        groups = {table.groups[pid] for pid in family} & {leader.pid for leader in self._leaders}
+        groups.update(held)
+        family |= table.trees(pid for pid, group in table.groups.items() if group in groups)
+        for pid in family:
             with contextlib.suppress(psutil.Error, OSError):
-                process = psutil.Process(pid)
-                if process.create_time() >= self._since and pid != os.getpid():
-                    if self._belongs(process):
-                        family.append(process)
-                    else:
-                        children.setdefault(process.ppid(), []).append(process)
-        for process in family:
-            family += children.pop(process.pid, [])
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                # The guardian of a vector env inside an env must live to clear up after that one.
-                if not any(GUARDIAN_MODULE in word for word in process.cmdline()):
-                    self._found.add(process)
-                    for simulator in SIMULATORS:
-                        self._files.update(simulator.files_of_process(process))
+                if self._session is None or not is_detached(pid, self._session, pid not in traced):
+                    self._note(table.processes[pid])
         return [process for process in self._found if is_alive(process)]
 
-    def _belongs(self, process: psutil.Process) -> bool:
-        if process.pid in self._groups or process_group(process.pid) in self._groups:
-            return True
+    def _marks(self, process: psutil.Process) -> bool:
         marks = holds_marker(process.pid, MARKER_PREFIX)
         with contextlib.suppress(psutil.Error, OSError):
-            marks.update(process.environ())
-        return not self._markers.isdisjoint(marks)
+            marks.update(markers_in(process.environ()))
+        return any(mark.startswith(self._markers) for mark in marks)
+
+    def _note(self, process: psutil.Process) -> None:
+        # The guardian of a vector env inside an env must live to clear up after that one.
+        if not any(GUARDIAN_MODULE in word for word in process.cmdline()):
+            self._found.add(process)
+            for simulator in SIMULATORS:
+                self._files.update(simulator.files_of_process(process))
 
     def resume(self) -> list[psutil.Process]:
         """`look`, and wake those that were stopped, so that they can end in good order."""
@@ -102,6 +124,38 @@ class Sweep:
             time.sleep(0.002)
         orphaned = [path for each in SIMULATORS for path in each.orphaned_files(self._since)]
         remove([*self._files, *paths, *orphaned])
+
+
+class _Table:
+    """The other processes that have started since some time, by pid."""
+
+    def __init__(self, since: float) -> None:
+        self.processes: dict[int, psutil.Process] = {}
+        self.groups: dict[int, int | None] = {}
+        self._children: dict[int, list[psutil.Process]] = {}
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                if process.create_time() >= since and pid != os.getpid():
+                    parent, self.groups[pid] = process.ppid(), process_group(pid)
+                    self.processes[pid] = process
+                    self._children.setdefault(parent, []).append(process)
+
+    def descendants(self, born: Mapping[int, float]) -> set[int]:
+        """Those of some processes, given when each started."""
+        found, parents = set(), list(born.items())
+        for parent, since in parents:
+            for child in self._children.get(parent, ()):
+                # On Windows an orphan keeps its parent's pid, which a newer process may have.
+                if child.pid not in found and child.create_time() >= since:
+                    found.add(child.pid)
+                    parents.append((child.pid, child.create_time()))
+        return found
+
+    def trees(self, pids: Iterable[int]) -> set[int]:
+        """These processes and their descendants."""
+        born = {pid: self.processes[pid].create_time() for pid in pids if pid in self.processes}
+        return self.descendants(born).union(born)
 
 
 def remove(paths: Iterable[str]) -> None:

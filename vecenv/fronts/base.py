@@ -145,8 +145,11 @@ class Front:
             return
         try:
             self.close_extras(timeout=timeout, terminate=terminate)
-        finally:
+        except BaseException:  # Such as Ctrl-C, which may have come before anything was ended.
+            self._engine.close(0)
             self.closed = True
+            raise
+        self.closed = True
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         self._engine.close(0 if terminate else timeout)

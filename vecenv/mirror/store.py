@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-from vecenv.system.files import ScratchFile, map_file
+from vecenv.system.files import ScratchFile, append, map_file
 
 Key = tuple[str, ...]
 Span = tuple[int, int]
@@ -91,8 +91,7 @@ class Reader:
     def ask(self, *key: str) -> Any:
         """The parent's answer, which it gives when it next waits for the envs. Else None."""
         if key not in self.entries and self.address.questions:
-            with open(self.address.questions, "ab", buffering=0) as file:
-                file.write(json.dumps(key).encode() + b"\n")
+            append(self.address.questions, json.dumps(key).encode() + b"\n")
             while key not in self._catch_up():
                 time.sleep(_NAP_SECONDS)
         return self.entries.get(key)

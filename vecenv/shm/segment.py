@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import errno
 import math
 import mmap
 import shutil
+from collections.abc import Iterator
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any, NamedTuple
 
@@ -12,9 +14,11 @@ import numpy as np
 
 from vecenv.errors import VecEnvError
 from vecenv.shm.widths import WORD, check_fits
+from vecenv.system.deleted import put_back, reachable
 from vecenv.system.files import SHM_DIR, map_file, reserve
 
 CACHE_LINE = 64
+_FOLDER_ERRORS = (errno.ENOSPC, errno.EROFS, errno.EACCES, errno.ENOENT, errno.ENOSYS)
 
 
 class Region(NamedTuple):
@@ -61,15 +65,18 @@ class Segment:
         if name is None:
             mapping: Any = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         else:
-            self._shared = SharedMemory(name, create, size)
-            mapping = self._map(self._shared, size)
+            with naming_the_folder():
+                mapping = self._map(name, size, create)
         self.memory = np.frombuffer(mapping, np.uint8)
 
-    def _map(self, shared: SharedMemory, size: int) -> Any:
-        # Views of `shared.buf` itself would dangle, or make its close() fail.
+    def _map(self, name: str, size: int, create: bool) -> Any:
+        # Views of `SharedMemory.buf` itself would dangle, or make its close() fail.
         if self._path:
-            shared.close()
-            return map_file(self._path, size)
+            if create:
+                self._shared = SharedMemory(name, True, size)
+                self._shared.close()
+            return map_file(reachable(self._path), size)
+        self._shared = shared = SharedMemory(name, create, size)
         assert shared.buf is not None
         address = ctypes.addressof(ctypes.c_ubyte.from_buffer(shared.buf))
         mapping: Any = (ctypes.c_ubyte * size).from_address(address)
@@ -79,7 +86,7 @@ class Segment:
     def reserve(self, offset: int, size: int) -> None:
         """Claim the pages of a range. They are placed on the NUMA node of the caller."""
         if self._path and size:
-            reserve(self._path, offset, size)
+            reserve(reachable(self._path), offset, size)
 
     def reserve_rows(self, region: Region, envs: range) -> None:
         self.reserve(region.offset + envs.start * region.row_bytes, len(envs) * region.row_bytes)
@@ -87,8 +94,24 @@ class Segment:
     def unlink(self) -> None:
         shared, self._shared = self._shared, None
         if shared is not None:
+            put_back([self._path] if self._path else [])
             with contextlib.suppress(FileNotFoundError):
                 shared.unlink()
+
+
+@contextlib.contextmanager
+def naming_the_folder() -> Iterator[None]:
+    """Surrounds the making of segments and semaphores, whose own errors name no place."""
+    try:
+        yield
+    except OSError as error:
+        if SHM_DIR is None or error.errno not in _FOLDER_ERRORS:
+            raise
+        raise VecEnvError(
+            f"Workers need shared memory, and {SHM_DIR} cannot be used ({error.strerror}). It must "
+            "be a writable folder with room to spare (in Docker, see --shm-size). num_workers=0 "
+            "does without it."
+        ) from error
 
 
 def free_bytes() -> float:

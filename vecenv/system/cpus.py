@@ -1,15 +1,22 @@
 """What this process may use: its CPUs, how they are grouped, and its cgroup's quota."""
 
 import contextlib
+import ctypes
 import math
 import os
 import platform
 import socket
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+import psutil
+
 from vecenv.system.scheduling import CAN_PIN
+
+BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+"""With any of these, an OpenMP runtime pins the thread that loads it."""
 
 
 class Cpu(NamedTuple):
@@ -31,8 +38,33 @@ class Topology(NamedTuple):
 
 
 def allowed_cpus() -> list[int]:
-    """The CPUs that this process may run on."""
-    return sorted(os.sched_getaffinity(0)) if CAN_PIN else list(range(os.cpu_count() or 1))
+    """The CPUs that this process may run on, or could until OpenMP pinned it."""
+    if not CAN_PIN:
+        return list(range(os.cpu_count() or 1))
+    places = _openmp_places() if any(name in os.environ for name in BINDING_VARIABLES) else []
+    own = set(_affinity())
+    return sorted(own.union(*places) if own in places else own)
+
+
+def _affinity() -> Iterable[int]:
+    if sys.platform == "win32":
+        return psutil.Process().cpu_affinity()
+    return os.sched_getaffinity(0)
+
+
+def _openmp_places() -> list[set[int]]:
+    """The sets of CPUs among which the loaded runtimes share their threads out."""
+    import threadpoolctl
+
+    places = []
+    for found in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
+        with contextlib.suppress(AttributeError):  # From before OpenMP 4.5.
+            runtime = found.dynlib
+            for place in range(runtime.omp_get_num_places()):
+                cpus = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
+                runtime.omp_get_place_proc_ids(place, cpus)
+                places.append(set(cpus))
+    return places
 
 
 def machine_id() -> str:

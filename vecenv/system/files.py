@@ -10,6 +10,9 @@ import tempfile
 import weakref
 from typing import Any
 
+if sys.platform == "win32":
+    from vecenv.system import windows
+
 LINUX = sys.platform == "linux"
 SHM_DIR = "/dev/shm" if LINUX else None
 
@@ -20,6 +23,7 @@ if os.name == "posix":
     _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 _MAP_FIXED = 0x10  # On Linux, macOS and the BSDs. Python doesn't export it.
+_MFD_CLOEXEC = 1
 
 
 def spare_descriptors() -> float:
@@ -84,18 +88,36 @@ def reserve(path: str, offset: int, size: int) -> None:
             file.truncate(offset + size)
 
 
+def append(path: str, data: bytes) -> None:
+    """In one piece, whoever else is appending."""
+    opener = None
+    if sys.platform == "win32":
+        opener = windows.open_to_append
+    with open(path, "ab", buffering=0, opener=opener) as file:
+        file.write(data)
+
+
+def memory_file(name: str) -> int | None:
+    """The descriptor of a new file that lies in no folder, where the system has those.
+
+    Not `os.memfd_create`, which conda's builds of Python lack.
+    """
+    create = getattr(_libc, "memfd_create", None) if LINUX else None
+    descriptor = create(name.encode(), _MFD_CLOEXEC) if create else -1
+    return descriptor if descriptor >= 0 else None
+
+
 class ScratchFile:
     """An empty file that other processes can open by `path`; in memory, where that is possible."""
 
     def __init__(self) -> None:
         # /proc belongs to root for a process that changed its user, and is then closed to workers.
-        self.on_disk = not (
-            hasattr(os, "memfd_create") and os.stat("/proc/self/fd").st_uid == os.geteuid()
-        )
-        if self.on_disk:
+        usable = LINUX and os.stat("/proc/self/fd").st_uid == os.geteuid()
+        fd = memory_file("vecenv") if usable else None
+        self.on_disk = fd is None
+        if fd is None:
             fd, self.path = tempfile.mkstemp(prefix="vecenv")
         else:
-            fd = os.memfd_create("vecenv")
             self.path = f"/proc/{os.getpid()}/fd/{fd}"
         self.file = open(fd, "r+b", buffering=0)  # noqa: SIM115
 

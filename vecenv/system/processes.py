@@ -3,6 +3,12 @@
 import contextlib
 import os
 import signal
+import sys
+
+from vecenv.system.files import memory_file
+
+if sys.platform == "win32":
+    from vecenv.system import windows
 
 
 def may_have_children() -> bool:
@@ -45,20 +51,28 @@ def process_group(pid: int) -> int | None:
     return os.getpgid(pid) if hasattr(os, "getpgid") else None
 
 
-def has_vanished(pid: int) -> bool:
-    """Whether a child was reaped. Every worker is checked often, and psutil would be slow."""
-    try:
-        if os.name == "posix":
-            os.kill(pid, 0)
-    except OSError:
-        return True
-    return False
+def own_session() -> int:
+    return os.getsid(0) if hasattr(os, "getsid") else 0
+
+
+def is_detached(pid: int, session: int, is_orphan: bool) -> bool:
+    """Whether a process that began in `session` has become a daemon.
+
+    Windows doesn't tell how a process was started. There it is one whose starter has gone.
+    """
+    return os.getsid(pid) != session if hasattr(os, "getsid") else is_orphan
+
+
+def reserve_pid(pid: int, owner: object) -> bool:
+    """Keep a pid from being given out again while `owner` lasts, if the system can."""
+    if sys.platform == "win32":
+        windows.reserve_pid(pid, owner)
+    return sys.platform == "win32"
 
 
 def hold_marker(marker: str) -> None:
     """Open a descriptor by which `holds_marker` knows this process's forks."""
-    if hasattr(os, "memfd_create"):
-        os.memfd_create(marker)
+    memory_file(marker)
 
 
 def holds_marker(pid: int, prefix: str) -> set[str]:

@@ -1,18 +1,25 @@
 """Signals, and holding them back."""
 
 import contextlib
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
+
+if sys.platform == "win32":
+    from vecenv.system import windows
 
 # Asks a worker for its stack. A real-time signal, since schedulers and envs use SIGUSR1 and 2.
 STACK_SIGNAL: int | None = (
     signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
 )
 # Ends a worker. Not SIGTERM, which a worker outlives if the trainer handles it.
-END_SIGNAL: int | None = (
-    signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGEMT", None)
+END_SIGNAL: int = (
+    signal.SIGRTMIN + 6
+    if hasattr(signal, "SIGRTMIN")
+    else getattr(signal, "SIGEMT", signal.SIGTERM)
 )
 _SIGNALS: list[int] = sorted(signal.valid_signals())
 
@@ -33,6 +40,38 @@ def handled_signals() -> frozenset[int]:
     """The signals that would end this process, were it not for a handler written in Python."""
     handled = frozenset(number for number in _SIGNALS if callable(signal.getsignal(number)))
     return handled - _FAULTS - _NOT_FATAL
+
+
+def ask_to_end(pid: int) -> None:
+    """Have a worker break out of what it is doing, and close its envs."""
+    if sys.platform == "win32":
+        windows.request(pid, "end")
+    else:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, END_SIGNAL)
+
+
+def ask_for_stack(pid: int) -> None:
+    """Have a worker write its stack, even one that was stopped."""
+    if sys.platform == "win32":
+        windows.request(pid, "stack")
+    elif STACK_SIGNAL is not None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, STACK_SIGNAL)
+            os.kill(pid, signal.SIGCONT)
+
+
+def hear_requests(stack: IO[bytes]) -> None:
+    """In a worker, for where those two requests are not signals."""
+    if sys.platform == "win32":
+        windows.listen(stack)
+
+
+def die_of(number: int) -> None:
+    if sys.platform == "win32":
+        windows.die_of(number)
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
 
 
 def outlives(pid: int, number: int) -> bool:

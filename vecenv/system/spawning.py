@@ -21,7 +21,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from vecenv.system.signals import END_SIGNAL, blocked_signals
+from vecenv.system.signals import ask_to_end, blocked_signals
 
 _MAIN = """
 import sys
@@ -60,6 +60,8 @@ class Process(multiprocessing.process.BaseProcess):
         # Never daemonic, or an env could not start processes. The guardian ends it instead.
         super().__init__(target=target, name=name, args=args, daemon=False)
         self._interpreter = interpreter
+        self._ended = False
+        self._code: int | None = None
 
     def start(self) -> None:
         if getattr(multiprocessing.current_process(), "_inheriting", False):
@@ -74,10 +76,37 @@ class Process(multiprocessing.process.BaseProcess):
         self._args = ()  # Its semaphores last as long as they are referenced.
 
     def terminate(self) -> None:
-        if END_SIGNAL is None:
-            super().terminate()
-        else:
-            self._popen._send_signal(END_SIGNAL)
+        if not self.has_ended():
+            ask_to_end(self._popen.pid)
+
+    def has_ended(self) -> bool:
+        """Where it can, this leaves a zombie, which keeps the pid from going to a stranger."""
+        if not self._ended:
+            try:
+                self._code = self._popen.returncode
+                if self._code is None:
+                    self._code = _poll(self._popen)
+                self._ended = self._code is not None
+            except ChildProcessError:  # The caller ignores SIGCHLD, or reaps children itself.
+                self._ended = True
+        return self._ended
+
+    def exit_code(self) -> int | None:
+        """That of a process that has ended, unless it is lost."""
+        if sys.platform == "win32" and self._code is not None:
+            return windows.as_signal(self._code)
+        return self._code
+
+
+def start_detached(
+    arguments: Sequence[str], environ: dict[str, str], **keywords: Any
+) -> subprocess.Popen:
+    """Start a Python that outlives any signal to this one's terminal or job. They stay blocked."""
+    if sys.platform == "win32":
+        keywords["creationflags"] = subprocess.CREATE_NO_WINDOW  # A console of its own.
+    command = [_direct(sys.executable, environ), *arguments]
+    with _starting, blocked_signals():
+        return subprocess.Popen(command, env=environ, start_new_session=True, **keywords)
 
 
 def start_resource_tracker() -> None:
@@ -112,6 +141,13 @@ def _fork(process: Process) -> Any:
     return popen_fork.Popen(process)
 
 
+def _direct(executable: str, environ: dict[str, str]) -> str:
+    """A virtual environment's python.exe only starts the real one, which has another pid."""
+    if sys.platform == "win32" and executable == sys.executable != sys._base_executable:
+        environ["__PYVENV_LAUNCHER__"], executable = executable, sys._base_executable
+    return executable
+
+
 def _run(interpreter: Interpreter, arguments: dict[str, Any], **keywords: Any) -> subprocess.Popen:
     executable = os.fsdecode(multiprocessing.spawn.get_executable())
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
@@ -119,11 +155,8 @@ def _run(interpreter: Interpreter, arguments: dict[str, Any], **keywords: Any) -
     if sys.flags.ignore_environment:  # The child must still read the hash seed.
         flags = ["-s" if flag == "-I" else flag for flag in flags if flag != "-E"]
         environ = {k: v for k, v in environ.items() if k[:6] != "PYTHON" or k == "PYTHONHASHSEED"}
-    if sys.platform == "win32" and executable == sys.executable:
-        # A virtual environment's python.exe only starts the real one, which has another pid.
-        environ["__PYVENV_LAUNCHER__"], executable = executable, sys._base_executable
     code = _MAIN.format(arguments=arguments, report=interpreter.report)
-    command = [executable, *flags, "-c", code, "--multiprocessing-fork"]
+    command = [_direct(executable, environ), *flags, "-c", code, "--multiprocessing-fork"]
     child = subprocess.Popen(command, env=environ, **keywords)
     child.returncode = 0  # Or subprocess would reap it, and take its exit code.
     return child
@@ -158,12 +191,21 @@ if sys.platform == "win32":
     import msvcrt
     from multiprocessing import popen_spawn_win32
 
+    from vecenv.system import windows
+
+    # Room for all that is sent: with both ends open here, a child's death would not end a write.
+    _PIPE_BYTES = 1 << 20
+
+    def _poll(popen: Any) -> int | None:
+        return popen.poll()
+
     class _Fresh(popen_spawn_win32.Popen):
         def __init__(self, process: Process, interpreter: Interpreter) -> None:
-            theirs, ours = _winapi.CreatePipe(None, 0)
+            theirs, ours = _winapi.CreatePipe(None, _PIPE_BYTES)
             pipe = msvcrt.open_osfhandle(ours, 0)
             arguments = {"pipe_handle": theirs, "parent_pid": os.getpid()}
-            self._child = _run(interpreter, arguments, close_fds=False)
+            flags = subprocess.CREATE_NEW_PROCESS_GROUP  # Which Ctrl-C doesn't reach.
+            self._child = _run(interpreter, arguments, creationflags=flags)
             self.pid, self.returncode = self._child.pid, None
             self.sentinel = self._handle = int(self._child._handle)
             self.finalizer = multiprocessing.util.Finalize(self, _winapi.CloseHandle, (theirs,))
@@ -174,6 +216,17 @@ if sys.platform == "win32":
 
 else:
     from multiprocessing import popen_spawn_posix, resource_tracker
+
+    def _poll(popen: Any) -> int | None:
+        if not hasattr(os, "waitid"):
+            pid, status = os.waitpid(popen.pid, os.WNOHANG)
+            if pid:
+                popen.returncode = os.waitstatus_to_exitcode(status)
+            return popen.returncode
+        end = os.waitid(os.P_PID, popen.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if end is None:
+            return None
+        return end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
 
     class _Fresh(popen_spawn_posix.Popen):
         def __init__(self, process: Process, interpreter: Interpreter) -> None:

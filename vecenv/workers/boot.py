@@ -14,17 +14,25 @@ from collections.abc import Callable, Sequence
 from vecenv.errors import Terminated
 from vecenv.system.processes import hold_marker, lead_process_group, set_priority
 from vecenv.system.scheduling import pin
-from vecenv.system.signals import END_SIGNAL, JOB_SIGNALS, STACK_SIGNAL, outlives, unblock_signals
+from vecenv.system.signals import (
+    END_SIGNAL,
+    JOB_SIGNALS,
+    STACK_SIGNAL,
+    die_of,
+    hear_requests,
+    outlives,
+    unblock_signals,
+)
 from vecenv.system.spawning import unlock_resource_tracker
 from vecenv.workers.settings import Handles, WorkerSettings
 
 
 def main(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable] | None) -> None:
-    lead_process_group()
-    unlock_resource_tracker()
     stack = open(handles.stack, "r+b", buffering=0)  # noqa: SIM115
     signals = _Signals(stack, settings.handled_signals)
     try:
+        lead_process_group()
+        unlock_resource_tracker()
         signals.watch()
         _adopt(settings, handles.marker)
         # Imports make objects that last, and collecting among them is a tenth of a start's time.
@@ -54,7 +62,7 @@ class _Signals:
     def __init__(self, stack: io.FileIO, handled: frozenset[int]) -> None:
         self._stack, self._handled = stack, handled
         self._worker, self._parent = os.getpid(), os.getppid()
-        self._endings = {signal.SIGTERM, END_SIGNAL or signal.SIGTERM}
+        self._endings = {signal.SIGTERM, END_SIGNAL}
         heeded = {n for n in JOB_SIGNALS | handled if signal.getsignal(n) != signal.SIG_IGN}
         self._caught = (heeded | self._endings) - {signal.SIGINT, STACK_SIGNAL}
 
@@ -71,6 +79,7 @@ class _Signals:
             for number in self._endings:
                 faulthandler.register(number, self._stack, chain=True)
             os.register_at_fork(after_in_child=self._restore_in_child)
+        hear_requests(self._stack)
         unblock_signals()
 
     def _receive(self, number: int, _: object) -> None:
@@ -127,5 +136,4 @@ def _flush_output() -> None:
 
 def _die_of(number: int) -> None:
     _flush_output()
-    signal.signal(number, signal.SIG_DFL)
-    os.kill(os.getpid(), number)
+    die_of(number)

@@ -19,7 +19,7 @@ import gymnasium
 import psutil
 from gymnasium.vector import AutoresetMode
 
-from vecenv.engine.sweep import GUARDIAN_MODULE, MARKER_PREFIX, Leader, Sweep
+from vecenv.engine.sweep import GUARDIAN_MODULE, Leader, Sweep, markers_in
 from vecenv.errors import WorkerCrashed
 from vecenv.pickling import dumps
 from vecenv.simulators import SIMULATORS
@@ -159,7 +159,7 @@ class _Stage(gymnasium.Env):
 
     def survey(self) -> list[str]:
         """The processes that descend from this one and stay, orphans and daemons too."""
-        marker = [name for name in os.environ if name.startswith(MARKER_PREFIX)][-1]
+        marker = markers_in(os.environ)[-1]
         sweep = Sweep({marker: Leader(os.getpid())}, psutil.Process().create_time())
         deadline = time.monotonic() + _GRACE_SECONDS
         while (left := list(_commands(sweep.look()))) and time.monotonic() < deadline:

@@ -1,0 +1,53 @@
+"""Going on after the files in /dev/shm were deleted, as systemd's `RemoveIPC` does at a logout.
+
+Processes that have mapped one notice nothing. A new worker reaches it through a descriptor that its
+parent has kept.
+"""
+
+import contextlib
+import ctypes
+import glob
+import multiprocessing.synchronize
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from vecenv.system.files import SHM_DIR, map_file
+
+
+def reachable(path: str) -> str:
+    """A path to a shared file, even a deleted one, if this process or its parent has it open."""
+    if not os.path.exists(path):
+        deleted = f"{os.path.realpath(path)} (deleted)"
+        for pid in (os.getpid(), os.getppid()):
+            for link in glob.glob(f"/proc/{pid}/fd/*"):
+                with contextlib.suppress(OSError):
+                    if os.readlink(link) == deleted:
+                        return link
+    return path
+
+
+def put_back(paths: Iterable[str]) -> None:
+    """Just before multiprocessing removes these files: it complains of any that are missing."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def semaphore_path(name: str) -> str:
+    return f"{SHM_DIR}/sem.{name.lstrip('/')}"
+
+
+class Semaphore(multiprocessing.synchronize.Semaphore):
+    """Can be passed to a new process for as long as its file is `reachable`."""
+
+    def __setstate__(self, state: tuple[int, int, int, str]) -> None:
+        restore: Any = super().__setstate__  # type: ignore[misc]
+        try:
+            restore(state)
+        except FileNotFoundError:
+            _, kind, most, name = state
+            path = reachable(semaphore_path(name))
+            self._memory = map_file(path, os.path.getsize(path))
+            # One without a name is known by its address, as it is in a fork.
+            restore((ctypes.addressof(self._memory), kind, most, None))
