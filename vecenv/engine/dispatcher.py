@@ -28,10 +28,11 @@ from vecenv.monitor.observer import Meter, Observer
 from vecenv.monitor.stats import Stats
 from vecenv.shm import transfer
 from vecenv.shm.buffers import HOME
-from vecenv.shm.channel import FINISHED, SENT, SERVED
+from vecenv.shm.channel import FINISHED, SERVED
 from vecenv.shm.messages import Report
 from vecenv.shm.results import Results
 from vecenv.shm.waiting import Waiter
+from vecenv.system.semaphores import fence
 from vecenv.system.signals import deferred_interrupts
 
 POLL_SECONDS = 0.05
@@ -97,7 +98,7 @@ class Dispatcher:
         for link in self._links:
             self._supervisor.post_build(link)
         group, links = self._group, self._links
-        while isinstance(group, Processes) and any(k.words[SERVED] < k.words[SENT] for k in links):
+        while isinstance(group, Processes) and any(k.words[SERVED] < k.sent for k in links):
             sleep(_BUILD_POLL_SECONDS)
             group.answer()
             if monotonic() > self._next_look:
@@ -169,14 +170,14 @@ class Dispatcher:
     def _wait(self, links: Sequence[Link], timeout: float | None) -> bool:
         deadline = math.inf if timeout is None else monotonic() + timeout
         for link in links:
-            while link.answered != link.words[SENT]:
+            while link.answered != link.sent:
                 left = POLL_SECONDS
                 if timeout is not None:
                     left = max(0.0, min(left, deadline - monotonic()))
-                if self._waiter.wait(link.take_done, left):
+                if self._waiter.wait(link.done, link.seen, left):
                     link.take(self._absorb)
                     # Steady replies must not hide a dead worker.
-                    if link.answered == link.words[SENT] or monotonic() < self._next_look:
+                    if link.answered == link.sent or monotonic() < self._next_look:
                         continue
                 self._look()
                 if not left:
@@ -186,20 +187,20 @@ class Dispatcher:
     def poll(self, missing: int, timeout: float | None) -> None:
         links, start = self._links, monotonic()
         if missing:
-            board, take_wake = self._supervisor.reader.buffers.board, self._group.take_wake
+            board, wakes = self._supervisor.reader.buffers.board, self._group.wakes
+            while wakes.count() != wakes.count():  # These were for earlier batches.
+                pass
             target = missing + sum([link.finished for link in links])
             board.ask(target)
-            while take_wake(False):
-                pass
+            fence()  # Either a worker sees the target, or its count is seen here.
             if not self._woken and sum([link.words[FINISHED] for link in links]) < target:
                 # No spinning: a yield to a worker with a queue of work would cost a time slice.
-                take_wake(True, POLL_SECONDS if timeout is None else min(POLL_SECONDS, timeout))
+                wakes.block(POLL_SECONDS if timeout is None else min(POLL_SECONDS, timeout))
             self._woken = False
             board.ask(0)
             self._meter.waited += monotonic() - start
         for link in links:
-            while link.take_done(False):
-                link.take(self._absorb)
+            link.drain(self._absorb)
         # By the clock, since the other workers can keep the stream going while one is dead.
         if start > self._next_look:
             self._look()

@@ -19,19 +19,20 @@ if TYPE_CHECKING:
 
 
 class _Semaphore:
-    """Runs the worker in place of waking it, and never waits."""
+    """Never waits. It stands in for its `Tokens` too."""
 
-    def __init__(self, release: Callable[[], None], ready: Callable[[], bool]) -> None:
-        self.release, self._ready = release, ready
+    def __init__(self, run: Callable[[], Any] = int) -> None:
+        self.acquire = self.release = self.count = run
 
-    def acquire(self, *_: Any) -> bool:
-        return self._ready()
+    def block(self, timeout: float | None) -> None:
+        pass
 
 
 class InProcess:
     """Stands in for `Processes`. An env that crashes or hangs takes the caller with it."""
 
     spin = False
+    wakes = _Semaphore()
     recipe = Recipe({}, {})
     processes: Sequence[BaseProcess] = ()
 
@@ -47,29 +48,29 @@ class InProcess:
 
         (link,) = self.links
         size = len(link.envs)
-        go: Any = _Semaphore(self._serve, lambda: False)
-        done: Any = _Semaphore(lambda: None, lambda: link.answered < link.words[ch.SERVED])
+        semaphores: Any = _Semaphore(self._serve), _Semaphore()
         segment = Segment(None, ch.channel_bytes(size))
-        channel = ch.Channel(segment, size, (go, done), (LocalMailbox(), LocalMailbox()))
+        channel = ch.Channel(segment, size, semaphores, (LocalMailbox(), LocalMailbox()))
+        channel.done.count = self._serve  # In case an exception kept `go` from doing so.
         link.connect(channel, os.getpid())
         self._worker = Worker(channel, link.envs, self._env_fns)
 
-    def _serve(self) -> None:
+    def _serve(self) -> int:
+        """Run the commands that are waiting, and return the number of replies so far."""
         assert self._worker is not None
         (link,) = self.links
-        number = link.words[ch.SERVED]
-        try:
-            self._worker.serve()
-        except BaseException:
-            # Ctrl-C broke into the envs. None of the command's results can be trusted.
-            if link.words[ch.SERVED] == number != link.words[ch.SENT]:
-                command = link.unanswered()[number - link.answered]
-                envs = link.envs if command.envs is None else command.envs.tolist()
-                self._worker.abandon(envs, command.in_pieces)
-            raise
-
-    def take_wake(self, *_: Any) -> bool:
-        return False
+        words = link.words
+        while (number := words[ch.SERVED]) != link.sent:
+            try:
+                self._worker.serve()
+            except BaseException:
+                # Ctrl-C broke into the envs. None of the command's results can be trusted.
+                if words[ch.SERVED] == number:
+                    command = link.unanswered()[number - link.answered]
+                    envs = link.envs if command.envs is None else command.envs.tolist()
+                    self._worker.abandon(envs, command.in_pieces)
+                raise
+        return words[ch.REPLIED]
 
     def wake(self) -> None:
         """Nothing ever waits."""

@@ -1,6 +1,7 @@
 """The parent's end of a channel. An exception may land anywhere here: each step can be repeated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,71 +43,75 @@ class Link:
         self.channel, self.pid = channel, pid
         self.words = channel.words
         self.words[ch.INDEX] = self.index
-        self.take_done = channel.take_done
+        self.done = channel.done
+        self.sent = 0
         self.answered = 0
         """Commands whose last reply was read."""
         self.finished = 0
         """Envs whose results came in pieces, to set against the worker's count."""
         self._position = 0  # How many of the current command's envs those include.
-        self._seen = 0
+        self.seen = 0
+        """Replies read."""
         self._ticket = 0
+        self._token: Iterator[None] = iter(())
+        """Posts the latest command's token, once, however often it is asked to."""
         self._log: dict[int, Command] = {}
 
     @property
     def busy(self) -> bool:
-        return self.answered != self.words[SENT]
+        return self.answered != self.sent
 
     def post(self, command: Command) -> None:
         """Send a command, unless its submission has reached this worker already."""
-        channel, words = self.channel, self.words
+        next(self._token, None)
         operation, ticket, bank, _, in_pieces, message = command
-        if ticket != self._ticket or not ticket:
-            number = words[SENT]
-            offset, length = NOTHING
-            if message is not None:
-                offset, length = channel.to_worker.put(message, number, self.answered)
-            at = channel.commands_at + number % channel.capacity * COMMAND.size
-            COMMAND.pack_into(
-                channel.buffer, at, operation, bank, ticket, in_pieces, offset, length
-            )
-            self._log[number] = command
-            # One statement with no call in it, which a signal handler cannot come between.
-            words[SENT], self._ticket = number + 1, ticket
-        channel.post_go()
+        if ticket == self._ticket and ticket:
+            return
+        channel, number = self.channel, self.sent
+        offset, length = NOTHING
+        if message is not None:
+            offset, length = channel.to_worker.put(message, number, self.answered)
+        at = channel.commands_at + number % channel.capacity * COMMAND.size
+        COMMAND.pack_into(
+            channel.buffer, at, operation, bank, ticket, in_pieces, offset, length, self.seen
+        )
+        self._log[number] = command
+        token, number = starmap(channel.post_go, ((),)), number + 1
+        # One statement with no call in it, which a signal handler cannot come between.
+        self.sent, self.words[SENT], self._ticket, self._token = number, number, ticket, token
+        next(token)
 
-    def take(self, absorb: Absorb) -> bool:
-        """Pass the next answer to `absorb`, if there is one."""
-        channel, words, seen, current = self.channel, self.words, self._seen, self.answered
-        number = words[SERVED]  # Before REPLIED, which the worker writes first.
-        if seen != words[REPLIED]:
-            at = channel.replies_at + seen % channel.capacity * REPLY.size
-            number, start, stop, last, offset, length, when = REPLY.unpack_from(channel.buffer, at)
-        elif current >= number:
-            return False
-        command = self._log[current]
-        if current < number:  # It was answered whole, with nothing to say.
+    def drain(self, absorb: Absorb) -> None:
+        """Pass every reply that has come to `absorb`."""
+        while self.answered != self.sent and self.done.count() > self.seen:
+            self.take(absorb)
+
+    def take(self, absorb: Absorb) -> None:
+        """Pass the next reply to `absorb`. Its token must have been counted."""
+        channel, seen, number = self.channel, self.seen, self.answered
+        at = channel.replies_at + seen % channel.capacity * REPLY.size
+        start, stop, last, offset, length, when = REPLY.unpack_from(channel.buffer, at)
+        command = self._log[number]
+        if last and not (length or stop):  # It was answered whole, with nothing to say.
             if command.envs is not None:
                 absorb(self, command, None, command.envs, 0.0)
-            self.answered = current + 1
-            del self._log[current]
-            return True
+            self.seen, self.answered, self._position = seen + 1, number + 1, 0
+            del self._log[number]
+            return
         reply = channel.to_parent.get(offset, length) if length else None
         if command.in_pieces and command.envs is not None:
             absorb(self, command, reply, command.envs[start:stop], when)
         else:
             absorb(self, command, reply, command.envs if last else None, 0.0)
-        position = 0 if last else stop or self._position
-        self._seen, self.answered, self._position, self.finished = (
-            seen + 1, number + last, position, self.finished + stop - start,
-        )  # fmt: skip
-        words[ch.SEEN] = seen + 1
+        position, finished = 0 if last else stop or self._position, self.finished + stop - start
+        state = seen + 1, number + last, position, finished
+        self.seen, self.answered, self._position, self.finished = state
         if last:
             del self._log[number]
-        return True
 
     def unanswered(self) -> list[Command]:
         """The commands in flight, less the envs whose results have come."""
-        commands = [self._log[number] for number in range(self.answered, self.words[SENT])]
+        commands = [self._log[number] for number in range(self.answered, self.sent)]
         if commands and commands[0].envs is not None:
             commands[0] = commands[0]._replace(envs=commands[0].envs[self._position :])
         return commands

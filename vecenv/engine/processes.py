@@ -27,6 +27,7 @@ from vecenv.shm.segment import Segment
 from vecenv.system.cpus import read_topology
 from vecenv.system.deleted import put_back
 from vecenv.system.processes import own_session
+from vecenv.system.semaphores import tokens_of
 from vecenv.system.signals import deferred_interrupts
 from vecenv.system.spawning import start_resource_tracker
 
@@ -78,7 +79,7 @@ class Processes:
         self._wake = launch.new_semaphore(self._context)
         if options.max_concurrency and options.max_concurrency < len(self.links):
             self._gate = launch.new_semaphore(self._context, options.max_concurrency)
-        self.take_wake: Callable[..., bool] = self._wake.acquire
+        self.wakes = tokens_of(self._wake)
         self._guardian.watch(self._marker, paths=launch.shared_paths(self._wake, self._gate))
         self._keep_reachable(self._wake, self._gate)
         if options.record_dir is not None:
@@ -115,7 +116,7 @@ class Processes:
             self._held.callback(os.close, os.open(path, os.O_RDONLY))
 
     def wake(self) -> None:
-        """From any thread: end a wait in `take_wake`."""
+        """From any thread: end a wait for `wakes`."""
         if (wake := self._wake) is not None:
             wake.release()
 
@@ -145,8 +146,6 @@ class Processes:
         if seen != progress or (untimed and not (worker.leader and worker.leader.is_stopped())):
             self._watched[link.index] = progress, now
             return None
-        if operation == ch.IDLE:  # An exception may have come between a command and its wake-up.
-            link.channel.post_go()
         starting = operation in (ch.START, ch.BUILD, ch.ATTACH)
         option = "start_timeout" if starting else "step_timeout"
         limit = getattr(self._options, option)

@@ -139,10 +139,10 @@ class Supervisor:
             ledger.give_up(functools.partial(as_exception, failures, advice))
 
     def look(self) -> None:
-        """Take every reply, even one whose token was lost, and deal with dead or stuck workers."""
+        """Take every reply, and deal with dead or stuck workers."""
         group = self._group
         for link in group.links:
-            self._drain(link)
+            link.drain(self.absorb)
         if isinstance(group, Processes):
             group.answer()
             # An exception could otherwise lose an exit code, or leave a worker half replaced.
@@ -152,15 +152,11 @@ class Supervisor:
                         self._end(group, link, error)
                         self._replace(group, link, error)
 
-    def _drain(self, link: Link) -> None:
-        while link.take_done(False) | link.take(self.absorb):
-            pass
-
     def _end(self, group: Processes, link: Link, error: WorkerLost) -> None:
         """End a lost worker, and give up unless it may be replaced."""
         options = self._options
         group.kill(link)
-        self._drain(link)
+        link.drain(self.absorb)
         if error.env_id is not None and options.record_dir and group.log_dir:
             headline = str(error).splitlines()[0]
             folders = str(options.record_dir), group.log_dir

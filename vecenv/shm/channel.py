@@ -1,10 +1,8 @@
 """The words and rings through which the parent and one worker talk.
 
-Sequence numbers are the truth. A semaphore is posted after each, as the wake-up and the memory
-fence; a token too many costs a look, and a lost one a short delay.
-
-A command that is answered whole, as the usual step is, has no entry in the reply ring unless there
-is something to say.
+Each entry in a ring is followed by exactly one token, and the nth entry is read only by one who has
+taken n tokens. That is what orders the reading of actions and results after their writing. The
+words are for watching a worker and for waking the parent: they vouch for no other memory.
 """
 
 import struct
@@ -13,6 +11,7 @@ from typing import Any, Protocol
 from vecenv.shm.mailbox import Mailbox
 from vecenv.shm.segment import CACHE_LINE, Segment
 from vecenv.shm.widths import ENV_ID, WORD, WORD_FORMAT
+from vecenv.system.semaphores import tokens_of
 
 # Operations. Bare ints, since looking up an enum's member costs as much as a store.
 IDLE, START, BUILD, ATTACH, RESET, STEP, CALL, CLOSE, QUEUED = range(9)
@@ -23,8 +22,7 @@ OPERATION_NAMES = (
 _LINE = CACHE_LINE // WORD.itemsize
 # Written by the parent.
 SENT = 0  # Commands sent.
-SEEN = 1  # Replies read.
-INDEX = 2  # Which worker this is.
+INDEX = 1  # Which worker this is.
 # Written by the worker.
 REPLIED = _LINE  # Replies sent.
 SERVED = _LINE + 1  # Commands completed.
@@ -35,10 +33,10 @@ ACTIVITY = 2 * _LINE  # See `activity`.
 HOLDS_GATE = 2 * _LINE + 1  # 1 while it has one of max_concurrency's permits.
 _RINGS = 3 * CACHE_LINE
 
-COMMAND = struct.Struct(6 * WORD_FORMAT)
-"""Operation, bank, ticket, whether to answer in pieces, and the parcel's offset and length."""
-REPLY = struct.Struct(6 * WORD_FORMAT + "d")
-"""The command's number, start and stop among its envs, whether it is done, a parcel, the time."""
+COMMAND = struct.Struct(7 * WORD_FORMAT)
+"""Operation, bank, ticket, whether to answer in pieces, a parcel, and the replies read so far."""
+REPLY = struct.Struct(5 * WORD_FORMAT + "d")
+"""Start and stop among the command's envs, whether it is done, a parcel, and the time."""
 
 _ENV_BITS = 8 * ENV_ID.itemsize
 
@@ -86,8 +84,7 @@ class Channel:
         self.capacity = ring_capacity(num_envs)
         self.commands_at = _RINGS
         self.replies_at = _RINGS + self.capacity * COMMAND.size
-        # Only the methods are kept: a semaphore's name is removed when the object is dropped.
         go, done = semaphores
-        self.post_go, self.take_go = go.release, go.acquire
-        self.post_done, self.take_done = done.release, done.acquire
+        self.post_go, self.go = go.release, tokens_of(go)
+        self.post_done, self.done = done.release, tokens_of(done)
         self.to_worker, self.to_parent = mailboxes

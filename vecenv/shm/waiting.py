@@ -1,9 +1,9 @@
 """Waiting on a semaphore: spin briefly while that pays, then block."""
 
-from collections.abc import Callable
 from time import perf_counter
 
 from vecenv.system.scheduling import yield_cpu
+from vecenv.system.semaphores import Tokens
 
 _SPIN_SECONDS = 0.001
 _LONGEST_WORK = 0.005  # Beside more than this, a wake-up costs nothing.
@@ -28,8 +28,10 @@ class Waiter:
         """Say how long the awaited work usually takes, so that a wait for it is no failure."""
         self._budget = _SPIN_SECONDS + (seconds if seconds < _LONGEST_WORK else 0)
 
-    def wait(self, take: Callable[..., bool], timeout: float) -> bool:
-        if take(False):
+    def wait(self, tokens: Tokens, used: int, timeout: float) -> bool:
+        """Whether more than `used` tokens have been taken. This may give up early."""
+        count = tokens.count
+        if count() > used:
             return True
         if self._skips:
             self._skips -= 1
@@ -39,9 +41,11 @@ class Waiter:
                 yield_cpu()
                 if perf_counter() > deadline:
                     break
-                if take(False):
+                if count() > used:
                     self._penalty *= 0.9
                     return True
             self._skips = int(self._penalty)
             self._penalty = min(2 * self._penalty + 1, _MAX_PENALTY)
-        return take(True, timeout)
+        if timeout:
+            tokens.block(timeout)
+        return count() > used

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from vecenv.errors import Terminated
 from vecenv.shm import channel as ch
-from vecenv.shm.channel import ACTIVITY
+from vecenv.shm.channel import ACTIVITY, SERVED
 from vecenv.shm.mailbox import Mailbox
 from vecenv.shm.segment import Segment
 from vecenv.shm.waiting import Waiter
@@ -28,12 +28,14 @@ def run(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable
         mailboxes = (Mailbox(inbox), Mailbox(outbox))
         channel = ch.Channel(segment, size, (handles.go, handles.done), mailboxes)
         worker = Worker(channel, settings.envs, inherited, settings, handles)
-        wait, take, serve = Waiter(settings.spin).wait, channel.take_go, worker.serve
+        wait, go, words = Waiter(settings.spin).wait, channel.go, channel.words
         try:
-            # The look at the parent is for the case that the guardian was killed with it.
-            while wait(take, 2.0) or (os.getppid() == parent_pid and parent and parent.is_alive()):
-                if not serve():
-                    break
+            while True:
+                if wait(go, words[SERVED], 2.0):
+                    if not worker.serve():
+                        break
+                elif not (os.getppid() == parent_pid and parent and parent.is_alive()):
+                    break  # The guardian was killed with the parent.
         except Terminated:
             # The note of what was running is for the crash report, and closing would replace it.
             note = channel.words[ACTIVITY]

@@ -13,7 +13,7 @@ from vecenv.mirror.store import Address
 from vecenv.pickling import Kept, seal, seal_or_keep, unseal
 from vecenv.shm import channel as ch
 from vecenv.shm.buffers import Buffers
-from vecenv.shm.channel import ACTIVITY, BUSY_NS, COMMAND, IDLE, SENT, SERVED
+from vecenv.shm.channel import ACTIVITY, BUSY_NS, COMMAND, IDLE, REPLIED, REPLY, SERVED
 from vecenv.shm.failures import capture
 from vecenv.shm.mailbox import NOTHING
 from vecenv.shm.messages import Attach, Build, Call, Reply, Reset, Step
@@ -25,6 +25,7 @@ from vecenv.slices.generators import Generators
 from vecenv.slices.hosted import HostedSlice
 from vecenv.slices.plain import PlainSlice
 from vecenv.slices.protocol import Context, Outbox, Slice
+from vecenv.system.semaphores import fence
 from vecenv.workers import registry
 from vecenv.workers.process_state import limit_threads
 from vecenv.workers.settings import Handles, WorkerSettings
@@ -63,6 +64,7 @@ class Worker:
         self._built = self._attached = False
         self._piece = 1
         self._woke_at = 0
+        self._replies_read = 0
         self._next_sample = 0
         self._noted_files: set[str] = set()
         self._handlers: dict[int, Callable[[Any, bool], None]] = {
@@ -74,13 +76,11 @@ class Worker:
         }
 
     def serve(self) -> bool:
-        """Run the next command, if there is one. Returns False when told to close."""
+        """Run the next command, whose token has been counted. Returns False when told to close."""
         channel, words = self._channel, self._words
-        number = words[SERVED]
-        if number == words[SENT]:
-            return True
-        at = channel.commands_at + number % channel.capacity * COMMAND.size
-        operation, bank, ticket, in_pieces, offset, length = COMMAND.unpack_from(channel.buffer, at)
+        at = channel.commands_at + words[SERVED] % channel.capacity * COMMAND.size
+        command = COMMAND.unpack_from(channel.buffer, at)
+        operation, bank, ticket, in_pieces, offset, length, self._replies_read = command
         if operation == ch.CLOSE:
             return False
         message = channel.to_worker.get(offset, length) if length else None
@@ -225,9 +225,8 @@ class Worker:
         words[ACTIVITY] = IDLE
         if self._attached and any(self._out.loose):
             outbox.open().loose = self._out.loose.take(self._ids)
-        if outbox.reply is None and not stop:  # The usual step has nothing to say.
-            words[SERVED] += 1
-            self._channel.post_done()
+        if outbox.reply is None:  # The usual step has nothing to say.
+            self._send(None, start, stop, last)
             return
         if outbox.started and self._settings is not None:
             files = {path for each in SIMULATORS for path in each.files_of_envs(outbox.started)}
@@ -238,19 +237,23 @@ class Worker:
 
     def _send(self, reply: Reply | None, start: int, stop: int, last: bool) -> None:
         channel, words = self._channel, self._words
-        number, served = words[ch.REPLIED], words[SERVED]
-        parcel = NOTHING if reply is None else channel.to_parent.put(reply, number, words[ch.SEEN])
-        at = channel.replies_at + number % channel.capacity * ch.REPLY.size
-        ch.REPLY.pack_into(channel.buffer, at, served, start, stop, last, *parcel, monotonic())
-        words[ch.REPLIED] = number + 1  # Before SERVED, or the parent could miss this reply.
-        words[SERVED] = served + last
-        if not stop:
-            channel.post_done()
-            return
-        board = self._buffers.board
-        words[ch.FINISHED] += stop - start
+        number, parcel = words[REPLIED], NOTHING
+        if reply is not None:
+            parcel = channel.to_parent.put(reply, number, self._replies_read)
+        at = channel.replies_at + number % channel.capacity * REPLY.size
+        REPLY.pack_into(channel.buffer, at, start, stop, last, *parcel, monotonic())
+        channel.post_done()
+        # Only now, or a worker that was stopped here would seem to owe nothing.
+        words[REPLIED], words[SERVED] = number + 1, words[SERVED] + last
+        if stop:
+            self._count_finished(stop - start)
+
+    def _count_finished(self, count: int) -> None:
+        """Wake the parent, if these envs complete the batch that it is waiting for."""
+        words, board = self._words, self._buffers.board
+        words[ch.FINISHED] += count
         board.post(words[ch.INDEX], words[ch.FINISHED])
-        channel.post_done()  # Also the fence by which, of two workers, one sees the other's count.
+        fence()  # Of two workers, one sees the other's count.
         if (target := board.met()) and target != self._woke_at and self._wake is not None:
             self._woke_at = target
             self._wake.release()
