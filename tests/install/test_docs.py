@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.pages import PAGES, python_blocks
+from tests.support.pages import PAGES, ROOT, python_blocks
 
+README = ROOT / "README.md"
 # The code on the Ray page needs a cluster, and is run by the tests that have one.
 RUNNABLE = [page for page in PAGES if python_blocks(page) and page.name != "ray.md"]
 
@@ -34,7 +35,36 @@ def test_the_nethack_code_runs():
     assert_runs(blocks)
 
 
+def anchors(page):
+    """The names that GitHub gives its headings."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, start):
+    path, _, anchor = link.partition("#")
+    target = start.parent / path if path else start
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+def links(page):
+    return re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    assert [link for link in links(page) if not leads_somewhere(link, page)] == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = {ROOT / link for link in links(README)}
+    assert set(PAGES) - linked == {README}
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = ("vecenv", "examples", "benchmarks", "tests")
+    texts = [file.read_text() for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    named = set(re.findall(r"\bdocs/[\w-]+\.md(?:#[\w-]+)?", "\n".join(texts)))
+    assert named
+    assert [link for link in named if not leads_somewhere(link, README)] == []

@@ -1,4 +1,4 @@
-"""The checkpoint as a user holds it. docs/resuming.md gives the format."""
+"""The checkpoint as a user holds it. docs/formats.md gives the format."""
 
 import functools
 import hashlib
