@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 import vecenv.envpool as envpool
-from tests.envpool.compare import IN_PROCESS
+from tests.envpool.compare import IN_PROCESS, assert_same
+from tests.envs.oracle import real_envpool
 from vecenv.errors import SlotOwnershipError
 
 
@@ -123,8 +124,6 @@ def test_it_has_envpools_attributes_and_warnings():
             np.testing.assert_array_equal(envs.reset(seed=0)[0][0], first_observation(42))
         with pytest.warns(UserWarning, match="ignored"):
             envs.seed(0)
-        with pytest.raises(NotImplementedError, match="xla"):
-            envs.xla()
         for arguments in [{"options": {"low": 0}}, {"options": {"reset_mask": [False, False]}}]:
             with pytest.raises(ValueError, match="reset_mask"):
                 envs.reset(**arguments)
@@ -227,3 +226,48 @@ def test_a_recv_that_times_out_loses_nothing():
             envs.recv(timeout=0.01)
         os.kill(envs.workers[0].pid, signal.SIGCONT)
         assert envs.recv()[4]["env_id"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("task_id", ["Pong-v5", "Acrobot-v1", "Ant-v3", "FingerSpin-v1"])
+def test_a_reset_of_no_env_returns_no_rows_as_envpools_does(task_id):
+    oracle, nobody = real_envpool("make_gym", task_id, num_envs=2), np.zeros(0, np.int64)
+    oracle.reset()
+    with envpool.make_gym(task_id, num_envs=2, **IN_PROCESS) as envs:
+        envs.reset()
+        envs.send(np.zeros((2, *envs.action_space.shape)))
+        assert_same(envs.reset(nobody), oracle.reset(nobody))
+        assert envs.recv()[4]["elapsed_step"].tolist() == [1, 1]
+    with pytest.raises(gym.error.ClosedEnvironmentError):
+        envs.reset(nobody)
+
+
+def test_resetting_the_ended_envs_after_each_step_gives_same_step_autoreset():
+    """Sample Factory's loop."""
+    plain = gym.make_vec("CartPole-v1", 3, "sync", {"autoreset_mode": "SameStep"})
+    with envpool.make_gym("CartPole-v1", num_envs=3) as envs:
+        np.testing.assert_array_equal(envs.reset()[0], plain.reset(seed=42)[0])
+        for actions in np.random.default_rng(0).integers(2, size=(80, 3)):
+            observations, _, terminated, truncated, _ = envs.step(actions)
+            (ended,) = np.nonzero(terminated | truncated)
+            observations[ended], _ = envs.reset(ended)
+            np.testing.assert_array_equal(observations, plain.step(actions)[0])
+
+
+@pytest.mark.parametrize("return_info", [False, True])
+@pytest.mark.parametrize("make", ["make_gym", "make_dm"])
+def test_recv_takes_envpools_arguments(make, return_info):
+    oracle = real_envpool(make, "CartPole-v1", num_envs=2)
+    with getattr(envpool, make)("CartPole-v1", num_envs=2, **IN_PROCESS) as envs:
+        for reset in (True, False):
+            oracle.async_reset()
+            envs.async_reset()
+            with pytest.raises(TypeError, match="reset="):
+                envs.recv(reset)
+            found, expected = (
+                pool.recv(reset=reset, return_info=return_info) for pool in (envs, oracle)
+            )
+            assert_same(found, expected, np.inf)
+
+
+def test_the_version_is_that_of_the_envpool_that_the_tests_compare_with():
+    assert envpool.__version__ == pytest.importorskip("envpool").__version__

@@ -3,11 +3,11 @@
 import inspect
 import warnings
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
 import vecenv.envpool as envpool
+from tests.envpool.compare import assert_same_space, assert_same_specs
 from tests.envs.oracle import real_envpool
 from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.tasks import atari, dm_control, doom, gymnasium, mujoco
@@ -27,28 +27,6 @@ EVERY = [
     for task_id in envpool.list_all_envs()
     if task_id != "VizdoomCustom-v1"
 ]
-
-
-def assert_same_space(space, expected):
-    assert type(space) is type(expected)
-    if isinstance(space, gym.spaces.Dict):
-        assert list(space) == list(expected)
-        for key in space:
-            assert_same_space(space[key], expected[key])
-    elif isinstance(space, gym.spaces.Box):
-        assert (space.shape, space.dtype) == (expected.shape, expected.dtype)
-        # Where EnvPool sets no bounds, its lower one is the smallest positive float.
-        if not (expected.low == np.finfo(np.float64).tiny).all():
-            np.testing.assert_array_equal(space.low, expected.low)
-            np.testing.assert_array_equal(space.high, expected.high)
-    else:
-        assert space == expected
-
-
-def outline(spec):
-    if isinstance(spec, tuple):
-        return [(name, outline(part)) for name, part in spec._asdict().items()]
-    return spec.name, spec.shape, spec.dtype
 
 
 def test_the_ids_are_envpools_whole_families():
@@ -71,8 +49,7 @@ def test_spaces_specs_and_defaults_equal_envpools(task_id):
     with warnings.catch_warnings(action="ignore"):  # EnvPool needs Python 3.11, which has `action`
         assert_same_space(spec.observation_space, expected.observation_space)
         assert_same_space(spec.action_space, expected.action_space)
-    assert outline(spec.observation_spec()) == outline(expected.observation_spec())
-    assert outline(spec.action_spec()) == outline(expected.action_spec())
+    assert_same_specs(spec, expected)
     assert spec.reward_threshold == expected.reward_threshold
 
     defaults = expected.config._asdict()
@@ -91,6 +68,9 @@ def test_spaces_specs_and_defaults_equal_envpools(task_id):
     [
         ("Hopper-v4", {"frame_stack": 3, "exclude_current_positions_from_observation": False}),
         ("Ant-v4", {"use_contact_force": True}),
+        ("Ant-v5", {"use_contact_force": False}),
+        ("Hopper-v4", {"from_pixels": True, "frame_stack": 3, "render_width": 32}),
+        ("FingerSpin-v1", {"from_pixels": True}),
         ("FingerSpin-v1", {"frame_stack": 2}),
         ("Pong-v5", {"gray_scale": False, "img_width": 64, "full_action_space": True}),
         ("D3Battle-v1", {"use_combined_action": True, "stack_num": 2}),
@@ -101,6 +81,7 @@ def test_options_change_the_spaces_as_in_envpool(task_id, options):
     spec = envpool.make_spec(task_id, **options)
     assert_same_space(spec.observation_space, expected.observation_space)
     assert_same_space(spec.action_space, expected.action_space)
+    assert_same_specs(spec, expected)
 
 
 @pytest.mark.parametrize("task_id", [name for name in mujoco.IDS if name[-1] in "45"])
@@ -108,7 +89,13 @@ def test_every_mujoco_option_reaches_gymnasiums_env(task_id):
     """Each is either refused by name, or is the one argument that Gymnasium's env is given."""
     config = envpool.make_spec(task_id).config._asdict()
     for name, default in list(config.items())[10:]:
-        if name in ("frame_stack", "xml_file"):
+        if name in (
+            "frame_stack",
+            "xml_file",
+            "frame_skip",
+            "post_constraint",
+            "use_contact_force",
+        ):
             continue
         value = not default if isinstance(default, bool) else default + 1
         try:
@@ -135,10 +122,11 @@ def test_every_mujoco_option_reaches_gymnasiums_env(task_id):
         ("Pong-v5", {"render_mode": "human"}, ValueError, "render_mode='human'"),
         ("Ant-v5", {"render_width": 64}, ValueError, "needs render_mode"),
         ("Ant-v5", {"legacy_healthy_reward": True}, TypeError, "legacy_healthy_reward"),
-        ("Ant-v5", {"from_pixels": True}, ValueError, "from_pixels"),
-        ("Ant-v5", {"post_constraint": False}, ValueError, "post_constraint"),
+        ("Pong-v5", {"from_pixels": True}, ValueError, "from_pixels=True is for MuJoCo"),
+        ("Ant-v5", {"from_pixels": True, "render_width": 0}, ValueError, "render_width"),
+        ("Humanoid-v3", {"post_constraint": True}, ValueError, "use_contact_force=True"),
         ("Ant-v5", {"frame_stack": 0}, ValueError, "frame_stack"),
-        ("Hopper-v4", {"frame_skip": 2}, ValueError, "frame_skip=2"),
+        ("Hopper-v4", {"xml_file": "ant.xml"}, ValueError, "xml_file='ant.xml'"),
         ("CartPole-v1", {"max_episode_steps": 0}, ValueError, "max_episode_steps"),
         ("CartPole-v1", {"num_envs": 0}, ValueError, "num_envs"),
         ("CartPole-v1", {"num_envs": 2, "batch_size": 3}, ValueError, "batch_size"),

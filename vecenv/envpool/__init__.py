@@ -5,10 +5,14 @@ from typing import Any
 
 from vecenv.envpool.base import EnvPool
 from vecenv.envpool.gymnasium_pool import GymnasiumEnvPool
+from vecenv.envpool.legacy_pool import LegacyEnvPool
 from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.spec import EnvSpec
 from vecenv.envpool.tasks import list_all_envs
 from vecenv.validation import require
+
+__version__ = "1.2.5"
+"""That of the EnvPool whose API this is, since programs compare it. Ours is in `vecenv`."""
 
 __all__ = [
     "EnvPool",
@@ -35,8 +39,12 @@ def make(task_id: str, env_type: str, **options: Any) -> EnvPool:
 
 
 def make_gymnasium(task_id: str, **options: Any) -> GymnasiumEnvPool:
-    """A pool whose steps return (observations, rewards, terminated, truncated, info)."""
-    return GymnasiumEnvPool(PoolSettings(task_id, options))
+    """A pool whose steps return (observations, rewards, terminated, truncated, info).
+
+    With `legacy_api=True` they return (observations, rewards, done, info), as in EnvPool 0.8.
+    """
+    settings = PoolSettings(task_id, options)
+    return (LegacyEnvPool if settings.legacy_api else GymnasiumEnvPool)(settings)
 
 
 make_gym = make_gymnasium
@@ -47,7 +55,10 @@ def make_dm(task_id: str, **options: Any) -> EnvPool:
     require("dm_env", "dm-control")
     from vecenv.envpool.dm_pool import DMEnvPool
 
-    return DMEnvPool(PoolSettings(task_id, options))
+    settings = PoolSettings(task_id, options)
+    if settings.legacy_api:
+        raise ValueError("legacy_api=True is for make_gym: a TimeStep has only one form.")
+    return DMEnvPool(settings)
 
 
 def make_spec(task_id: str, **options: Any) -> EnvSpec:

@@ -1,5 +1,7 @@
 """What EnvPool's two flavours share: its way of stepping, on a stream of the engine."""
 
+import copy
+import functools
 import warnings
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from vecenv.engine.options import Options
 from vecenv.engine.protocol import EngineConfig
+from vecenv.envpool.actions import unpack
 from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.spec import EnvSpec
 from vecenv.errors import SlotOwnershipError
@@ -16,6 +19,7 @@ from vecenv.fronts.arguments import EnvIds, reset_arguments
 from vecenv.fronts.base import Front
 from vecenv.fronts.infos import vector_info
 from vecenv.shm.widths import ENV_ID
+from vecenv.validation import require
 from vecenv.workers.calls import call_or_read
 
 
@@ -75,9 +79,12 @@ class EnvPool(Front):
 
     def reset(self, env_id: Any = None) -> Any:
         """Reset these envs, or all, and return their rows; if asynchronous, the next batch."""
-        envs = self._chosen(env_id)
+        return self._as_reset(self._reset(self._chosen(env_id)), self._settings.reset_returns_info)
+
+    def _reset(self, envs: np.ndarray) -> Any:
         if not len(envs):
-            raise ValueError("env_id names no env to reset.")
+            self._require_open("reset")
+            return self._receive(None, None) if self.is_async else self._no_rows()
         if not self.is_async:
             others = (sent[~np.isin(sent, envs)] for sent in self._sent)
             self._sent = [*(sent for sent in others if len(sent)), envs]
@@ -92,7 +99,7 @@ class EnvPool(Front):
         Actions are cast to the space's dtype. `{"action": ..., "env_id": ...}` is also accepted.
         """
         if isinstance(action, dict) and self._action_form:
-            action, env_id = _unpack(action, env_id)
+            action, env_id = unpack(action, env_id)
         if self.closed:
             self._require_open("send")
         envs = self._chosen(env_id)
@@ -104,8 +111,17 @@ class EnvPool(Front):
         else:
             self._engine.step(action, envs)
 
-    def recv(self, timeout: float | None = None) -> Any:
-        """The next batch. After `timeout` seconds, raises `multiprocessing.TimeoutError`."""
+    def recv(
+        self, timeout: float | None = None, *, reset: bool = False, return_info: bool = True
+    ) -> Any:
+        """The next batch; with `reset=True`, in the form that `reset` returns.
+
+        After `timeout` seconds, raises `multiprocessing.TimeoutError`.
+        """
+        if type(timeout) is bool:
+            raise TypeError(f"recv's first argument is a timeout. Write recv(reset={timeout}).")
+        if reset:
+            return self._as_reset(self.recv(timeout), return_info)
         if self.closed:
             self._require_open("recv")
         if self.is_async:
@@ -139,7 +155,11 @@ class EnvPool(Front):
         warnings.warn("seed() is ignored, as in EnvPool; pass seed to make.", stacklevel=2)
 
     def xla(self) -> Any:
-        raise NotImplementedError("vecenv does not support xla(); call step outside jit.")
+        """`(handle, recv, send, step)`: functions that JAX can trace, and that run in order."""
+        require("jax", "jax")
+        from vecenv.envpool.xla import xla_functions
+
+        return xla_functions(self, self._no_rows(), self._settings.batch_size)
 
     @property
     def all_env_ids(self) -> np.ndarray:
@@ -154,6 +174,25 @@ class EnvPool(Front):
 
     def _present(self, batch: Batch) -> Any:
         raise NotImplementedError
+
+    def _as_reset(self, presented: Any, return_info: bool) -> Any:
+        """The part of a step's results that a reset returns."""
+        return presented
+
+    def _no_rows(self) -> Any:
+        """A step's results for no env: every key, dtype and shape, and nothing else."""
+        batch = self._empty_batch
+        return self._present(batch._replace(observations=copy.copy(batch.observations)))
+
+    @functools.cached_property
+    def _empty_batch(self) -> Batch:
+        task, space = self._task, self._engine.description.single_observation_space
+        observations = create_empty_array(space, 0)
+        ids, flags, rewards = np.zeros(0, ENV_ID), np.zeros(0, bool), np.zeros(0, np.float32)
+        info = task.infos({}, observations, rewards, flags)
+        if self._settings.restarts:
+            info["restarted"] = flags
+        return Batch(ids, task.observations(observations), rewards, flags, flags, info, ids, flags)
 
     def _identity(self) -> dict[str, Any]:
         return {**super()._identity(), "batch size": self._settings.batch_size}
@@ -232,9 +271,3 @@ class EnvPool(Front):
         self._engine.acknowledge(envs)
         self._next_step[envs] = following
         return presented
-
-
-def _unpack(action: dict[str, Any], env_id: Any) -> tuple[Any, Any]:
-    if "action" not in action or set(action) - {"action", "env_id", "players"}:
-        raise ValueError(f"A dict action has the keys 'action' and 'env_id'; found {list(action)}.")
-    return action["action"], action.get("env_id") if env_id is None else env_id

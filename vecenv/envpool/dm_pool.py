@@ -23,6 +23,8 @@ class DMEnvPool(EnvPool, dm_env.Environment):
             self.close()
             raise
         self._has_parts = isinstance(self.spec.observation_space, gym.spaces.Dict)
+        after_ids = enumerate(self._observation_spec[2:])
+        self._nested = [(k, type(part)) for k, part in after_ids if hasattr(part, "_fields")]
         watch_lives = self.config.get("zero_discount_on_life_loss")
         self._lives = np.zeros(len(self), np.int32) if watch_lives else None
 
@@ -46,10 +48,13 @@ class DMEnvPool(EnvPool, dm_env.Environment):
             lives = batch.info["lives"]
             discount &= batch.first | (lives == self._lives[batch.env_id])
             self._lives[batch.env_id] = lives
+        parts = [*batch.observations.values()] if self._has_parts else [batch.observations]
+        for place, named_tuple in self._nested:
+            parts[place] = named_tuple(*parts[place].values())
+        infos = [batch.info[key] for key in self._settings.info_spec]
         observation = type(self._observation_spec)(
             batch.env_id,
             Players(batch.env_id.copy()),
-            *(batch.observations.values() if self._has_parts else [batch.observations]),
-            *(batch.info[key] for key in self._settings.info_spec),
+            *(infos + parts if self._settings.from_pixels else parts + infos),
         )
         return dm_env.TimeStep(step_type, batch.rewards, discount.astype(np.float32), observation)

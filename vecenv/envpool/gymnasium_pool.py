@@ -31,7 +31,7 @@ class GymnasiumEnvPool(EnvPool, VectorEnv, gym.Env):  # type: ignore[misc]
 
     def reset(
         self, env_id: Any = None, *, seed: Any = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> Any:
         """Reset the envs in `env_id` or `options["reset_mask"]`, or all; return their rows."""
         if seed is not None:
             warnings.warn(
@@ -49,8 +49,10 @@ class GymnasiumEnvPool(EnvPool, VectorEnv, gym.Env):  # type: ignore[misc]
                     f"reset_mask must have shape ({len(self)},) and select an env; found {mask}."
                 )
             env_id = np.flatnonzero(mask)
-        observations, *_, info = super().reset(env_id)
-        return observations, info
+        return super().reset(env_id)
+
+    def _as_reset(self, presented: Any, return_info: bool) -> Any:
+        return presented[0], presented[-1]  # As in EnvPool 1.2, whatever `return_info` says.
 
     def _present(self, batch: Batch) -> tuple:
         info = {

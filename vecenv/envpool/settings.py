@@ -7,13 +7,14 @@ import gymnasium as gym
 import numpy as np
 
 from vecenv.engine.options import ENGINE_KEYWORDS
-from vecenv.envpool.tasks import find_task
+from vecenv.envpool.tasks import Task, find_task
+from vecenv.envpool.tasks.pixels import PixelTask
 from vecenv.system.cpus import allowed_cpus, read_topology
 from vecenv.validation import whole_number
 
 _ENGINE_OPTIONS = ENGINE_KEYWORDS | {"ordered"}
-_ONLY_VALUES = {"max_num_players": 1, "gym_reset_return_info": True, "from_pixels": False}
 _VIEW_DEFAULTS = {"render_width": 0, "render_height": 0, "render_camera_id": -1}
+_PIXEL_DEFAULTS = _VIEW_DEFAULTS | {"render_width": 84, "render_height": 84}
 _INT32 = (-(2**31), 2**31 - 1)
 
 
@@ -31,9 +32,12 @@ class PoolSettings:
         seed, env_seed = _seeds(rest.pop("seed", 42), rest.pop("env_seed", []), num_envs)
         # Gymnasium's seeds have no sign.
         self.seeds = [each % 2**32 for each in env_seed or range(seed, seed + num_envs)]
-        for name, only in _ONLY_VALUES.items():
-            if (value := rest.pop(name, only)) != only:
-                raise ValueError(f"vecenv does not support {name}={value!r}, only {only!r}.")
+        if (players := rest.pop("max_num_players", 1)) != 1:
+            raise ValueError(f"vecenv does not support max_num_players={players!r}, only 1.")
+        self.legacy_api = bool(rest.pop("legacy_api", False))
+        self.reset_returns_info = bool(rest.pop("gym_reset_return_info", not self.legacy_api))
+        if not (self.reset_returns_info or self.legacy_api):
+            raise ValueError("gym_reset_return_info=False needs EnvPool 0.8's legacy_api=True.")
 
         self.engine_options = {name: rest.pop(name) for name in _ENGINE_OPTIONS if name in rest}
         if num_threads:
@@ -48,8 +52,16 @@ class PoolSettings:
         self.render_env_id = whole_number(
             "render_env_id", rest.pop("render_env_id", 0), 0, num_envs - 1
         )
-        view = {name: rest.pop(name, default) for name, default in _VIEW_DEFAULTS.items()}
-        self.task = find_task(task_id, rest)
+        self.from_pixels = bool(rest.pop("from_pixels", False))
+        defaults = _PIXEL_DEFAULTS if self.from_pixels else _VIEW_DEFAULTS
+        view = {name: rest.pop(name, default) for name, default in defaults.items()}
+        if self.from_pixels:
+            frame_stack = whole_number("frame_stack", rest.pop("frame_stack", 1), 1)
+            for name in ("render_width", "render_height"):
+                whole_number(name, view[name], 1)
+            self.task: Task = PixelTask(find_task(task_id, rest), frame_stack, view)
+        else:
+            self.task = find_task(task_id, rest)
         self.restarts = self.engine_options.get("on_failure") == "restart"
         self.info_spec = dict(self.task.info_spec or {})
         if self.restarts:
@@ -67,7 +79,7 @@ class PoolSettings:
             "thread_affinity_offset": offset,
             "seed": seed,
             "env_seed": env_seed,
-            "gym_reset_return_info": True,
+            "gym_reset_return_info": self.reset_returns_info,
             **self.task.options,
         }
 
@@ -84,13 +96,14 @@ class PoolSettings:
             raise ValueError(
                 f"vecenv does not support render_mode={self.render_mode!r}, only 'rgb_array'."
             )
-        arguments = {"render_mode": self.render_mode} if self.render_mode else {}
+        renders = self.render_mode or self.from_pixels
+        arguments: dict[str, Any] = {"render_mode": "rgb_array"} if renders else {}
         for name, value in view.items():
             if value == _VIEW_DEFAULTS[name]:
                 continue
             if name not in self.task.view_options:
                 raise ValueError(f"vecenv's {self.task.id} does not support the option {name!r}.")
-            if not self.render_mode:
+            if not renders:
                 raise ValueError(f"{name} needs render_mode='rgb_array'.")
             arguments[self.task.view_options[name]] = whole_number(name, value, 0)
         return arguments

@@ -11,6 +11,7 @@ What differs from EnvPool:
 - `xml_file` is a path, or the name of one of Gymnasium's models.
 """
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -56,33 +57,43 @@ class MujocoTask(Task):
             "frame_stack": 1,
             "post_constraint": True,
         }
-        if self._name == "Ant":
+        if self._name in ("Ant", "Humanoid"):
             defaults["use_contact_force"] = version != 4
         super().__init__(task_id, defaults | self._defaults, options)
-        self._require("post_constraint", True)
         if self._version == 4:
-            for name in self._defaults:
-                if name not in robot.options and (self._name, name) != ("Ant", "xml_file"):
-                    self._require(name, self._defaults[name])
-        elif self._name == "Ant":
-            self._require("use_contact_force", True)
+            self._refuse_what_v4_lacks(options)
 
         self.info_spec = dict.fromkeys(robot.info_keys.split(), (np.float64, ()))
         self.view_options = {f"render_{name}": name for name in ("width", "height", "camera_id")}
-        self._ant_with_contacts = self._version == 4 and self.options.get("use_contact_force")
+        self._ant_with_contacts = (self._name, self._version) == ("Ant", 4)
+        self._ant_with_contacts &= bool(self.options.get("use_contact_force"))
+
+    def _refuse_what_v4_lacks(self, given: dict[str, Any]) -> None:
+        allowed = {*self._robot.options, "frame_skip", *["xml_file"] * (self._name == "Ant")}
+        for name in self._defaults.keys() - allowed:
+            self._require(name, self._defaults[name])
+        # Only with both does EnvPool's Humanoid pay for contacts, which Gymnasium's v4 never does.
+        if self._name == "Humanoid" and given.get("post_constraint"):
+            self._require("use_contact_force", False)
 
     def env_fn(self, index: int, **render: Any) -> Callable[[], gym.Env]:
         if importlib.util.find_spec("mujoco") is None:
             require("mujoco", "mujoco")
-        env_fn = gym_env_fn(f"{self._name}-v{self._version}", **self._arguments(), **render)
+        if render and "camera_id" not in render:
+            render["camera_name"] = "track"  # EnvPool's default, but not every Gymnasium's.
+        arguments = self._arguments() | self._contact_arguments()
+        frame_skip = arguments.pop("frame_skip", None) if self._version == 4 else None
+        env_fn = gym_env_fn(f"{self._name}-v{self._version}", **arguments, **render)
+        if frame_skip:
+            env_fn = functools.partial(_with_frame_skip, env_fn, frame_skip)
+        if self._name.startswith("Humanoid") and not self.options["post_constraint"]:
+            env_fn = functools.partial(_without_forces, env_fn, self._name, self._version)
         return stacked(env_fn, self.options["frame_stack"])
 
     def _arguments(self) -> dict[str, Any]:
         """The options that differ from their defaults, as arguments of `gym.make`."""
         options = self.options
         arguments = {"max_episode_steps": options["max_episode_steps"]}
-        if self._ant_with_contacts:
-            arguments["use_contact_forces"] = True
         for name, default in self._defaults.items():
             if options[name] == default:
                 continue
@@ -92,6 +103,20 @@ class MujocoTask(Task):
                 low, high = options.get(f"{stem}_min", -np.inf), options.get(f"{stem}_max", np.inf)
                 name, value = f"{stem}_range", (low, high)
             arguments[self._robot.renamed.get(name, name)] = value
+        return arguments
+
+    def _contact_arguments(self) -> dict[str, Any]:
+        """`use_contact_force` and `post_constraint`, as far as Gymnasium's arguments go."""
+        used, computed = self.options.get("use_contact_force"), self.options["post_constraint"]
+        arguments: dict[str, Any] = {}
+        if self._ant_with_contacts:
+            arguments["use_contact_forces"] = True
+        if self._version == 5 and used is not None and not (used and computed):
+            arguments["contact_cost_weight"] = 0.0
+        if self._name == "Ant" and self._version == 5 and not used:
+            arguments["include_cfrc_ext_in_observation"] = False
+        if self._name == "Ant" and not computed:
+            arguments["contact_force_range"] = (0.0, 0.0)
         return arguments
 
     def action_space(self, space: gym.Space) -> gym.Space:
@@ -123,3 +148,35 @@ class MujocoTask(Task):
             if any_first:
                 column[first] = 0.0
         return infos
+
+
+def _with_frame_skip(env_fn: Callable[[], gym.Env], frame_skip: int) -> gym.Env:
+    """v4 has no such argument, but reads the attribute on every step."""
+    env = env_fn()
+    env.set_wrapper_attr("frame_skip", frame_skip)
+    return env
+
+
+class _ZeroForces(gym.ObservationWrapper):
+    """A humanoid's contact forces, which end its observation, as they are if never computed."""
+
+    def __init__(self, env: gym.Env, version: int) -> None:
+        super().__init__(env)
+        bodies = env.get_wrapper_attr("model").nbody - (version == 5)  # v5 leaves out the world.
+        self._start = -6 * bodies
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        observation[self._start :] = 0.0
+        return observation
+
+
+class _NoImpactCost(gym.Wrapper):
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        reward, info["reward_impact"] = reward - info["reward_impact"], 0.0
+        return observation, reward, terminated, truncated, info
+
+
+def _without_forces(env_fn: Callable[[], gym.Env], name: str, version: int) -> gym.Env:
+    env = env_fn()
+    return _ZeroForces(_NoImpactCost(env) if name == "HumanoidStandup" else env, version)
