@@ -4,7 +4,9 @@ What differs from EnvPool:
 
 - v2 and v3 ids run Gymnasium's v4, and `Ant-v3` adds contact forces. `Pusher-v2` and `Pusher-v4`
   run v5, because v4 needs a MuJoCo older than 3.
-- Before v5, an option that Gymnasium's v4 lacks, such as `frame_skip`, must keep its default.
+- `post_constraint` is True by default before v5 too, so contact forces are real, as in Gymnasium.
+- Before v5, an option that Gymnasium's v4 lacks must keep its default, `frame_skip` aside, and
+  Humanoid has no contact cost.
 - Options that Gymnasium has in no version are absent: the switches between v4 and v5 behaviour,
   clipping bounds, the arms' reset ranges, the pendulums' `healthy_z_*`, and a few reward weights.
 - The position infos of `Humanoid-v5` are the torso's, and EnvPool's are the centre of mass's.

@@ -1,13 +1,12 @@
-"""Run by test_xla.py."""
-
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import vecenv.envpool as envpool
 from tests.envpool.compare import IN_PROCESS
 from tests.envs.oracle import real_envpool
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
 
 
 def assert_equal_trees(found, expected, values=True):
