@@ -11,7 +11,7 @@ from numpy import ndarray
 from vecenv.shm.channel import ACTIVITY, STEP, activity
 
 Column = Any
-"""A value for each env: a list of them, or an array whose rows they are.
+"""A value for each env: a list of them, an array whose rows they are, or a `DictColumn`.
 
 Types count, since they decide what NumPy promotes to. So Python's floats come in a list, and
 NumPy's scalars in either form.
@@ -22,6 +22,19 @@ STEPPING = activity(STEP, 0)
 
 _layout = attrgetter("shape", "dtype", "strides")
 _FLOATS = {float, np.float64}
+
+
+class DictColumn:
+    """A dict of arrays for each env, held as an array for each key."""
+
+    def __init__(self, arrays: dict[str, ndarray]) -> None:
+        self.arrays = arrays
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def __getitem__(self, row: int) -> dict[str, ndarray]:
+        return {key: array[row, ...] for key, array in self.arrays.items()}
 
 
 class Batch:

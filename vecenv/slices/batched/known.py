@@ -1,13 +1,19 @@
 """The envs and wrappers that have a batched form, with the digests of the code that it matches.
 
-To add one, write its form, list it here with no digest, and add it to the tests' stacks. The
-reason given for the plain path then shows the digest to enter.
+To add one:
+
+- Write its `Layer` in `wrappers/` or `cores/`. For a wrapper that changes one value, subclass
+  `ObservationTransform`, `RewardTransform` or `ActionTransform`.
+- List it here with no digest. `vecenv check` then shows the digest to enter. For a new release of
+  the real class, compare its code with the layer before adding its digest.
+- Add it to the generated stacks in tests/slices/batched/test_generated.py.
 """
 
 from typing import Any, NamedTuple
 
 from vecenv.slices.batched.cores import acrobot, classic
 from vecenv.slices.batched.cores.atari import Atari
+from vecenv.slices.batched.cores.dm_control import DMControl
 from vecenv.slices.batched.cores.mujoco import Mujoco
 from vecenv.slices.batched.wrappers import atari, episodes, formulas, images, normalize, transforms
 
@@ -36,6 +42,9 @@ _MUJOCO = {
 }
 _ALE = {
     "AtariEnv": Known(Atari, "4b7ebc58"),
+}
+_OURS = {
+    "DMControlEnv": Known(DMControl, "03cde7f8"),
 }
 _WRAPPERS = {
     "OrderEnforcing": Known(episodes.OrderEnforcing, "2a5dbd19"),
@@ -72,6 +81,7 @@ PACKAGES = {
     "gymnasium.envs.classic_control": _CLASSIC,
     "gymnasium.envs.mujoco": _MUJOCO,
     "ale_py": _ALE,
+    "vecenv.envs": _OURS,
     "gymnasium.wrappers": _WRAPPERS,
     "stable_baselines3.common": _SB3,
 }

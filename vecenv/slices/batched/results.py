@@ -6,7 +6,7 @@ from numpy import ndarray
 
 from vecenv.shm.records import EMPTY
 from vecenv.shm.writer import ResultWriter
-from vecenv.slices.batched.batch import Batch, float_rewards
+from vecenv.slices.batched.batch import Batch, DictColumn, float_rewards
 
 
 class BatchWriter:
@@ -15,6 +15,7 @@ class BatchWriter:
     def __init__(self, out: ResultWriter) -> None:
         self._out = out
         self._info_views: dict[Any, Any] = {}
+        self._leaf_forms = [(leaf.path, leaf.shape, leaf.dtype) for leaf in out.tree.leaves]
 
     def write(self, batch: Batch) -> None:
         out, ids, observations = self._out, batch.ids, batch.observations
@@ -33,16 +34,23 @@ class BatchWriter:
         if batch.infos:
             self._write_whole_infos(batch)
         # Last, so that only a good result replaces an observation.
-        if len(batch.ids) == len(ids) and self._fit(observations):
-            out.bank[0][rows] = observations
+        if len(batch.ids) == len(ids) and (leaves := self._leaves_of(observations)):
+            for array, leaf in zip(out.bank, leaves):  # noqa: B905
+                array[rows] = leaf
         else:
             batch.for_each(out.observation, batch.observations)
 
-    def _fit(self, observations: Any) -> bool:
+    def _leaves_of(self, observations: Any) -> list[ndarray] | None:
+        """A column for each array of the bank, if all have just the space's form."""
         out = self._out
-        if type(observations) is not ndarray or observations.shape[1:] != out.leaf_shape:
-            return False
-        return bool(observations.dtype == out.leaf_dtype)
+        if type(observations) is ndarray:
+            fit = observations.shape[1:] == out.leaf_shape and observations.dtype == out.leaf_dtype
+            return [observations] if fit else None
+        if type(observations) is not DictColumn:
+            return None
+        arrays = observations.arrays
+        forms = [((key,), array.shape[1:], array.dtype) for key, array in arrays.items()]
+        return [*arrays.values()] if forms == self._leaf_forms else None
 
     def _write_reward(self, env: int, reward: Any) -> None:
         self._out.rewards[env] = self._out.reward(env, reward)

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import hashlib
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ def source_of(cls: type, method: str) -> Source:
         if type(item) is FunctionType
     ]
     source = Source(
-        _digest("".join(sorted(map(digest_of, functions)))),
+        digest_of_all(functions),
         frozenset(name for name, _, _ in methods),
         frozenset(name for name, home, origin in methods if home != origin),
     )
@@ -78,6 +78,10 @@ def _functions_run(cls: type, method: str) -> list[Any]:
                 seen.add(name)
                 pending += filter(callable, _definitions(cls, name))
     return found
+
+
+def digest_of_all(functions: Iterable[Any]) -> str:
+    return _digest("".join(sorted(map(digest_of, functions))))
 
 
 def digest_of(function: Any) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from operator import is_
 from typing import Any
 
-_PARTS = ("env", "func", "model", "data", "action_space", "render_mode")
+_PARTS = ("env", "func", "model", "data", "physics", "task", "action_space", "render_mode")
 
 
 class Watch:

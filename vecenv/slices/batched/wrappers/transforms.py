@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 from numpy import ndarray
 
-from vecenv.slices.batched.batch import Batch, Column, float_rewards, stacked
+from vecenv.slices.batched.batch import Batch, Column, DictColumn, float_rewards, stacked
 from vecenv.slices.batched.layer import Layer, array_setting
 
 
@@ -104,13 +104,17 @@ class FlattenObservation(ObservationTransform):
 
     def settings(self, instance: Any) -> tuple:
         space = enclosed(instance.func)[0].observation_space
-        return (space.dtype.char if type(space) is Box else None,)
+        parts: Any = space.spaces if type(space) is Dict else {None: space}
+        if any(type(part) is not Box for part in parts.values()):
+            return ()
+        return tuple((key, part.dtype.char) for key, part in parts.items())
 
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
-        (dtype,), observations = self.settings(self.first), stacked(column)
-        if dtype is None or observations is None:
-            return None
-        return observations.astype(dtype).reshape(len(ids), -1)
+        # A missing key raises, which leaves the column to the real method.
+        arrays: Any = column.arrays if type(column) is DictColumn else {None: stacked(column)}
+        parts = self.settings(self.first)
+        flat = [arrays[key].astype(dtype).reshape(len(ids), -1) for key, dtype in parts]
+        return flat[0] if len(flat) == 1 else np.concatenate(flat, 1)
 
 
 class ClipReward(RewardTransform):
