@@ -16,7 +16,6 @@ from tianshou.utils.net.common import Net
 import vecenv.envpool
 from tests.trainers.weights import assert_learns_the_same, weights
 
-
 # Tianshou says this of EnvPool's own infos too.
 pytestmark = pytest.mark.filterwarnings("ignore:Stacking arrays with different shapes")
 
