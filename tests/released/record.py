@@ -1,11 +1,10 @@
 """Makes the files in `recordings/`. Run it with the release whose recordings are to be kept:
 
-python tests/released/record.py tests/released/recordings/v1
+python tests/released/record.py tests/released/recordings/v2
 """
 
 import contextlib
 import pickle
-import struct
 import sys
 import tempfile
 from functools import partial
@@ -17,8 +16,7 @@ import numpy as np
 import vecenv
 import vecenv.envpool
 from vecenv.sb3 import SubprocVecEnv
-
-HEADER, ENTRY = len(b"vecenv recording\n") + 4, struct.Struct("<cQ")
+from vecenv.storage import recording
 
 
 class ScriptsOwn(gym.wrappers.ClipAction):
@@ -73,12 +71,11 @@ def sb3(**options):
         envs.step(np.array([0, 1]))
 
 
-def without_paths(data):
+def without_paths(path):
     """The first entry lists the folders of `sys.path`, which belong to one machine."""
-    kind, length = ENTRY.unpack_from(data, HEADER)
-    start = HEADER + ENTRY.size
-    setup = pickle.dumps(pickle.loads(data[start : start + length]) | {"sys_path": []})
-    return data[:HEADER] + ENTRY.pack(kind, len(setup)) + setup + data[start + length :]
+    (kind, setup), *rest = recording.entries_of(recording.read(path))
+    setup = pickle.dumps(pickle.loads(setup) | {"sys_path": []})
+    return recording.whole(b"".join(recording.entry(*each) for each in [(kind, setup), *rest]))
 
 
 if __name__ == "__main__":
@@ -90,4 +87,4 @@ if __name__ == "__main__":
             with contextlib.suppress(Exception):
                 run(record_dir=folder, num_workers=1)
             (path,) = Path(folder).glob("env0-*")
-            Path(sys.argv[1], f"{name}.vecenv").write_bytes(without_paths(path.read_bytes()))
+            Path(sys.argv[1], f"{name}.vecenv").write_bytes(without_paths(path))

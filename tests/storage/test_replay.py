@@ -1,6 +1,7 @@
 """A recording survives the crash, and `vecenv replay` repeats it."""
 
 import functools
+import hashlib
 import os
 import pickle
 import random
@@ -13,11 +14,14 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import vecenv
 from tests.support.faults import Probe
 from tests.support.fronts import finish, poisoned, probes, script, start
 from vecenv.cli import main
+from vecenv.storage import recording
 
 ZEROS = np.zeros(4, np.int64)
 
@@ -253,7 +257,7 @@ def test_a_recording_of_version_1_stays_readable(replay_here):
     [
         (None, "No such file"),
         (lambda data: b"", "not a vecenv recording"),
-        (lambda data: data[:17] + b"\x02" + data[18:], "version 2"),
+        (lambda data: data[:17] + b"\x03" + data[18:], "version 3"),
         (lambda data: data[:21], "cut short"),
         (lambda data: data[:-1], "cut short"),
         (lambda data: data + entry(b"?", b""), "damaged"),
@@ -265,3 +269,63 @@ def test_a_bad_file_is_refused_before_any_of_it_runs(replay_here, damage, compla
     code, out, err = replay_here("bad.vecenv")
     assert (code, out) == (2, "")
     assert complaint in err
+
+
+def version_2():
+    """From the documented format, and not by the code that writes it."""
+    data = version_1().replace(b"\n\x01\0\0\0", b"\n\x02\0\0\0", 1) + b"E" + struct.pack("<Q", 32)
+    return data + hashlib.sha256(data).digest()
+
+
+def test_version_2_is_version_1_with_an_end_mark_and_a_checksum(replay_here):
+    assert recording.whole(version_1()[21:]) == version_2()
+    Path("old.vecenv").write_bytes(version_1())
+    Path("new.vecenv").write_bytes(version_2())
+    assert replay_here("new.vecenv") == replay_here("old.vecenv")
+
+
+def test_every_truncation_is_refused():
+    data = version_2()
+    for size in range(len(data)):
+        Path("cut.vecenv").write_bytes(data[:size])
+        with pytest.raises(recording.UnreadableRecording, match="cut short"):
+            recording.read("cut.vecenv")
+
+
+@st.composite
+def damaged(draw, data):
+    """With some bytes changed, lost or added."""
+    start = draw(st.integers(0, len(data) - 1))
+    flipped = st.integers(1, 255).map(lambda mask: bytes([data[start] ^ mask]) + data[start + 1 :])
+    spliced = st.tuples(st.binary(max_size=9), st.integers(start, len(data)))
+    found = data[:start] + draw(flipped | spliced.map(lambda pair: pair[0] + data[pair[1] :]))
+    return found if found != data else data + b"\0"
+
+
+@settings(max_examples=300)
+@given(damaged(version_2()))
+def test_any_damage_is_exit_code_2_before_anything_runs(replay_here, data):
+    Path("bad.vecenv").write_bytes(data)
+    code, out, err = replay_here("bad.vecenv")
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert "damaged" in err or "cut short" in err
+
+
+@pytest.mark.parametrize(
+    ("sound", "unsound"),
+    [
+        (b"sys_path", b"sys_pith"),
+        (b"\nEcho\n", b"\nEcko\n"),
+        (b"(Vgain\nI3\ntt.", b"(Vgain\nI3\ntt!"),
+        (b"arguments", b"argumints"),
+        (b"<f4", b"<f8"),
+    ],
+)
+def test_an_entry_of_version_1_that_cannot_be_loaded_is_not_blamed_on_the_env(
+    replay_here, sound, unsound
+):
+    assert sound in version_1()
+    Path("bad.vecenv").write_bytes(version_1().replace(sound, unsound, 1))
+    code, out, err = replay_here("bad.vecenv")
+    assert (code, "raised" in out, err.count("\n")) == (2, False, 1)
+    assert "damaged" in err

@@ -6,8 +6,8 @@ A recording holds pickles, so replaying one runs its code.
 import argparse
 
 from vecenv.cli.arguments import UsageError
-from vecenv.errors import VecEnvError
-from vecenv.tools.replay import count_entries, replay
+from vecenv.storage.recording import UnreadableRecording
+from vecenv.tools.replay import replay
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        count = count_entries(args.file)
-    except (OSError, VecEnvError) as error:
+        return 0 if replay(args.file, args.pdb) else 1
+    except UnreadableRecording as error:
         raise UsageError(str(error)) from None
-    return 0 if replay(args.file, count, args.pdb) else 1

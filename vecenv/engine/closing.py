@@ -3,13 +3,13 @@
 import multiprocessing.connection
 import multiprocessing.util
 import threading
-from time import monotonic
 
 from gymnasium.error import ClosedEnvironmentError
 
 from vecenv.engine.launch import WorkerProcess
 from vecenv.engine.link import Command, Link
 from vecenv.shm.channel import ACTIVITY, CLOSE, read_activity
+from vecenv.system.clock import running_time
 from vecenv.system.usage import read_usage
 
 _ASK_SECONDS = 3.0
@@ -50,9 +50,9 @@ def end_stuck(link: Link, worker: WorkerProcess) -> None:
 
 def _wait_while_working(workers: Workers) -> None:
     """An env that writes a video may take minutes. It, or a child of it, then uses a CPU."""
-    deadline = monotonic() + _LONGEST_CLOSE_SECONDS
+    deadline = running_time() + _LONGEST_CLOSE_SECONDS
     _wait(workers, _ASK_SECONDS - 1, _ASK_SECONDS - 1)
-    while (running := _running(workers)) and monotonic() < deadline:
+    while (running := _running(workers)) and running_time() < deadline:
         pids = [link.pid for link, _ in running if _closing_env(link) is not None]
         before, notes = read_usage(pids), _closing_envs(running)
         _wait(running, 1.0, _ASK_SECONDS - 1)
@@ -71,10 +71,10 @@ def _terminate(workers: Workers, seconds: float, per_env: float) -> None:
 
 def _wait(workers: Workers, seconds: float, per_env: float) -> None:
     """Each has `seconds` to exit, and `per_env` from whenever it goes on to close another env."""
-    deadlines = {link: monotonic() + seconds for link, _ in workers}
+    deadlines = {link: running_time() + seconds for link, _ in workers}
     notes = {link: _closing_env(link) for link, _ in workers}
     while running := _running(workers):
-        now = monotonic()
+        now = running_time()
         for link, _ in running:
             before, notes[link] = notes[link], _closing_env(link)
             if notes[link] not in (before, None):

@@ -3,7 +3,6 @@
 import multiprocessing
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.process import BaseProcess
-from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from vecenv.monitor.stats import Stats
 from vecenv.shm.messages import RESUMED, Call, Purpose
 from vecenv.shm.results import Results
 from vecenv.shm.widths import ENV_ID, check_fits
+from vecenv.system.clock import running_time
 
 ResetArguments = Mapping[int, tuple[int | None, dict[str, Any] | None]]
 """The seed and options of each env to reset, by ascending id."""
@@ -192,14 +192,14 @@ class Engine:
         return envs, self._read(envs)
 
     def _poll(self, size: int, wanted: np.ndarray | None, timeout: float | None) -> np.ndarray:
-        deadline = None if timeout is None else monotonic() + timeout
+        deadline = None if timeout is None else running_time() + timeout
         self._backend.poll(0, 0)
         while True:
             envs = self._slots.first_ready(size) if wanted is None else wanted
             missing = size - len(envs) if wanted is None else self._slots.count_unready(envs)
             if not missing:
                 return envs
-            left = None if deadline is None else deadline - monotonic()
+            left = None if deadline is None else deadline - running_time()
             if left is not None and left <= 0:
                 raise _timed_out(timeout, missing)
             self._backend.poll(missing, left)

@@ -32,6 +32,7 @@ from vecenv.shm.channel import FINISHED, SERVED
 from vecenv.shm.messages import Report
 from vecenv.shm.results import Results
 from vecenv.shm.waiting import Waiter
+from vecenv.system.clock import running_time
 from vecenv.system.semaphores import fence
 from vecenv.system.signals import deferred_interrupts
 
@@ -168,12 +169,12 @@ class Dispatcher:
             meter.waited += monotonic() - start
 
     def _wait(self, links: Sequence[Link], timeout: float | None) -> bool:
-        deadline = math.inf if timeout is None else monotonic() + timeout
+        deadline = math.inf if timeout is None else running_time() + timeout
         for link in links:
             while link.answered != link.sent:
                 left = POLL_SECONDS
                 if timeout is not None:
-                    left = max(0.0, min(left, deadline - monotonic()))
+                    left = max(0.0, min(left, deadline - running_time()))
                 if self._waiter.wait(link.done, link.seen, left):
                     link.take(self._absorb)
                     # Steady replies must not hide a dead worker.

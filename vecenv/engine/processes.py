@@ -4,11 +4,9 @@ import contextlib
 import multiprocessing
 import os
 import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.process import BaseProcess
-from time import monotonic
 from typing import Any
 
 from vecenv.engine import launch, reports
@@ -23,7 +21,10 @@ from vecenv.errors import WorkerLost
 from vecenv.monitor.diagnosis import name_envs
 from vecenv.monitor.stalls import callers_level
 from vecenv.shm import channel as ch
+from vecenv.shm.gate import Gatekeeper
 from vecenv.shm.segment import Segment
+from vecenv.storage import log
+from vecenv.system.clock import running_time
 from vecenv.system.cpus import read_topology
 from vecenv.system.deleted import put_back
 from vecenv.system.processes import own_session
@@ -63,6 +64,7 @@ class Processes:
         self._held.callback(package.close)
         self._wake: Any = None
         self._gate: Any = None
+        self.gatekeeper: Gatekeeper | None = None
         self._closed = False
 
     @property
@@ -79,13 +81,12 @@ class Processes:
         self._wake = launch.new_semaphore(self._context)
         if options.max_concurrency and options.max_concurrency < len(self.links):
             self._gate = launch.new_semaphore(self._context, options.max_concurrency)
+            self.gatekeeper = Gatekeeper(self._gate, options.max_concurrency)
         self.wakes = tokens_of(self._wake)
         self._guardian.watch(self._marker, paths=launch.shared_paths(self._wake, self._gate))
         self._keep_reachable(self._wake, self._gate)
-        if options.record_dir is not None:
-            os.makedirs(options.record_dir, exist_ok=True)
         if options.record_dir is not None or options.checkpoints:
-            self.log_dir = tempfile.mkdtemp(prefix=".live-", dir=options.record_dir)
+            self.log_dir = log.new_folder(options.record_dir, required=not self.links[0].restarts)
             self._held.callback(shutil.rmtree, self.log_dir, ignore_errors=True)
             self._guardian.watch(self._marker, paths=[self.log_dir])
         for link in self.links:
@@ -135,7 +136,7 @@ class Processes:
             return reports.crash(link, worker, self.site)
         progress = (words[ch.SERVED], words[ch.REPLIED], words[ch.ACTIVITY])
         operation, _ = ch.read_activity(progress[2])
-        now = monotonic()
+        now = running_time()
         # Timed from when the parent first saw it, so the worker's step needs no clock.
         seen, since = self._watched.get(link.index, ((), now))
         if progress[0] == words[ch.SENT]:
@@ -163,9 +164,8 @@ class Processes:
             end_stuck(link, worker)
         sweep.finish(worker.leftovers)
         worker.reap()
-        if link.words[ch.HOLDS_GATE]:
-            link.words[ch.HOLDS_GATE] = 0
-            self._gate.release()
+        if self.gatekeeper:
+            self.gatekeeper.note_death(link.words)
 
     def release(self, link: Link) -> None:
         worker = self._workers[link.index]
@@ -196,7 +196,7 @@ class Processes:
                 for worker in workers:
                     worker.release()
                 put_back(launch.shared_paths(self._wake, self._gate))
-                self._wake = self._gate = None
+                self._wake = self._gate = self.gatekeeper = None
         if cut_short:
             warnings.warn(
                 f"close() of {name_envs(cut_short)} was cut short, so what it writes may be "

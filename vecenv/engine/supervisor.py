@@ -3,6 +3,7 @@
 import copy
 import functools
 import logging
+import os
 
 import numpy as np
 from gymnasium import Space
@@ -21,9 +22,10 @@ from vecenv.shm import channel as ch
 from vecenv.shm.buffers import Buffers, Plan
 from vecenv.shm.failures import as_exception
 from vecenv.shm.messages import Attach, Build, Reply, Report, Step
+from vecenv.shm.restarts import Allowance, Restart
 from vecenv.shm.results import ResultReader
 from vecenv.shm.segment import free_bytes, no_room
-from vecenv.storage import recording
+from vecenv.storage import log, recording
 from vecenv.system.signals import deferred_interrupts
 
 logger = logging.getLogger("vecenv")
@@ -44,14 +46,17 @@ class Supervisor:
         """Whether every worker has been set up. Until then, a loss is the end."""
         self._group, self._config, self._ledger = group, config, ledger
         self._options = config.options
+        self._allowances = [Allowance(self._options.restarts) for _ in group.links]
+        self._warned_of_disk = False
 
-    def post_build(self, link: Link) -> None:
+    def post_build(self, link: Link, pause: float = 0.0) -> None:
         group, options = self._group, self._options
         job = Build(
             group.recipe._replace(factories=share_of(group.recipe.factories, link.envs)),
             self._config.observation_mode == "different",
             link.restarts,
             options.restarts,
+            pause,
             share_of(self._ledger.seeds, link.envs),
             share_of(self._ledger.settings, link.envs),
             None if options.record_dir is None else str(options.record_dir),
@@ -121,11 +126,14 @@ class Supervisor:
             link.names = self.reports[link.index].names
         if reply.kind:
             link.kind, link.reason = reply.kind, reply.reason
-        for restart, failure in reply.recovered:
-            if restart > link.restarts:
-                link.restarts = restart
+        if reply.unrecorded:
+            self._warn_of_disk(reply.unrecorded)
+        for count, restart, failure in reply.recovered:
+            if count > link.restarts:
+                link.restarts = link.words[ch.LOGGED] = count
                 saved = failure.recording and f"To repeat it: vecenv replay {failure.recording}"
-                self._log_restart(link, "the env", f"{failure}\n{failure.traceback}{saved or ''}")
+                cause = f"{failure}\n{failure.traceback}{saved or ''}"
+                self._log_restart(link, "the env", restart, cause)
         failures = [failure._replace(node=group.site.node) for failure in reply.failures]
         if command.operation == ch.CALL:
             ledger.note_returns(command.message, reply.returns | {f.env: f for f in failures})
@@ -149,22 +157,20 @@ class Supervisor:
             with deferred_interrupts():
                 for link in group.links:
                     if error := group.inspect(link):
-                        self._end(group, link, error)
-                        self._replace(group, link, error)
+                        restart = self._end(group, link, error)
+                        self._replace(group, link, error, restart)
+                if group.gatekeeper:
+                    group.gatekeeper.recount([link.words for link in group.links])
 
-    def _end(self, group: Processes, link: Link, error: WorkerLost) -> None:
+    def _end(self, group: Processes, link: Link, error: WorkerLost) -> Restart:
         """End a lost worker, and give up unless it may be replaced."""
         options = self._options
         group.kill(link)
         link.drain(self.absorb)
-        if error.env_id is not None and options.record_dir and group.log_dir:
-            headline = str(error).splitlines()[0]
-            folders = str(options.record_dir), group.log_dir
-            error.recording = recording.save(*folders, group.recipe, error.env_id, headline)
-        if error.recording:
-            add_advice(error, f"To repeat it: vecenv replay {error.recording}")
-        if self.running and link.restarts < options.restarts:
-            return
+        self._record(group, error)
+        steps = ch.steps_served(link.words, len(link.envs))
+        if self.running and (restart := self._allowances[link.index].spend(steps)):
+            return restart
         if not self.running:
             add_advice(error, self._advice_on_building(link, error.env_id))
         elif options.on_failure == "restart":
@@ -175,10 +181,36 @@ class Supervisor:
             add_advice(error, f'Pass on_failure="restart" to carry on{replay}.')
         self._ledger.give_up(functools.partial(copy.copy, error))
 
-    def _replace(self, group: Processes, link: Link, error: WorkerLost) -> None:
+    def _record(self, group: Processes, error: WorkerLost) -> None:
+        env, folder = error.env_id, self._options.record_dir
+        if env is None or not folder or not group.log_dir:
+            return
+        path, headline = log.path_of(group.log_dir, env), str(error).splitlines()[0]
+        try:
+            unbuilt = error.operation == "construction" and not os.path.exists(path)
+            entries = b"" if unbuilt else log.left_behind(path)
+            error.recording = recording.save(str(folder), group.recipe, env, headline, entries)
+        except OSError as cause:
+            self._warn_of_disk(str(cause))
+            add_advice(error, f"It could not be recorded: {cause}")
+        else:
+            add_advice(error, f"To repeat it: vecenv replay {error.recording}")
+
+    def _warn_of_disk(self, cause: str) -> None:
+        if not self._warned_of_disk:
+            self._warned_of_disk, node = True, self._group.site.node
+            logger.warning(
+                "%s%s is full or gone (%s). The run goes on, but what fails meanwhile may leave "
+                "no recording. This is said only once.",
+                "record_dir" if self._options.record_dir else "The temporary folder",
+                f" on {node}" if node else "",
+                cause,
+            )
+
+    def _replace(self, group: Processes, link: Link, error: WorkerLost, restart: Restart) -> None:
         """Start a new worker, and give it the commands that the old one left unanswered."""
         link.restarts += 1
-        self._log_restart(link, "the worker", str(error))
+        self._log_restart(link, "the worker", restart, str(error))
         commands = link.unanswered()
         if error.operation == "call" and commands and commands[0].operation == ch.CALL:
             call = commands.pop(0).message  # Sent again, it would probably do the same again.
@@ -191,7 +223,7 @@ class Supervisor:
         except Exception as cause:
             problem = f"{error}\nIts replacement could not be started: {cause!r}"
             self._ledger.give_up(functools.partial(VecEnvError, problem))
-        self.post_build(link)
+        self.post_build(link, restart.pause)
         self.post_attach(link)
         for command in commands:
             if command.ticket:
@@ -210,13 +242,12 @@ class Supervisor:
             )
         return ""
 
-    def _log_restart(self, link: Link, what: str, cause: str) -> None:
+    def _log_restart(self, link: Link, what: str, restart: Restart, cause: str) -> None:
         site = self._group.site
-        count = f"restart {link.restarts} of {self._options.restarts}"
         worker = f"worker {site.first_worker + link.index}" + (
             f", {site.node}" if site.node else ""
         )
-        logger.warning("Rebuilding %s (%s on %s): %s", what, count, worker, cause)
+        logger.warning("Rebuilding %s (%s on %s): %s", what, restart, worker, cause)
 
 
 def _without_seed(command: Command, culprit: int | None) -> Command:

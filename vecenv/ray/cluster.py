@@ -22,10 +22,11 @@ from vecenv.ray.link import ASK_STATS, MAX_CALLS, NodeInfo, NodeLink
 from vecenv.ray.messages import Order
 from vecenv.ray.request import Request
 from vecenv.ray.reservation import Reservation
-from vecenv.ray.supervisor import NodeSupervisor
+from vecenv.ray.supervisor import POLL_SECONDS, NodeSupervisor
 from vecenv.shm.buffers import HOME
 from vecenv.shm.messages import Call, Report
 from vecenv.shm.results import Results
+from vecenv.system.clock import running_time
 from vecenv.system.signals import deferred_interrupts
 
 _FRESH_SECONDS = 0.003  # So soon after a look, another that waits for nothing isn't worth its cost.
@@ -119,9 +120,9 @@ class Cluster:
             return not any(link.call if call else link.tickets.any() for link in self._links)
 
         self._supervisor.require_connection()
-        deadline = None if timeout is None else monotonic() + timeout
+        deadline = None if timeout is None else running_time() + timeout
         while not answered():
-            left = None if deadline is None else max(deadline - monotonic(), 0.0)
+            left = None if deadline is None else max(deadline - running_time(), 0.0)
             self._supervisor.listen(left)
             if left == 0:
                 return answered()
@@ -171,11 +172,14 @@ def _close_all(
     if not reservation.connected:
         return
     cut_short = []
+    done: list[Any]
     try:
         closing = {k.actor.close.remote(timeout): k.actor for k in links if k.actor and k.running}
         while closing:
             pings = {result: actor.survey.remote() for result, actor in closing.items()}
-            done, _ = ray.wait([*closing], num_returns=len(closing), timeout=_SILENCE_SECONDS)
+            done, deadline = [], running_time() + _SILENCE_SECONDS
+            while len(done) < len(closing) and running_time() < deadline:
+                done, _ = ray.wait([*closing], num_returns=len(closing), timeout=POLL_SECONDS)
             for result in done:
                 with contextlib.suppress(ray.exceptions.RayError):
                     cut_short += ray.get(result)

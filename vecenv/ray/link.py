@@ -1,7 +1,6 @@
 """The caller's end of the connection to one node."""
 
 from collections import deque
-from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from vecenv.ray.hosts import Host
 from vecenv.ray.messages import AskStats
 from vecenv.ray.request import Share
 from vecenv.shm.widths import WORD
+from vecenv.system.clock import running_time
 
 MAX_CALLS = 4
 """How many messages a node may have unanswered. Each takes a thread there."""
@@ -52,11 +52,13 @@ class NodeLink:
         self.owes_stats = False
         self.loss: WorkerLost | None = None
         """What became of its previous actor."""
+        self.results = 0
+        """How many its envs have given since."""
 
     def connect(self, actor: Any) -> None:
         self.actor = actor
         self.answers: deque[Any] = deque([actor.survey.remote()])
-        self.since = monotonic()
+        self.since = running_time()
         """When the next answer began to be due."""
         self.found = self.running = self.busy = False
         self.cpus = None
@@ -75,6 +77,7 @@ class NodeLink:
     def note_answered(self, envs: np.ndarray, tickets: np.ndarray) -> None:
         rows = envs - self.envs.start
         self.tickets[rows[self.tickets[rows] == tickets]] = 0
+        self.results += len(rows)
 
     @property
     def operation(self) -> str:
@@ -88,7 +91,7 @@ class NodeLink:
     def send(self, *orders: Sealed) -> None:
         """With no order, this only asks for results."""
         if not self.answers:
-            self.since = monotonic()
+            self.since = running_time()
         self.answers.append(self.actor.exchange.remote(self._sent, *orders))
         self._sent += 1
 

@@ -11,6 +11,7 @@ from vecenv.errors import VecEnvError
 from vecenv.ray.actor import Node
 from vecenv.ray.link import MAX_CALLS
 from vecenv.ray.request import Request
+from vecenv.system.clock import running_time
 
 # Ray kills the children of an actor that is ended. One of them is the guardian, which must outlive
 # the actor to close the envs and remove the shared files.
@@ -24,6 +25,12 @@ def node_resources() -> list[dict[str, float]]:
         raise VecEnvError(
             'This process has not joined a Ray cluster. Call ray.init(address="auto") first: '
             "vecenv.ray never starts one."
+        )
+    if ray.util.client.ray.is_connected():
+        raise VecEnvError(
+            "vecenv.ray does not work through Ray Client (a ray:// address), which would relay "
+            "every step through a proxy. Run the script on a node of the cluster, as `ray job "
+            'submit` does, with ray.init(address="auto").'
         )
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
@@ -51,11 +58,13 @@ class Reservation:
     def acquire(self) -> None:
         # Under STRICT_SPREAD, the bundle of a lost node could only move to an unused one. So the
         # spread is left to Ray's best effort, and checked here.
-        deadline = time.monotonic() + self.timeout
+        deadline = running_time() + self.timeout
         bundle = {"CPU": float(self._cpus)} | ({"GPU": float(self._gpus)} if self._gpus else {})
-        while (left := deadline - time.monotonic()) > 0:
+        while running_time(2 * _RETRY_SECONDS) < deadline:
             self._group = ray.util.placement_group([bundle] * self._num_nodes, strategy="SPREAD")
-            if self._group.wait(left):
+            while not (ready := self._group.wait(1)) and running_time(1.5) < deadline:
+                pass
+            if ready:
                 homes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
                 if len(set(homes.values())) == self._num_nodes:
                     return

@@ -31,12 +31,15 @@ from vecenv.ray.request import Request
 from vecenv.ray.reservation import Reservation, node_resources
 from vecenv.shm.buffers import Buffers, Plan
 from vecenv.shm.messages import Report
+from vecenv.shm.restarts import Allowance
 from vecenv.shm.results import ResultReader
 from vecenv.shm.segment import Segment
 from vecenv.shm.transfer import pack_last_good, unpack_results
+from vecenv.system.clock import running_time
 from vecenv.system.signals import deferred_interrupts
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.09  # Short enough for `running_time` to count all of it.
+_QUIET_SECONDS = 0.5  # A node that has owed an answer for this long is watched.
 _LAUNCH_SECONDS = 60.0  # For Ray to start an actor in a bundle that is already reserved.
 
 
@@ -56,6 +59,7 @@ class NodeSupervisor:
         size = request.settle(node_resources(), len(env_fns), config.options)
         shares = request.share_out(*size, len(env_fns), config.options)
         self.links = [NodeLink(index, share) for index, share in enumerate(shares)]
+        self._allowances = [Allowance(config.options.restarts) for _ in shares]
         self.reservation = Reservation(request, *size)
         self.waited = self.listened = 0.0
         """How long it has waited for answers, and when it last did."""
@@ -159,7 +163,7 @@ class NodeSupervisor:
                 for reference in ready:
                     self._take(heads.pop(reference), notices)
                 for link in heads.values():
-                    if start - link.since > POLL_SECONDS:
+                    if running_time() - link.since > _QUIET_SECONDS:
                         self._watch(link)
         finally:  # Last, since a filter may turn a warning into an exception.
             for notice in notices:
@@ -171,7 +175,7 @@ class NodeSupervisor:
     def _take(self, link: NodeLink, notices: list[str | Warning]) -> None:
         try:
             answer = ray.get(link.answers.popleft())
-            link.since = monotonic()
+            link.since = running_time()
             if not link.found:
                 link.host, link.found = answer, True
                 if self._running:
@@ -199,7 +203,7 @@ class NodeSupervisor:
             envs, tickets = answer.answered
             unpack_results(self.reader, answer.parcel, envs)
             link.note_answered(envs, tickets)
-            ledger.slots.arrive(envs, tickets, link.since)
+            ledger.slots.arrive(envs, tickets, monotonic())
         for failure, ticket in answer.failures:
             ledger.fail(failure, ticket)
         if answer.returns and link.call and answer.returns[0] == link.call[0].ticket:
@@ -223,12 +227,12 @@ class NodeSupervisor:
             return
         # While it starts, a node builds its envs one after another and sends no heartbeat.
         limit = (limit + losses.SILENCE_SECONDS) * (1 if link.running else len(link.envs) + 2)
-        silence = monotonic() - link.since
+        silence = running_time() - link.since
         if silence > limit and not ray.wait([link.answers[0]], timeout=0)[0]:
             self._replace(link, losses.timeout(link, silence))
 
     def _require_launch(self, link: NodeLink) -> None:
-        reservation, waited = self.reservation, monotonic() - link.since
+        reservation, waited = self.reservation, running_time() - link.since
         if waited > reservation.timeout and link.loss and not reservation.is_whole():
             error = link.loss
             add_advice(error, f"It could not be rebuilt. {reservation.shortfall(1)}")
@@ -247,15 +251,16 @@ class NodeSupervisor:
 
     def _replace(self, link: NodeLink, error: WorkerLost) -> None:
         link.kill()
-        allowed = self._options.restarts
-        restart = 1 + max((worker.restarts for worker in link.workers), default=0)
-        if not self._running or restart > allowed:
+        steps, link.results = link.results // len(link.envs), 0
+        restart = self._allowances[link.index].spend(steps)
+        if not (self._running and restart):
             if self._running and self._options.on_failure == "restart":
-                add_advice(error, f"Its workers have used up max_restarts={allowed}.")
+                add_advice(error, f"The node has used up max_restarts={self._options.restarts}.")
             elif self._running:
                 add_advice(error, 'Pass on_failure="restart" to carry on.')
             self._ledger.give_up(functools.partial(copy.copy, error))
-        logger.warning("Rebuilding the node (restart %d of %d): %s", restart, allowed, error)
+        # It takes no pause: Ray needs seconds to start an actor.
+        logger.warning("Rebuilding the node (%s): %s", restart._replace(pause=0.0), error)
         link.workers = [worker._replace(restarts=worker.restarts + 1) for worker in link.workers]
         link.loss = error
         link.connect(self.reservation.launch(link.index))

@@ -23,6 +23,8 @@ _LINE = CACHE_LINE // WORD.itemsize
 # Written by the parent.
 SENT = 0  # Commands sent.
 INDEX = 1  # Which worker this is.
+GATE_SHUT = 2  # 1 while max_concurrency's permits are being counted.
+LOGGED = 3  # The count of restarts, as of the latest that the worker has told of.
 # Written by the worker.
 REPLIED = _LINE  # Replies sent.
 SERVED = _LINE + 1  # Commands completed.
@@ -30,7 +32,7 @@ FINISHED = _LINE + 2  # Envs whose results were published in pieces.
 BUSY_NS = _LINE + 3  # Time spent on resets and steps.
 # Written by the worker before each call into an env, and so kept on a line of their own.
 ACTIVITY = 2 * _LINE  # See `activity`.
-HOLDS_GATE = 2 * _LINE + 1  # 1 while it has one of max_concurrency's permits.
+PERMIT = 2 * _LINE + 1  # Whether it has one of those permits. See gate.py.
 _RINGS = 3 * CACHE_LINE
 
 COMMAND = struct.Struct(7 * WORD_FORMAT)
@@ -49,6 +51,11 @@ def activity(operation: int, env: int = -1) -> int:
 def read_activity(word: int) -> tuple[int, int | None]:
     operation, env = divmod(word, 1 << _ENV_BITS)
     return operation, env - 1 if env else None
+
+
+def steps_served(words: Any, num_envs: int) -> int:
+    """About how many steps a worker has given each env, whether in pieces or all at once."""
+    return words[FINISHED] // num_envs + max(0, words[SERVED] - words[FINISHED])
 
 
 class Semaphore(Protocol):

@@ -9,6 +9,7 @@ from vecenv.mirror.store import Address
 from vecenv.pickling import Sealed
 from vecenv.shm.buffers import Plan
 from vecenv.shm.failures import Failure
+from vecenv.shm.restarts import Restart
 from vecenv.shm.writer import LooseResults
 
 Registrations = dict[str, bytes | str]
@@ -32,6 +33,8 @@ class Build(NamedTuple):
     restarts: int
     """How many this worker has had. After any, its envs have lost their episodes."""
     max_restarts: int
+    pause: float
+    """The seconds to wait before building."""
     seeds: dict[int, int]
     """The last seed that each env was given."""
     settings: dict[int, dict[str, Sealed]]
@@ -95,8 +98,10 @@ class Reply:
 
     loose: LooseResults | None = None
     failures: list[Failure] = dataclasses.field(default_factory=list)
-    recovered: list[tuple[int, Failure]] = dataclasses.field(default_factory=list)
-    """Failures after which the env was rebuilt, each after the number of that restart."""
+    recovered: list[tuple[int, Restart, Failure]] = dataclasses.field(default_factory=list)
+    """Failures after which the env is rebuilt, each with its worker's count of restarts."""
+    unrecorded: str = ""
+    """Why a log or a recording could not be written."""
     returns: dict[int, Sealed] = dataclasses.field(default_factory=dict)
     report: Sealed | None = None
     kind: str | None = None

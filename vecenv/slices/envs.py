@@ -12,16 +12,15 @@ import numpy as np
 
 from vecenv.errors import Terminated, VecEnvError
 from vecenv.pickling import Kept, Sealed, seal, unseal
-from vecenv.shm.channel import ACTIVITY, BUILD, CALL, CLOSE, OPERATION_NAMES, RESET, activity
+from vecenv.shm.channel import ACTIVITY, BUILD, CALL, CLOSE, RESET, activity
 from vecenv.shm.failures import capture
 from vecenv.shm.messages import Call, Report
 from vecenv.simulators import SIMULATORS
+from vecenv.slices.mishaps import Mishaps
 from vecenv.slices.protocol import Context
 from vecenv.slices.replaying import Replayer
 from vecenv.slices.settings import EARLIER_RESTARTS, note, noted
-from vecenv.storage import recording
-
-_UNRESOLVED = (ImportError, pickle.UnpicklingError, gymnasium.error.UnregisteredEnv)
+from vecenv.storage import log
 
 
 class Envs:
@@ -37,7 +36,7 @@ class Envs:
         self._context, self._job, self._words = context, context.job, context.words
         self._ids, self._make, self._outbox = ids, make, context.outbox
         self._seal: Callable[[Any], Sealed] = seal if context.in_worker else Kept
-        self._restarts, self._generators = context.job.restarts, context.generators
+        self._mishaps, self._generators = Mishaps(context, self._seal), context.generators
         self.fresh_seeds: dict[int, int | None] = {}
         """For each rebuilt env, the seed of its first episode."""
         self._started: set[int] = set()
@@ -45,6 +44,7 @@ class Envs:
     def build(self, describe: Callable[[], Report]) -> None:
         """The first worker reports its envs, or its first failure. A replacement keeps trying."""
         owners: dict[int, int] = {}
+        self._mishaps.pause(self._job.pause)
         for env in self._ids:
             try:
                 self._build(env)
@@ -66,7 +66,7 @@ class Envs:
         self._words[ACTIVITY] = activity(BUILD, env)
         self._generators.enter(env)
         if job.log_dir:
-            recording.discard_log(job.log_dir, env)
+            log.discard(log.path_of(job.log_dir, env))
         if inherited is not None:
             instance = self._make(inherited[env - self._ids.start])
         else:  # Unpickled for each env, so that what a factory closes over is never shared.
@@ -81,11 +81,12 @@ class Envs:
             self.replayers[env] = Replayer(instance, env, self._generators)
         if job.log_dir:
             start: Any = self.replayers[env].start if job.checkpoints else dict
-            self.runners[env] = recording.Recorder(instance, env, job.log_dir, settings, start)
+            path, complain = log.path_of(job.log_dir, env), self._mishaps.disk_failed
+            self.runners[env] = log.Recorder(instance, path, settings, start, complain)
         for call in settings.values():
             function, arguments = unseal(call)
             function(instance, *arguments)
-        if self._restarts:
+        if self._mishaps.restarts:
             self.start_afresh(env, self._restarts_of(env))
 
     def start_afresh(self, env: int, number: int) -> None:
@@ -95,7 +96,7 @@ class Envs:
 
     def _restarts_of(self, env: int) -> int:
         """Its worker's, counted on from those that a checkpoint told of."""
-        return self._restarts + (noted(self._job.settings[env], EARLIER_RESTARTS) or 0)
+        return self._mishaps.restarts + (noted(self._job.settings[env], EARLIER_RESTARTS) or 0)
 
     def save_seeds(self, env: int) -> tuple[int | None, list[int | None], int]:
         fresh = [self.fresh_seeds[env]] if env in self.fresh_seeds else []
@@ -111,7 +112,7 @@ class Envs:
         if fresh:
             (self.fresh_seeds[env],) = fresh
             self._started.discard(env)
-        earlier = seal(restarts - self._restarts)
+        earlier = seal(restarts - self._mishaps.restarts)
         self._job.settings[env][EARLIER_RESTARTS] = seal((note, (earlier,)))
 
     def instance(self, env: int) -> Any:
@@ -175,25 +176,18 @@ class Envs:
                     job.settings[env].pop(message.setting, None)
                     job.settings[env][message.setting] = call
 
-    def fail(self, env: int, operation: int, error: BaseException, recovered: bool = False) -> None:
-        job = self._job
-        failure = capture(env, OPERATION_NAMES[operation], error, self._seal)
-        failure = failure._replace(unresolved=isinstance(error, _UNRESOLVED))
-        if job.record_dir and job.log_dir:
-            path = recording.save(job.record_dir, job.log_dir, job.recipe, env, str(failure))
-            failure = failure._replace(recording=path)
-        if recovered:
-            self._outbox.open().recovered.append((self._restarts, failure))
-        else:
-            self._outbox.open().failures.append(failure)
+    def fail(self, env: int, operation: int, error: BaseException) -> None:
+        failure = self._mishaps.describe(env, operation, error, self.runners.get(env))
+        self._outbox.open().failures.append(failure)
 
     def recover(self, env: int, operation: int, error: Exception) -> bool:
         """Rebuild an env that raised, if restarts are left. Otherwise report the error."""
-        misuse = isinstance(error, gymnasium.error.ResetNeeded)
-        while self._restarts < self._job.max_restarts and not misuse:
-            self._restarts += 1
-            self.fail(env, operation, error, recovered=True)
+        mishaps, misuse = self._mishaps, isinstance(error, gymnasium.error.ResetNeeded)
+        while not misuse and (restart := mishaps.spend_restart(env)):
+            failure = mishaps.describe(env, operation, error, self.runners.get(env))
+            mishaps.announce(restart, failure)
             self._discard(env)
+            mishaps.pause(restart.pause)
             try:
                 self._rebuild(env)
             except Exception as again:

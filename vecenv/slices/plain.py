@@ -20,7 +20,7 @@ from vecenv.slices.old_gym import adapted
 from vecenv.slices.protocol import Context
 from vecenv.slices.resuming import Resumer
 from vecenv.slices.settings import AUTORESET_OPTIONS, noted
-from vecenv.storage.recording import note_actions
+from vecenv.storage.log import note_actions
 
 _FLOATS = frozenset({float, float64, float32})
 

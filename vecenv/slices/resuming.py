@@ -67,6 +67,9 @@ class Resumer:
         envs, instance = self._envs, self._envs.instance(env)
         log = envs.runners[env].entries() if self._context.job.log_dir else b""
         problem, replayed = broken and f"it {broken}. Reset it first", False
+        remedy = f"Pass checkpoints=True, or {_OWN_METHODS}"
+        if log is None:
+            log, remedy = b"", "The log of its episode was removed: save again after its next reset"
         try:
             copied = layers.save(instance, chunks)
         except Exception:
@@ -78,7 +81,7 @@ class Resumer:
             unstarted = logged and env not in self._episodes.last
             if not (problem or replayed or unstarted or rebuilt):
                 why = next(iter(obstacles.values()), "")
-                problem = f"it cannot be copied ({why}). Pass checkpoints=True, or {_OWN_METHODS}"
+                problem = f"it cannot be copied ({why}). {remedy}"
         settings = {
             name: dumps(call.value) if isinstance(call, Kept) else call
             for name, call in self._context.job.settings[env].items()

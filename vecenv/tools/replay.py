@@ -8,35 +8,51 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from vecenv.errors import VecEnvError
 from vecenv.mirror import arrival
 from vecenv.storage import moved, recording
+from vecenv.storage.recording import UnreadableRecording
 from vecenv.workers import registry
 
 
-def replay(path: str, count: int, debug: bool) -> bool:
-    """Whether the env got through the `count` entries. A crash ends this process."""
+def replay(path: str, debug: bool) -> bool:
+    """Whether the env got through the recording. A crash ends this process."""
+    (_, first), *entries = recording.entries_of(recording.read(path))
     moved.install()
-    entries = recording.read(path)
-    setup = pickle.loads(next(entries)[1])
-    _say(f"Recorded: {setup['failure']}")
-    sys.path.extend(folder for folder in setup["sys_path"] if folder not in sys.path)
-    with arrival.replaying(setup.pop("store")) if "store" in setup else contextlib.nullcontext():
-        return _play(setup, entries, count, debug)
+    with contextlib.ExitStack() as stack:
+        with _loading(path):
+            setup = pickle.loads(first)
+            env_id, failure = setup["env_id"], setup["failure"]
+            sys.path.extend(folder for folder in setup["sys_path"] if folder not in sys.path)
+            if "store" in setup:
+                stack.enter_context(arrival.replaying(setup.pop("store")))
+            registry.install(setup["registrations"])
+            factory = pickle.loads(setup["factory"])
+        _say(f"Recorded: {failure}")
+        return _play(env_id, _Episode(path, factory, entries, debug))
 
 
-def _play(
-    setup: dict[str, Any], entries: Iterator[tuple[bytes, bytes]], count: int, debug: bool
-) -> bool:
-    registry.install(setup["registrations"])
+@contextlib.contextmanager
+def _loading(path: str) -> Iterator[None]:
+    """What goes wrong within this is not the env's doing. Version 1 has no checksum to show so."""
+    try:
+        yield
+    except Exception as error:
+        raise UnreadableRecording(
+            f"{path} cannot be loaded ({type(error).__name__}: {error}). It is damaged, or needs "
+            "the version of Python and the packages that it was made with."
+        ) from error
+
+
+def _play(env_id: int, episode: "_Episode") -> bool:
     if not faulthandler.is_enabled():
         faulthandler.enable(2)
-    episode = _Episode(setup["factory"], entries, count - 1, debug)
     try:
         episode.play()
+    except UnreadableRecording:
+        raise
     except Exception:
         traceback.print_exc()
-        _say(f"env {setup['env_id']} raised in {episode.place}.")
+        _say(f"env {env_id} raised in {episode.place}.")
         return False
     finally:
         if episode.env is not None:
@@ -52,45 +68,40 @@ def _say(line: str) -> None:
     print(line, flush=True)  # A crash would lose what is still buffered.
 
 
-def count_entries(path: str) -> int:
-    """Check the whole file before any of its code runs."""
-    count = 0
-    for count, (kind, _) in enumerate(recording.read(path), 1):
-        if kind not in recording.KINDS or (kind == recording.SETUP) != (count == 1):
-            raise VecEnvError(f"{path} is damaged: entry {count} is of kind {kind!r}.")
-    if not count:
-        raise VecEnvError(f"{path} is cut short: it has no entries.")
-    return count
-
-
 class _Episode:
     def __init__(
-        self, factory: bytes, entries: Iterator[tuple[bytes, bytes]], count: int, debug: bool
+        self, path: str, factory: Any, entries: list[tuple[bytes, bytes]], debug: bool
     ) -> None:
         self.env: Any = None
         self.steps = 0
         self.place = "construction"
-        self._factory, self._entries, self._left, self._debug = factory, entries, count, debug
+        self._path, self._factory, self._entries, self._debug = path, factory, entries, debug
+        self._left = len(entries)
 
     def play(self) -> None:
-        self.env = self._invoke(pickle.loads(self._factory))
+        """An entry is loaded only when its turn comes: it may need what the env has imported."""
+        self.env, form = self._invoke(self._factory), None
         for kind, data in self._entries:
             self._left -= 1
+            with _loading(self._path):
+                raw = kind == recording.RAW_ACTION
+                value = recording.raw_action(form, data) if raw else pickle.loads(data)
+                if kind == recording.RESET:
+                    recording.restore_random_state(self.env, value)
+                    arguments = {**value["arguments"]}
+                elif kind == recording.CALL:
+                    function, call_arguments = value
             if kind == recording.FORM:
-                self._form = pickle.loads(data)
+                form = value
             elif kind == recording.RESET:
-                self._reset(pickle.loads(data))
+                self.place = "reset"
+                self._invoke(self.env.reset, **arguments)
             elif kind == recording.CALL:
-                self._call(*pickle.loads(data))
-            elif kind == recording.ACTION:
-                self._step(pickle.loads(data))
+                self._call(function, call_arguments)
             else:
-                self._step(recording.raw_action(self._form, data))
-
-    def _reset(self, entry: dict[str, Any]) -> None:
-        self.place = "reset"
-        recording.restore_random_state(self.env, entry)
-        self._invoke(self.env.reset, **entry["arguments"])
+                self.steps += 1
+                self.place = f"step {self.steps}"
+                self._invoke(self.env.step, value)
 
     def _call(self, function: Any, arguments: tuple) -> None:
         self.place = f"a call after step {self.steps}"
@@ -98,11 +109,6 @@ class _Episode:
             self._invoke(function, self.env, *arguments)
         except Exception as error:  # In the run, too, only that call failed.
             _say(f"Going on after {error!r} in {self.place}.")
-
-    def _step(self, action: Any) -> None:
-        self.steps += 1
-        self.place = f"step {self.steps}"
-        self._invoke(self.env.step, action)
 
     def _invoke(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._left:

@@ -15,6 +15,7 @@ from vecenv.shm import channel as ch
 from vecenv.shm.buffers import Buffers
 from vecenv.shm.channel import ACTIVITY, BUSY_NS, COMMAND, IDLE, REPLIED, REPLY, SERVED
 from vecenv.shm.failures import capture
+from vecenv.shm.gate import return_permit, take_permit
 from vecenv.shm.mailbox import NOTHING
 from vecenv.shm.messages import Attach, Build, Call, Reply, Reset, Step
 from vecenv.shm.segment import Segment
@@ -89,13 +90,10 @@ class Worker:
             out, gate = self._out, self._gate
             out.bank, out.ticket = out.banks[bank], ticket
         if gate is not None:
-            words[ACTIVITY] = ch.activity(ch.QUEUED)
-            gate.acquire()
-            words[ch.HOLDS_GATE], words[ACTIVITY] = 1, IDLE
+            take_permit(gate, words)
         self._handlers[operation](message, in_pieces)
         if gate is not None:
-            words[ch.HOLDS_GATE] = 0
-            gate.release()
+            return_permit(gate, words)
         return True
 
     def _build(self, job: Build, _: bool) -> None:

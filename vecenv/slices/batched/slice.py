@@ -17,7 +17,7 @@ from vecenv.slices.batched.results import BatchWriter
 from vecenv.slices.batched.stack import Stack
 from vecenv.slices.plain import PlainSlice
 from vecenv.slices.protocol import Context
-from vecenv.storage.recording import note_actions
+from vecenv.storage.log import note_actions
 
 
 class BatchedSlice:
