@@ -4,6 +4,7 @@ PYTHON ?= python3
 NEWEST := .venv
 OLDEST := .venv-nle
 DEMO := .venv-demo
+WINDOWS := .venv-windows
 EXTRAS := atari,mujoco,vizdoom,examples,test
 TORCH := torch==2.13.0
 
@@ -31,7 +32,7 @@ ON_OLDEST := nethack or test_vector or test_wrappers or test_infos or test_prope
 	or test_registration or (test_hosted and not ales) or (whole_episodes_equal_gymnasiums and v5)
 PYTEST := $(NEWEST)/bin/pytest -q
 
-.PHONY: demo test test-alone test-oldest test-slow lint clean
+.PHONY: demo test test-alone test-oldest test-slow test-windows test-windows-short lint clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/vecenv bench Hopper-v5 --rounds 3 --seconds 0.5
@@ -55,6 +56,13 @@ test-slow: $(NEWEST)/installed $(OLDEST)/installed
 	$(OLDEST)/bin/pytest -q tests/slices -k "test_hosted or whole_episodes_equal_gymnasiums"
 	VECENV_TEST_SLACK=0 $(PYTEST) tests/engine tests/simulators/test_faults.py
 
+# Windows' own Python, under Wine. tests/windows/selection.py says which tests each form has.
+test-windows: $(WINDOWS)/installed
+	tests/windows/wine $(WINDOWS)/python/python.exe -m pytest -q
+
+test-windows-short: $(WINDOWS)/installed
+	tests/windows/wine $(WINDOWS)/python/python.exe -m pytest -q -m short
+
 lint: $(NEWEST)/installed
 	$(NEWEST)/bin/ruff check
 	$(NEWEST)/bin/ruff format --check
@@ -62,13 +70,26 @@ lint: $(NEWEST)/installed
 	$(NEWEST)/bin/lint-imports --no-cache
 
 clean:
-	rm -rf $(NEWEST) $(OLDEST) $(DEMO)
+	rm -rf $(NEWEST) $(OLDEST) $(DEMO) $(WINDOWS)
 
 $(DEMO)/installed: PACKAGES = -e ".[mujoco]"
 # gym prints a notice when SB3 imports it, so it is kept apart from that.
 $(OLDEST)/installed: PACKAGES = -e ".[$(EXTRAS),nle]" $(TORCH) gym==0.26.2 mo-gymnasium
 $(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,pettingzoo,sb3,ray,lint]" $(TORCH) \
 	"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client mpe2 supersuit minigrid box2d
+
+$(WINDOWS)/installed: Makefile
+	@command -v wine >/dev/null || { echo "This needs Wine: apt-get install wine wine64"; exit 1; }
+	@command -v micromamba >/dev/null || { echo "This needs micromamba on PATH"; exit 1; }
+	rm -rf $(WINDOWS)
+	micromamba create --quiet --yes --prefix $(abspath $(WINDOWS))/python --platform win-64 \
+		--override-channels --channel conda-forge python=3.11
+	$(PYTHON) -m pip install --quiet --no-compile --no-warn-conflicts --only-binary :all: \
+		--platform win_amd64 --python-version 3.11 --target $(WINDOWS)/python/Lib/site-packages \
+		. colorama hypothesis pytest pytest-timeout
+	rm -r $(WINDOWS)/python/Lib/site-packages/vecenv
+	tests/windows/wine winecfg -v win10
+	touch $@
 
 %/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $*

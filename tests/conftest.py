@@ -4,7 +4,6 @@ import functools
 import gc
 import multiprocessing.resource_tracker
 import os
-import resource
 import signal
 import sys
 import uuid
@@ -21,7 +20,13 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 # A shell's background job ignores SIGINT, and so would the scripts that the Ctrl-C tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+if leaks.WINDOWS:
+    pytest_plugins = ["tests.windows.selection"]
+else:
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    collect_ignore = ["windows"]
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -36,7 +41,8 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def leak_check(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    multiprocessing.resource_tracker.ensure_running()
+    if not leaks.WINDOWS:
+        multiprocessing.resource_tracker.ensure_running()
     # Whatever the test starts inherits this, and so can be found even as an orphan.
     token = uuid.uuid4().hex
     monkeypatch.setenv(leaks.VARIABLE, token)

@@ -1,6 +1,7 @@
 """An env that fails on request, and whose every transition can be checked from outside."""
 
 import ctypes
+import faulthandler
 import os
 import signal
 import subprocess
@@ -16,6 +17,8 @@ WIDTH = 512
 
 
 def dereference_null():
+    if os.name == "nt":  # Where ctypes would catch it.
+        faulthandler._read_null()
     ctypes.string_at(0)
 
 
@@ -26,6 +29,8 @@ def sleep_for_ever():
 
 def hold_the_gil():
     """Deadlock in native code, where no Python signal handler or thread can run."""
+    if os.name == "nt":
+        ctypes.PyDLL("kernel32").Sleep(-1)
     libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
     libc.pthread_mutex_lock(mutex)
     libc.pthread_mutex_lock(mutex)

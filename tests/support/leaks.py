@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import tempfile
 import time
 
 import psutil
 
+WINDOWS = os.name == "nt"
 VARIABLE = "VECENV_TEST"
 # These last until exit, by multiprocessing's design.
 HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
@@ -32,10 +34,17 @@ def is_running(pid):
 
 def descriptors():
     found = set()
-    for fd in os.listdir("/proc/self/fd"):
+    for fd in () if WINDOWS else os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             found.add(os.readlink(f"/proc/self/fd/{fd}") + f" (fd {fd})")
     return found
+
+
+def _files():
+    """Windows frees shared memory by itself, but has scratch files on disk."""
+    if WINDOWS:
+        return {name for name in os.listdir(tempfile.gettempdir()) if name.startswith("vecenv")}
+    return set(os.listdir("/dev/shm"))
 
 
 def _is_helper(process):
@@ -56,7 +65,7 @@ class Snapshot:
     def __init__(self, process):
         self.process = process
         self.pids = set(psutil.pids())
-        self.files = set(os.listdir("/dev/shm"))
+        self.files = _files()
         self.descriptors = descriptors()
 
     def leaks(self, token):
@@ -69,7 +78,10 @@ class Snapshot:
                     new_helpers += 1
                 elif pid in children or process.environ().get(VARIABLE) == token:
                     found.append(f"process {pid}, {process.status()}: {process.cmdline()}")
-        if files := set(os.listdir("/dev/shm")) - self.files:
+        files = _files() - self.files
+        if WINDOWS:
+            return found + list(files)
+        if files:
             theirs = _mapped_inodes(set(psutil.pids()) - {os.getpid()})
             for name in files:
                 with contextlib.suppress(FileNotFoundError):

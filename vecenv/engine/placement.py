@@ -44,7 +44,13 @@ def place(
     num_workers: int | None = None,
     affinity: str | Sequence[int] | None = "auto",
 ) -> Placement:
-    """Share all the CPUs out, one set a worker, so that two jobs never pile onto the same few."""
+    """Share all the CPUs out, one set per worker, so that two jobs never pile onto the same few.
+
+    Each worker gets a physical core before any two share one. Workers are spread over the NUMA
+    nodes, and each keeps to one node or to whole nodes. A cgroup quota limits the default count: 3
+    workers for 2.5 CPUs. Under a quota, or with more workers than CPUs, none spins, and none is
+    pinned except to a list given as `affinity`.
+    """
     chosen = affinity is not None and not isinstance(affinity, str)
     if chosen:
         topology = _narrowed(topology, affinity)  # type: ignore[arg-type]

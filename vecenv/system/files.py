@@ -90,11 +90,11 @@ def reserve(path: str, offset: int, size: int) -> None:
 
 def append(path: str, data: bytes) -> None:
     """In one piece, whoever else is appending."""
-    opener = None
-    if sys.platform == "win32":
-        opener = windows.open_to_append
-    with open(path, "ab", buffering=0, opener=opener) as file:
-        file.write(data)
+    with open(path, "ab", buffering=0) as file:
+        if sys.platform == "win32":
+            windows.append(file, data)
+        else:
+            file.write(data)
 
 
 def memory_file(name: str) -> int | None:

@@ -1,11 +1,13 @@
 """What Windows has in place of signals, zombies and appending. No other system imports this."""
 
+import contextlib
 import ctypes
 import faulthandler
 import os
 import signal
 import sys
 import threading
+import time
 import weakref
 from typing import IO
 
@@ -17,7 +19,8 @@ if sys.platform == "win32":
     _kernel.CreateEventW.restype = _kernel.OpenEventW.restype = ctypes.c_void_p
     _kernel.SetEvent.argtypes = (ctypes.c_void_p,)
 
-    _EVENT_MODIFY_STATE, _FILE_APPEND_DATA, _SHARE_ALL = 2, 4, 7
+    _EVENT_MODIFY_STATE = 2
+    _UNUSED_BYTE = 1 << 30
     _TERMINATED = 0x10000  # The exit code that multiprocessing reads as SIGTERM.
     _CRASHES = {
         0xC0000005: signal.SIGSEGV,  # An access violation.
@@ -66,8 +69,16 @@ if sys.platform == "win32":
         handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
         weakref.finalize(owner, _winapi.CloseHandle, handle).atexit = False
 
-    def open_to_append(path: str, _: int) -> int:
-        """The C library's own appending is a seek and a write, which another can come between."""
-        access = _FILE_APPEND_DATA | _winapi.SYNCHRONIZE
-        handle = _winapi.CreateFile(path, access, _SHARE_ALL, 0, _winapi.OPEN_EXISTING, 0, 0)
-        return msvcrt.open_osfhandle(handle, os.O_WRONLY | os.O_NOINHERIT)
+    def append(file: IO[bytes], data: bytes) -> None:
+        """Appending is a seek and then a write, so writers take turns, by locking an unused byte."""
+        file.seek(_UNUSED_BYTE)
+        while True:
+            with contextlib.suppress(PermissionError):  # The form that waits sleeps for a second.
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+                break
+            time.sleep(0.001)
+        try:
+            file.write(data)
+        finally:
+            file.seek(_UNUSED_BYTE)
+            msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
