@@ -21,7 +21,7 @@ def page(monkeypatch):
         exec(blocks[0].replace("envs.close()", ""), names)
         if index:
             names.pop("envs").close()
-            exec(blocks[index], names)
+            exec(blocks[index].replace("envs.close()", ""), names)
         return names
 
     return run
@@ -56,3 +56,16 @@ def test_the_edited_wrappers_give_the_shape_that_the_network_takes(page, index, 
     with vecenv.AsyncVectorEnv([lambda: env], num_workers=0) as envs:
         envs.reset(seed=0)
         assert envs.step(envs.action_space.sample())[0].shape == (1, *shape)
+
+
+def test_an_envpool_script_can_label_wrap_and_step_its_pool(page):
+    with page(3)["envs"] as pool:
+        pool.num_envs, pool.single_action_space = 2, pool.action_space
+        envs = gym.Wrapper(pool)
+        assert isinstance(envs.action_space, gym.spaces.Discrete)
+        assert envs.reset().shape == (2, 4, 84, 84)
+        for _ in range(100):
+            _, _, done, info = envs.step(np.ones(2, int))
+            if done[0]:
+                break
+        assert (info["lives"][0], info["terminated"][0], info["reward"][0]) == (4, 0, 0)

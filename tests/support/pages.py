@@ -8,6 +8,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def python_blocks(page, needs=""):
-    """A block that needs NetHack, which only one test environment has, opens with "python nle"."""
+    """A block that only one test environment can run names its need, as in "python nle"."""
     opening = f"python {needs}".strip()
     return re.findall(rf"^```{opening}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
