@@ -89,3 +89,13 @@ def test_rounds_alternate_and_ratios_pair_them_up():
     assert "".join(order[2:]) == "abbaab"
     summary = summarise(rates)["a"]
     assert (summary["steps_per_second"], summary["times"]) == (8, {"b": 2})
+
+
+def test_an_id_from_a_file_is_measured_in_its_batched_form_too(tmp_path):
+    line = "gym.register('Own-v0', spec.entry_point, vector_entry_point=spec.vector_entry_point)"
+    (tmp_path / "own.py").write_text(
+        f"import gymnasium as gym\nspec = gym.spec('CartPole-v1')\n{line}"
+    )
+    command = [sys.executable, "-m", "vecenv", "bench", "own.py:Own-v0", *SHORT, "--num-workers=0"]
+    printed = subprocess.check_output([*command, "--peers=", "--json"])
+    assert list(json.loads(printed)["results"]) == ["vecenv", "vecenv batched"]

@@ -1,4 +1,4 @@
-"""Measure steps a second, beside Gymnasium, EnvPool and the limit of the cores."""
+"""Measure steps per second, beside Gymnasium, EnvPool and the limit of the cores."""
 
 import argparse
 import json
@@ -94,8 +94,9 @@ def _tables(report: dict[str, Any]) -> list[Table]:
         spread = f"{min(result['rounds']):,.0f}-{max(result['rounds']):,.0f}"
         rates.add_row(name, f"{result['steps_per_second']:,.0f}", spread)
     peers = [name for name in results if not name.startswith("vecenv")]
-    ratios = Table("", *(Column(f"x {peer}", justify="right") for peer in peers))
-    for name, result in results.items():
-        if name not in peers:
-            ratios.add_row(name, *(f"{result['times'][peer]:.2f}" for peer in peers))
+    ours = [name for name in results if name not in peers]
+    columns = (Column(name.replace(" ", "\n"), justify="right") for name in ours)
+    ratios = Table(Column(no_wrap=True), *columns, box=None)
+    for peer in peers:
+        ratios.add_row(f"x {peer}", *(f"{results[name]['times'][peer]:.2f}" for name in ours))
     return [rates, ratios] if peers else [rates]

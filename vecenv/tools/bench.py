@@ -66,11 +66,9 @@ def line_up(
         lineup["vecenv Pool"] = lambda: pooling(
             vecenv.Pool(env_fns, batch, num_workers=workers), batch, pause=pause, seed=0
         )
-    if mode := _batched_mode(target):
-        keywords = {**target.keywords, "num_workers": workers}
-        lineup["vecenv batched"] = lambda: steps(
-            vecenv.make_vec(target.name, size, mode, **keywords)
-        )
+    if isinstance(target.env_fn, SpecFactory) and (mode := _batched_mode(target.env_fn.spec)):
+        spec, keywords = target.env_fn.spec, {**target.keywords, "num_workers": workers}
+        lineup["vecenv batched"] = lambda: steps(vecenv.make_vec(spec, size, mode, **keywords))
     if "async" in peers:
         lineup["Gymnasium Async"] = lambda: steps(gymnasium.vector.AsyncVectorEnv(env_fns))
     if "sync" in peers:
@@ -117,11 +115,8 @@ def line_up_agents(
     return lineup
 
 
-def _batched_mode(target: Target) -> str | None:
+def _batched_mode(spec: gymnasium.envs.registration.EnvSpec) -> str | None:
     """The mode in which `make_vec` steps a slice of this env at a time, if there is one."""
-    if not isinstance(target.env_fn, SpecFactory):
-        return None
-    spec = target.env_fn.spec
     if str(spec.entry_point).partition(":")[0] in TASKS:
         return "async"
     # Elsewhere, as with ALE, a vector entry point may be another env than the single one.
