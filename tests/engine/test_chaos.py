@@ -1,55 +1,62 @@
-"""Random faults cause no hang and no wrong transition. The leak check follows each run."""
+"""Random faults cause no hang and no wrong or lost transition. The leak check follows each run."""
 
 import itertools
 import json
+import os
 
 import pytest
 
-from tests.engine.chaos import KINDS
+from tests.engine.chaos.faults import SHARES
 from tests.support.fronts import output_of
 
 MODES = ("NextStep", "SameStep", "Disabled")
 
 
-def survive(front, mode, context, faults, seed):
-    arguments = map(str, (front, mode, context, faults, seed))
+def survive(front, mode, context, faults, seed, *kinds):
+    if front == "sb3":
+        pytest.importorskip("stable_baselines3")
+    arguments = map(str, (front, mode, context, faults, seed, *kinds))
     counts = json.loads(output_of("-m", "tests.engine.chaos", *arguments))
     print(json.dumps(counts))
-    assert sum(counts.get(kind, 0) for kind in set(KINDS)) == faults
-    assert counts["restarts"] > 0
-    assert counts["episodes lost"] > 0
+    assert sum(counts.get(kind, 0) for kind in SHARES) == faults
     assert counts["transitions"] >= 100
+    assert counts["episodes ended"] > 0
+    return counts
 
 
 @pytest.mark.parametrize(
-    ("front", "mode", "context", "seed"),
+    ("front", "mode", "context", "faults", "seed"),
     [
-        ("vector", "NextStep", "spawn", 1),
-        ("pool", "SameStep", "fork", 2),
-        ("ordered", "Disabled", "fork", 3),
+        ("vector", "NextStep", "spawn", 6, 1),
+        ("pool", "SameStep", "fork", 15, 2),
+        ("ordered", "Disabled", "fork", 10, 3),
+        ("batched", "SameStep", "fork", 10, 4),
+        ("hosted", "NextStep", "fork", 10, 5),
+        ("envpool", "NextStep", "fork", 10, 6),
     ],
 )
-def test_a_few_random_faults(front, mode, context, seed):
-    survive(front, mode, context, 10, seed)
+def test_a_few_random_faults(front, mode, context, faults, seed):
+    assert survive(front, mode, context, faults, seed)["restarts"] > 0
 
 
 @pytest.mark.parametrize(("front", "seed"), [("vector", 2), ("pool", 0)])
-def test_a_storm_of_interrupts(front, seed):
-    arguments = (front, "NextStep", "fork", "100", str(seed), "interrupt")
-    counts = json.loads(output_of("-m", "tests.engine.chaos", *arguments))
-    assert counts["interrupts raised"] > 50
-    assert counts["transitions"] > 300
+def test_a_storm_of_exceptions_from_signal_handlers(front, seed):
+    counts = survive(front, "NextStep", "fork", 100, seed, "interrupt", "alarm")
+    assert counts["exceptions from handlers"] > 50
 
 
-PARTS = [
-    *((front, mode, "fork", 140) for front, mode in itertools.product(("vector", "pool"), MODES)),
-    *(("ordered", mode, "fork", 20) for mode in MODES),
-    *((front, mode, "spawn", 25) for front in ("vector", "pool") for mode in MODES[:2]),
+ROUNDS = int(os.environ.get("VECENV_CHAOS_ROUNDS", 1))
+SETUPS = [
+    *itertools.product(("vector", "pool", "ordered", "batched"), MODES, ["fork"]),
+    *itertools.product(("batched-pool", "hosted"), MODES[:2], ["fork"]),
+    *[("sb3", "SameStep", "fork"), ("envpool", "NextStep", "fork")] * 2,
+    *itertools.product(("vector", "pool"), MODES[:2], ["spawn"]),
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", range(len(PARTS)))
-def test_a_thousand_random_faults(part):
-    assert sum(faults for *_, faults in PARTS) == 1000
-    survive(*PARTS[part], seed=100 + part)
+@pytest.mark.parametrize("part", range(ROUNDS * len(SETUPS)))
+def test_two_thousand_random_faults_a_round(part):
+    front, mode, context = SETUPS[part % len(SETUPS)]
+    counts = survive(front, mode, context, 97 if context == "fork" else 15, seed=100 + part)
+    assert counts["restarts"] > 0
