@@ -86,7 +86,7 @@ $(WINDOWS)/installed: Makefile
 		--override-channels --channel conda-forge python=3.11
 	$(PYTHON) -m pip install --quiet --no-compile --no-warn-conflicts --only-binary :all: \
 		--platform win_amd64 --python-version 3.11 --target $(WINDOWS)/python/Lib/site-packages \
-		. colorama hypothesis pytest pytest-timeout
+		".[mujoco]" colorama hypothesis pytest pytest-timeout
 	rm -r $(WINDOWS)/python/Lib/site-packages/vecenv
 	tests/windows/wine winecfg -v win10
 	touch $@

@@ -30,6 +30,7 @@ from tests.support.envs import Echo, echoes
         ({"start_timeout": float("nan")}, ValueError, "start_timeout must be a positive number"),
         ({"on_failure": "ignore"}, ValueError, "on_failure must be"),
         ({"max_restarts": 3}, ValueError, 'without on_failure="restart"'),
+        ({"keep_daemons": "yes"}, TypeError, "keep_daemons must be True or False"),
         ({"record_dir": 3}, TypeError, "record_dir must be a path"),
     ],
 )
@@ -65,6 +66,7 @@ def test_a_bad_gymnasium_argument_is_named(arguments, error, message):
         {"threads": 1},
         {"devices": [0]},
         {"nice": 0},
+        {"keep_daemons": True},
         {"record_dir": "crashes"},
     ],
     ids=lambda option: next(iter(option)),

@@ -1,10 +1,12 @@
 """Placement, on described machines and on this one."""
 
 import collections
+import importlib.util
 import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 
 import vecenv
 from tests.support.envs import Echo, echoes
+from tests.support.fronts import output_of, script
 from vecenv.engine import processes as crew
 from vecenv.engine.placement import place, with_device
 from vecenv.system.cpus import Cpu, Topology, read_topology
@@ -212,7 +215,7 @@ def test_workers_under_a_quota_really_run_unpinned(monkeypatch):
 
 @needs_two_cpus
 def test_a_real_mask_without_the_first_cpu_is_kept_to():
-    script = f"""
+    code = f"""
 import os
 os.sched_setaffinity(0, [{ALLOWED[-1]}])
 import gymnasium, vecenv
@@ -224,8 +227,31 @@ try:
 except ValueError as error:
     print(error)
 """
-    output = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    output = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert output == [
         f"[[{ALLOWED[-1]}]]",
         f"affinity names CPU {ALLOWED[0]}, but this process may only use [{ALLOWED[-1]}].",
     ]
+
+
+@needs_two_cpus
+def test_openmps_binding_of_the_caller_takes_no_cpu_from_the_workers(monkeypatch):
+    """It loads the runtime that torch does, and spares the seconds of torch's import."""
+    torch = Path(importlib.util.find_spec("torch").origin).parent
+    code = f"""
+        import ctypes, os, vecenv
+        from tests.support.envs import Echo
+
+        def load_openmp(_):
+            ctypes.CDLL({str(next(torch.glob("lib/libgomp*")))!r})
+            return sorted(os.sched_getaffinity(0))
+
+        print(load_openmp(None))
+        for affinity in ("auto", None):
+            with vecenv.AsyncVectorEnv([Echo] * 2, affinity=affinity) as envs:
+                print(envs.apply(load_openmp))
+    """
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    shares = tuple(list(cpus or ALLOWED) for cpus in cpu_sets(read_topology(), 2))
+    lines = output_of(script(code)).splitlines()
+    assert lines == list(map(str, [ALLOWED[:1], shares, (ALLOWED, ALLOWED)]))

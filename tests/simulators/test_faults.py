@@ -55,22 +55,21 @@ def test_a_killed_vizdoom_is_restarted_and_its_files_go(front, victim):
     assert is_gone(*new)
 
 
-def test_an_engine_killed_while_starting_leaves_no_file_and_spares_those_of_others():
-    in_use = Path(f"/dev/shm/ViZDoomMQCtr{os.getpid()}")
-    with vecenv.AsyncVectorEnv([doom]) as envs, in_use.open("wb"):
+def test_a_worker_killed_while_its_engine_starts_leaves_no_file_and_spares_those_of_others():
+    foreign = Path(f"/dev/shm/ViZDoomMQCtr{os.getpid()}")
+    with vecenv.AsyncVectorEnv([doom]) as envs:
+        foreign.touch()
         worker = psutil.Process(envs.workers[0].pid)
         envs.reset_async()
-        while not (engines := worker.children()):
+        while not (engines := [each for each in worker.children() if each.name() == "vizdoom"]):
             pass
+        assert eventually(engines[0].cmdline)
         engines[0].suspend()
         files = [path for path in shared_files([worker.pid]) if "ViZDoom" in path]
-        worker.suspend()
-        engines[0].kill()
         worker.kill()
         with pytest.raises(vecenv.WorkerCrashed):
             envs.reset_wait()
-        envs.close()
-        in_use.unlink()  # Raises if it was taken.
+    foreign.unlink()  # Raises if it was taken.
     assert files
     assert is_gone([], files)
 

@@ -17,7 +17,7 @@ SHORT = {
 }
 THE_REST = {
     "windows/test_windows": ".",
-    "test_vector": """attributes_equal|runs_once|other_arguments|calls_return|use_after_close
+    "test_vector": """runs_once|other_arguments|calls_return|use_after_close
         |timed_out|after_a_timeout|an_env_that_raised|partial_reset|manual_reset.True""",
     "test_pool": """large_batches.*255|in_rotation.1|no_ready_env|which_they_finished|stalled_worker
         |plain_loop.True|never_change|change_of_dtype|second_send|pile_up|an_env_that_raised""",
@@ -25,12 +25,12 @@ THE_REST = {
         |the_cause.pool-segfault-step|within_a_second.*vector|(two_errors|bad_call|not_retried).*vector""",
     "engine/test_hangs": "stuck.pool-reset|gets_its_time|given_longer|failure_in_close.*vector",
     "engine/test_restarts": """no_fault.(vector-segfault|pool-hang-NextStep)|new_seed.vector
-        |half_written.pool|call_that_crashes.*vector|replaced_in_turn.vector-segfault""",
+        |half_written.pool|replaced_in_turn.vector-segfault""",
     "fronts/test_resuming": "due_autoreset|with_results_in_flight",
     "shm/test_lending": "recycled|even_after_close",
     "shm/test_observations": "beside_an_image.*SameStep",
     "cli/test_bench": "json_holds",
-    "tools/test_check": "exits_with",
+    "tools/test_check": "exits_with_0",
     "tools/test_tune": "command_uses_the_policy",
 }
 

@@ -113,6 +113,22 @@ def test_a_worker_that_is_forked_while_another_thread_holds_the_trackers_lock_st
         assert envs.reset(seed=0)[0][0, 0] == Probe().reset(seed=0)[0][0]
 
 
+def test_four_threads_build_forked_envs_at_once():
+    out, err = run("""
+        import warnings, vecenv
+        from concurrent.futures import ThreadPoolExecutor
+        from kit import Base
+
+        def trial(_):
+            with vecenv.AsyncVectorEnv([Base], context="fork", start_timeout=60) as envs:
+                return len(envs.reset()[0])
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        print(sum(ThreadPoolExecutor(4).map(trial, range(16))))
+    """)
+    assert (out, err) == ("16\n", "")
+
+
 def test_an_error_before_a_workers_first_line_is_in_the_report(monkeypatch, tmp_path):
     (tmp_path / "vecenv.py").write_text("raise ImportError('this is not the package')")
     monkeypatch.syspath_prepend(tmp_path)

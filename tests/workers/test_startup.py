@@ -1,8 +1,6 @@
 """Workers start from any kind of parent, and say so when the system has too little for them."""
 
 import resource
-import shutil
-import subprocess
 import threading
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import pytest
 import vecenv
 from tests.support.faults import Probe
 from tests.support.fronts import finish, output_of, probes, script, start
+from tests.support.namespaces import own_dev_shm
 
 UNGUARDED = """
 import gymnasium as gym, numpy as np, vecenv
@@ -111,13 +110,6 @@ def test_a_name_that_the_parent_added_to_gymnasium_reaches_the_envs(monkeypatch)
 
 
 def test_a_small_dev_shm_is_an_error_at_construction():
-    mount = "mount -t tmpfs -o size=8m tmpfs /dev/shm"
-    for flags in (["--mount"], ["--mount", "--map-root-user"]):
-        unshare = [shutil.which("unshare") or "false", *flags, "sh", "-c"]
-        if not subprocess.run([*unshare, mount], capture_output=True).returncode:
-            break
-    else:
-        pytest.skip("This system permits no private mount of /dev/shm.")
     code = """
         import os, gymnasium as gym, numpy as np, vecenv
 
@@ -139,7 +131,7 @@ def test_a_small_dev_shm_is_an_error_at_construction():
             observations, info = envs.reset()
             print(observations.mean(), info["map"].sum())
     """
-    out = output_of(script(code), prefix=[*unshare, f'{mount} && exec "$@"', "sh"]).splitlines()
+    out = output_of(script(code), prefix=own_dev_shm("size=8m")).splitlines()
     for line in out[:2]:
         assert line.startswith("These envs need 9,0")
         assert "--shm-size" in line

@@ -11,11 +11,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import psutil
 
-from vecenv.engine.sweep import GUARDIAN_MODULE, Leader, Sweep, is_alive, markers_in
+from vecenv.engine.sweep import GUARDIAN_MODULE, Leader, Sweep, is_alive, markers_in, new_marker
 from vecenv.system.signals import ask_to_end
 from vecenv.system.spawning import start_detached
 
@@ -64,6 +64,17 @@ class Guardian:
     def dismiss(self) -> None:
         self._process.kill()
         self._process.communicate()
+
+
+@contextlib.contextmanager
+def guarding(paths: Sequence[str]) -> Iterator[None]:
+    """Have these files removed if this process dies meanwhile."""
+    with contextlib.ExitStack() as held:
+        if paths:
+            guardian = Guardian(None)
+            held.callback(guardian.dismiss)
+            guardian.watch(new_marker(), paths=paths)
+        yield
 
 
 def main(parent: int, session: int | None) -> None:

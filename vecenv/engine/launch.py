@@ -137,14 +137,15 @@ class WorkerProcess:
     def has_ended(self) -> bool:
         return self.process is None or self.process.has_ended()
 
+    def is_there(self) -> bool:
+        """For before a signal: it is slower than `has_ended`, and sees through a reused pid."""
+        if self.process and self.leader and self.leader.born and not self.leader.holds_pid():
+            self.process.note_lost()
+        return not self.has_ended()
+
     def exit_code(self) -> int | None:
         assert self.process is not None
         return self.process.exit_code()
-
-    def reap(self) -> None:
-        """Once it has been killed. A stranger may then get its pid."""
-        if self.process is not None and self.process.exitcode is None:
-            self.process.join(0.5)
 
     def note_leftovers(self, paths: list[str]) -> None:
         self.leftovers += paths
@@ -162,7 +163,7 @@ class WorkerProcess:
         self._semaphores = ()
         self._guardian.forget(self.marker)
         if self.process is not None:
-            self.reap()
+            self.process.reap()
             # Process.close() would make the objects in `envs.processes` unusable. This is the part
             # of it that closes their pipes.
             finalizer = getattr(getattr(self.process, "_popen", None), "finalizer", None)

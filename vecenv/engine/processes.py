@@ -152,6 +152,8 @@ class Processes:
         limit = getattr(self._options, option)
         if limit is None or now - since < limit:
             return None
+        if not worker.is_there():
+            return reports.crash(link, worker, self.site)
         return reports.timeout(link, worker, self.site, option, limit, progress[2])
 
     def kill(self, link: Link) -> None:
@@ -163,7 +165,8 @@ class Processes:
             sweep.resume()
             end_stuck(link, worker)
         sweep.finish(worker.leftovers)
-        worker.reap()
+        assert worker.process is not None
+        worker.process.reap()
         if self.gatekeeper:
             self.gatekeeper.note_death(link.words)
 
@@ -187,7 +190,7 @@ class Processes:
         try:
             sweep.resume()
             pairs = zip(self.links, workers, strict=False)
-            live = [(link, worker) for link, worker in pairs if not worker.has_ended()]
+            live = [(link, worker) for link, worker in pairs if worker.is_there()]
             cut_short = end_in_good_order(live, timeout)
         finally:
             with deferred_interrupts(), self._held:

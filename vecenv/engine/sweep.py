@@ -122,8 +122,7 @@ class Sweep:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.002)
-        orphaned = [path for each in SIMULATORS for path in each.orphaned_files(self._since)]
-        remove([*self._files, *paths, *orphaned])
+        remove([*self._files, *paths])
 
 
 class _Table:

@@ -39,8 +39,11 @@ def install(address: store.Address) -> None:
 
 
 @contextlib.contextmanager
-def replaying(copy: bytes) -> Iterator[None]:
-    """`install` for a while, from a copy of a store. The run's log files are not written to."""
+def replaying(copy: bytes) -> Iterator[list[str]]:
+    """`install` for a while, from a copy of a store. The run's log files are not written to.
+
+    It gives the paths of the files that it keeps on disk meanwhile.
+    """
     scripts: dict[str, types.ModuleType] = {
         name: sys.modules[name] for name in ("__main__", "__mp_main__") if name in sys.modules
     }
@@ -49,7 +52,7 @@ def replaying(copy: bytes) -> Iterator[None]:
         program: Program = store.connect(thawed.address).ask("program")
         try:
             _install(program._replace(logs=program.logs._replace(loggers={})))
-            yield
+            yield thawed.paths_on_disk
         finally:
             sys.modules.update(scripts)
             sys.meta_path[:] = finders

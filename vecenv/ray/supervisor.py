@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from time import monotonic
+from time import monotonic, perf_counter
 from typing import Any
 
 import ray
@@ -203,7 +203,7 @@ class NodeSupervisor:
             envs, tickets = answer.answered
             unpack_results(self.reader, answer.parcel, envs)
             link.note_answered(envs, tickets)
-            ledger.slots.arrive(envs, tickets, monotonic())
+            ledger.slots.arrive(envs, tickets, perf_counter())
         for failure, ticket in answer.failures:
             ledger.fail(failure, ticket)
         if answer.returns and link.call and answer.returns[0] == link.call[0].ticket:

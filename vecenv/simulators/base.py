@@ -32,10 +32,6 @@ class Simulator:
         """What one of a worker's descendants would leave behind if it were killed."""
         return []
 
-    def orphaned_files(self, since: float) -> list[str]:
-        """Files, made after this time, whose process died before it could name them."""
-        return []
-
     def save_state(self, core: Any) -> dict[str, Any]:
         """What an unwrapped env carries into its next episode, besides `np_random`."""
         return {}

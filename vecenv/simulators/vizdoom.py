@@ -1,14 +1,13 @@
 """ViZDoom, whose engine is a child process with three files in shared memory."""
 
 import contextlib
-import glob
 import os
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from vecenv.simulators.base import Simulator
-from vecenv.system.files import SHM_DIR, is_unused
+from vecenv.system.files import SHM_DIR
 from vecenv.system.processes import may_have_children
 
 if TYPE_CHECKING:  # Only workers that run ViZDoom import it.
@@ -57,22 +56,6 @@ class ViZDoom(Simulator):
         """
         if hasattr(core, "_start_engine"):
             core.game.close()
-
-    def orphaned_files(self, since: float) -> list[str]:
-        """The queues of engines that died while starting, and took their owner along.
-
-        No process is left to tell their names, so they are known by having no user and no screen.
-        """
-        paths = []
-        for path in glob.glob(f"{_PREFIX}MQ*") if SHM_DIR else ():
-            instance = path.removeprefix(f"{_PREFIX}MQCtr").removeprefix(f"{_PREFIX}MQDoom")
-            with contextlib.suppress(OSError):
-                status = os.stat(path)
-                # A process's starting time is only good to a second.
-                recent = status.st_uid == os.geteuid() and status.st_ctime > since - 1
-                if recent and not os.path.exists(f"{_PREFIX}SM{instance}") and is_unused(path):
-                    paths.append(path)
-        return paths
 
 
 class _FolderMaker:

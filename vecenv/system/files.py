@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import mmap
 import os
-import signal
 import sys
 import tempfile
 import weakref
@@ -31,22 +30,6 @@ def spare_descriptors() -> float:
     if not LINUX:
         return float("inf")
     return os.sysconf("SC_OPEN_MAX") - len(os.listdir("/proc/self/fd"))
-
-
-def is_unused(path: str) -> bool:
-    """Whether it is certain that no process, even in another container, has opened or mapped it."""
-    if not LINUX:
-        return False
-    import fcntl
-
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb", 0) as file:
-            # A broken lease sends a signal, and the default one would end this process.
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # Granted only to a sole user.
-    except OSError:
-        return False
-    return True
 
 
 def map_file(path: str, size: int, offset: int = 0, access: int = mmap.ACCESS_WRITE) -> Any:

@@ -91,6 +91,16 @@ class Process(multiprocessing.process.BaseProcess):
                 self._ended = True
         return self._ended
 
+    def note_lost(self) -> None:
+        """It was reaped elsewhere, and its pid may be another child's."""
+        self._ended, self._code = True, self._popen.returncode
+
+    def reap(self) -> None:
+        """Once it has been killed. A stranger may then get its pid."""
+        is_lost = self.has_ended() and self._code is None
+        if not is_lost and self.exitcode is None:
+            self.join(0.5)
+
     def exit_code(self) -> int | None:
         """That of a process that has ended, unless it is lost."""
         if sys.platform == "win32" and self._code is not None:

@@ -70,7 +70,7 @@ if sys.platform == "win32":
         weakref.finalize(owner, _winapi.CloseHandle, handle).atexit = False
 
     def append(file: IO[bytes], data: bytes) -> None:
-        """Appending is a seek and then a write, so writers take turns, by locking an unused byte."""
+        """It is a seek and then a write, so writers take turns, by locking an unused byte."""
         file.seek(_UNUSED_BYTE)
         while True:
             with contextlib.suppress(PermissionError):  # The form that waits sleeps for a second.

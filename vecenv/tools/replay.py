@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from vecenv.engine.guardian import guarding
 from vecenv.mirror import arrival
 from vecenv.storage import moved, recording
 from vecenv.storage.recording import UnreadableRecording
@@ -24,7 +25,8 @@ def replay(path: str, debug: bool) -> bool:
             env_id, failure = setup["env_id"], setup["failure"]
             sys.path.extend(folder for folder in setup["sys_path"] if folder not in sys.path)
             if "store" in setup:
-                stack.enter_context(arrival.replaying(setup.pop("store")))
+                files = stack.enter_context(arrival.replaying(setup.pop("store")))
+                stack.enter_context(guarding(files))
             registry.install(setup["registrations"])
             factory = pickle.loads(setup["factory"])
         _say(f"Recorded: {failure}")
