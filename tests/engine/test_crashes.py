@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -203,3 +204,19 @@ def test_an_exception_in_construction_keeps_its_type_and_is_not_retried(front):
     factories = probes(culprit=2, fault="raise", phase="construction", fuse=fuse())
     with pytest.raises(ArithmeticError, match="env 2 in construction"):
         front(factories, on_failure="restart")
+
+
+class TerminatedInAFinalizer(Probe):
+    def step(self, action):
+        if action:
+            weakref.finalize(Probe(), signal.raise_signal, signal.SIGTERM)
+            self.suffer("hang")
+        return super().step(action)
+
+
+def test_a_sigterm_that_lands_in_a_finalizer_still_ends_the_worker(front, capfd):
+    with front([TerminatedInAFinalizer] * 2) as envs:
+        envs.reset(seed=0)
+        with pytest.raises(vecenv.WorkerCrashed, match="died of SIGTERM"):
+            envs.step([0, 1])
+    assert not capfd.readouterr().err

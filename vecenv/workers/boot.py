@@ -8,6 +8,7 @@ import io
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 
@@ -79,6 +80,7 @@ class _Signals:
             for number in self._endings:
                 faulthandler.register(number, self._stack, chain=True)
             os.register_at_fork(after_in_child=self._restore_in_child)
+        self._show_unraisable, sys.unraisablehook = sys.unraisablehook, self._hear_unraisable
         hear_requests(self._stack)
         unblock_signals()
 
@@ -92,6 +94,13 @@ class _Signals:
             raise Terminated
         else:
             _die_of(number)
+
+    def _hear_unraisable(self, lost: sys.UnraisableHookArgs) -> None:
+        """Python drops what a finalizer raises, so a signal that landed in one is sent again."""
+        if lost.exc_type is Terminated and END_SIGNAL is not None:
+            threading.Timer(0.01, os.kill, (self._worker, END_SIGNAL)).start()
+        else:
+            self._show_unraisable(lost)
 
     def _parent_outlives(self, number: int) -> bool:
         # Asked now as well, since trainers often set their handlers after building the envs.
