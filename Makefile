@@ -3,6 +3,7 @@ PYTHON ?= python3
 # nle pins Gymnasium 1.2.0, so NetHack gets an environment of its own.
 NEWEST := .venv
 OLDEST := .venv-nle
+POOLS := .venv-pools
 DEMO := .venv-demo
 WINDOWS := .venv-windows
 EXTRAS := atari,mujoco,vizdoom,examples,test
@@ -22,17 +23,18 @@ install := tests/install
 tools := tests/tools tests/monitor
 core := tests $(addprefix --ignore=,$(ray) $(simulators) $(faults) $(learning) $(install) $(tools))
 # The longest come first, so that all end at about the same time.
-LANES := simulators core faults ray oldest learning install tools
+LANES := simulators core faults ray oldest learning pools install tools
 # Much of a lane's time is waiting, so one more than the cores keeps those busy.
 JOBS ?= $(shell expr $$(nproc) + 1)
 
 # What depends on Gymnasium's version, and whatever needs NetHack.
 ON_OLDEST := nethack or test_vector or test_wrappers or test_infos or test_properties \
 	or test_dialects or test_generated or test_recognition or colour \
-	or test_registration or (test_hosted and not ales) or (whole_episodes_equal_gymnasiums and v5)
+	or test_legacy_pool or test_registration \
+	or (test_hosted and not ales) or (whole_episodes_equal_gymnasiums and v5)
 PYTEST := $(NEWEST)/bin/pytest -q
 
-.PHONY: demo test test-alone test-oldest test-slow test-windows test-windows-short lint clean
+.PHONY: demo test test-alone test-oldest test-pools test-slow test-windows test-windows-short lint clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/vecenv bench Hopper-v5 --rounds 3 --seconds 0.5
@@ -47,12 +49,16 @@ test-%: $(NEWEST)/installed
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/pytest -q --ignore=tests/ray -k "$(ON_OLDEST)"
 
+test-pools: $(POOLS)/installed
+	$(POOLS)/bin/python -m pytest -q tests/envpool/extras
+
 test-alone: $(NEWEST)/installed
 	$(PYTEST) -m "alone and not slow" $$(grep -rl --include="test_*.py" mark.alone tests)
 
 # The full-size forms, and then the promised times with no slack.
-test-slow: $(NEWEST)/installed $(OLDEST)/installed
+test-slow: $(NEWEST)/installed $(OLDEST)/installed $(POOLS)/installed
 	$(PYTEST) -m slow
+	$(POOLS)/bin/python -m pytest -q -m slow tests/envpool/extras
 	$(OLDEST)/bin/pytest -q tests/slices -k "test_hosted or whole_episodes_equal_gymnasiums"
 	VECENV_TEST_SLACK=0 $(PYTEST) tests/engine tests/simulators/test_faults.py
 
@@ -70,13 +76,23 @@ lint: $(NEWEST)/installed
 	$(NEWEST)/bin/lint-imports --no-cache
 
 clean:
-	rm -rf $(NEWEST) $(OLDEST) $(DEMO) $(WINDOWS)
+	rm -rf $(NEWEST) $(OLDEST) $(POOLS) $(DEMO) $(WINDOWS)
 
 $(DEMO)/installed: PACKAGES = -e ".[mujoco]"
 # gym prints a notice when SB3 imports it, so it is kept apart from that.
 $(OLDEST)/installed: PACKAGES = -e ".[$(EXTRAS),nle]" $(TORCH) gym==0.26.2 mo-gymnasium
-$(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,pettingzoo,sb3,ray,lint]" $(TORCH) \
-	"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client mpe2 supersuit minigrid box2d
+$(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,box2d,minigrid,pettingzoo,sb3,ray,lint]" $(TORCH) \
+	"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client mpe2 supersuit
+
+# A layer over NEWEST. Meta-World and Gymnasium-Robotics need an older MuJoCo, and EnvPool imports
+# JAX wherever it finds it.
+$(POOLS)/installed: $(NEWEST)/installed
+	$(PYTHON) -m venv --without-pip $(POOLS)
+	echo "import site; site.addsitedir('$$(echo $(abspath $(NEWEST))/lib/*/site-packages)')" \
+		> $$(echo $(POOLS)/lib/*/site-packages)/newest.pth
+	$(POOLS)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts \
+		-e ".[highway,jax,metaworld,robotics]"
+	touch $@
 
 $(WINDOWS)/installed: Makefile
 	@command -v wine >/dev/null || { echo "This needs Wine: apt-get install wine wine64"; exit 1; }

@@ -1,5 +1,11 @@
+import warnings
+
 import gymnasium as gym
 import numpy as np
+import pytest
+
+import vecenv.envpool as envpool
+from tests.envs.oracle import real_envpool
 
 IN_PROCESS = {"num_workers": 0}
 
@@ -31,7 +37,7 @@ def assert_same_space(space, expected):
     elif isinstance(space, gym.spaces.Box):
         assert (space.shape, space.dtype) == (expected.shape, expected.dtype)
         # Where EnvPool sets no bounds, its lower one is the smallest positive float.
-        if not (expected.low == np.finfo(np.float64).tiny).all():
+        if not (expected.low == np.finfo(np.result_type(space.dtype, np.float32)).tiny).all():
             np.testing.assert_array_equal(space.low, expected.low)
             np.testing.assert_array_equal(space.high, expected.high)
     else:
@@ -57,3 +63,41 @@ def forms(specs):
         (key, np.int32 if spec.is_discrete else spec.dtype, [n for n in spec.shape if n != -1])
         for key, spec in specs.items()
     ]
+
+
+def assert_specified_as_in_envpool(task_id):
+    expected = real_envpool("make_spec", task_id)
+    spec = envpool.make_spec(task_id)
+    with warnings.catch_warnings(action="ignore"):  # EnvPool needs Python 3.11, which has `action`
+        assert_same_space(spec.observation_space, expected.observation_space)
+        assert_same_space(spec.action_space, expected.action_space)
+    assert_same_specs(spec, expected)
+    assert spec.reward_threshold == expected.reward_threshold
+
+    defaults = expected.config._asdict()
+    ours_alone = {"reward_threshold", "post_constraint", "game_args"}
+    ours_alone |= {"xml_file"} if task_id.startswith("Pusher") else set()
+    for name, value in spec.config._asdict().items():
+        if isinstance(value, dict):
+            assert value.keys() == defaults[name].keys()
+            assert all(value[key] == pytest.approx(defaults[name][key]) for key in value)
+        elif name not in ours_alone and not name.endswith("_path"):
+            assert value == pytest.approx(defaults[name]), name
+
+
+def each_id(ids, usual):
+    """Parameters for all of a family's ids, with those that are not `usual` in the slow form."""
+    assert set(usual) <= set(ids)
+    return [pytest.param(each, marks=() if each in usual else pytest.mark.slow) for each in ids]
+
+
+def assert_plays_as_envpool(task_id, tolerance=np.inf, actions=None, **options):
+    """Both flavours' results have EnvPool's form, and its values to within `tolerance`."""
+    for make in ("make_gym", "make_dm"):
+        oracle = real_envpool(make, task_id, **options)
+        with getattr(envpool, make)(task_id, **options, **IN_PROCESS) as envs:
+            assert_same(envs.reset(), oracle.reset(), tolerance)
+            assert_same(envs.reset([]), oracle.reset(np.zeros(0, np.int32)))
+            idle = np.zeros((3, *envs.spec.action_space.shape))
+            for action in np.array(idle if actions is None else actions)[:, None]:
+                assert_same(envs.step(action), oracle.step(action), tolerance)

@@ -34,7 +34,7 @@ def test_a_time_step_has_no_legacy_form():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_old_gyms_dialects_of_spaces_and_wrappers_accept_it():
+def test_old_gyms_spaces_and_wrappers_accept_it():
     """What CleanRL's EnvPool scripts do with a pool."""
     gym = pytest.importorskip("gym")
     with envpool.make("CartPole-v1", env_type="gym", num_envs=2, legacy_api=True) as pool:

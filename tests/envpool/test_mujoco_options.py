@@ -23,7 +23,7 @@ CASES = [
 ]
 
 
-def assert_plays_as_envpool(task_id, options, tolerance):
+def assert_lands_as_in_envpool(task_id, options, tolerance):
     oracle = real_envpool("make_gym", task_id, **options)
     with envpool.make_gym(task_id, **options, **IN_PROCESS) as envs:
         # Long enough to touch the ground.
@@ -43,12 +43,12 @@ def test_without_noise_an_episode_is_envpools(task_id, options):
     tolerance = (
         0.2 if task_id.startswith("Ant") else 1e-3
     )  # Its landing varies with MuJoCo's version.
-    assert_plays_as_envpool(task_id, {"reset_noise_scale": 0.0, **options}, tolerance)
+    assert_lands_as_in_envpool(task_id, {"reset_noise_scale": 0.0, **options}, tolerance)
 
 
 @pytest.mark.parametrize("version", [4, 5])
 def test_standing_up_without_forces_costs_no_impact(version):
-    assert_plays_as_envpool(f"HumanoidStandup-v{version}", NO_FORCES, np.inf)
+    assert_lands_as_in_envpool(f"HumanoidStandup-v{version}", NO_FORCES, np.inf)
     with envpool.make_gym(f"HumanoidStandup-v{version}", **NO_FORCES, **IN_PROCESS) as envs:
         for actions in np.zeros((12, 1, 17)):
             _, rewards, _, _, info = envs.step(actions)

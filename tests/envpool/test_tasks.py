@@ -1,16 +1,30 @@
 """Ids, options, spaces and info keys, against real EnvPool's."""
 
 import inspect
-import warnings
 
 import numpy as np
 import pytest
 
 import vecenv.envpool as envpool
-from tests.envpool.compare import assert_same_space, assert_same_specs
+from tests.envpool.compare import (
+    assert_same_space,
+    assert_same_specs,
+    assert_specified_as_in_envpool,
+    each_id,
+)
 from tests.envs.oracle import real_envpool
 from vecenv.envpool.settings import PoolSettings
-from vecenv.envpool.tasks import atari, dm_control, doom, gymnasium, mujoco
+from vecenv.envpool.tasks import (
+    atari,
+    box2d,
+    dm_control,
+    doom,
+    gymnasium,
+    highway,
+    minigrid,
+    mujoco,
+    toy_text,
+)
 
 # One task of each kind. Every other id is in the slow form.
 USUAL = [
@@ -18,49 +32,38 @@ USUAL = [
     "TicTacToe3d-v5",
     *gymnasium.IDS,
     *mujoco.IDS,
+    *toy_text.IDS,
+    *box2d.IDS,
+    *("MiniGrid-Dynamic-Obstacles-5x5-v0", "MiniGrid-ObstructedMaze-1Q-v1", "BabyAI-GoToObjS6-v1"),
     *("CheetahRun-v1", "FingerSpin-v1", "FishSwim-v1", "FishUpright-v1", "HumanoidRun-v1"),
     *("HumanoidRunPureState-v1", "QuadrupedWalk-v1", "LqrLqr21-v1"),
     *(task_id for task_id in doom.IDS if task_id != "VizdoomCustom-v1"),
 ]
-EVERY = [
-    pytest.param(task_id, marks=() if task_id in USUAL else pytest.mark.slow)
-    for task_id in envpool.list_all_envs()
-    if task_id != "VizdoomCustom-v1"
-]
+# tests/envpool/extras has the rest, whose packages are in an environment of their own.
+FAMILIES = (atari, gymnasium, mujoco, dm_control, doom, toy_text, box2d, minigrid)
+EVERY = [task_id for family in FAMILIES for task_id in family.IDS if task_id != "VizdoomCustom-v1"]
 
 
 def test_the_ids_are_envpools_whole_families():
     registry = pytest.importorskip("envpool.registration").registry
-    families = {
-        "envpool.atari": atari,
-        "envpool.classic_control": gymnasium,
-        "envpool.mujoco.gym": mujoco,
-        "envpool.mujoco.dmc": dm_control,
-        "envpool.vizdoom": doom,
-    }
-    expected = [task_id for task_id, entry in registry.specs.items() if entry[0] in families]
-    assert sorted(envpool.list_all_envs()) == sorted(expected)
+    families = """
+        atari box2d classic_control highway minigrid toy_text vizdoom
+        dmc gym metaworld robotics
+    """
+    expected = [
+        task_id
+        for task_id, (module, *_) in registry.specs.items()
+        if module.rpartition(".")[2] in families.split()
+    ]
+    assert sorted([*envpool.list_all_envs(), *highway.REFUSED, *minigrid.REFUSED]) == sorted(
+        expected
+    )
+    assert (len(envpool.list_all_envs()), len(registry.specs)) == (647, 1651)
 
 
-@pytest.mark.parametrize("task_id", EVERY)
+@pytest.mark.parametrize("task_id", each_id(EVERY, USUAL))
 def test_spaces_specs_and_defaults_equal_envpools(task_id):
-    expected = real_envpool("make_spec", task_id)
-    spec = envpool.make_spec(task_id)
-    with warnings.catch_warnings(action="ignore"):  # EnvPool needs Python 3.11, which has `action`
-        assert_same_space(spec.observation_space, expected.observation_space)
-        assert_same_space(spec.action_space, expected.action_space)
-    assert_same_specs(spec, expected)
-    assert spec.reward_threshold == expected.reward_threshold
-
-    defaults = expected.config._asdict()
-    ours_alone = {"reward_threshold", "post_constraint", "game_args"}
-    ours_alone |= {"xml_file"} if task_id.startswith("Pusher") else set()
-    for name, value in spec.config._asdict().items():
-        if isinstance(value, dict):
-            assert value.keys() == defaults[name].keys()
-            assert all(value[key] == pytest.approx(defaults[name][key]) for key in value)
-        elif name not in ours_alone and not name.endswith("_path"):
-            assert value == defaults[name], name
+    assert_specified_as_in_envpool(task_id)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +117,12 @@ def test_every_mujoco_option_reaches_gymnasiums_env(task_id):
     [
         ("Breakot-v5", {}, ValueError, "Did you mean 'Breakout-v5'"),
         ("BigfishEasy-v0", {}, ValueError, "list_all_envs"),
+        ("BabyAI-Unlock-v0", {}, ValueError, "'minigrid:BabyAI-Unlock-v1' is its new one"),
+        ("IntersectionMultiAgent-v0", {}, ValueError, "two players"),
+        ("FrozenLake-v1", {"size": 5}, ValueError, "size=5"),
+        ("Catch-v0", {"height": 1}, ValueError, "height"),
+        ("Taxi-v3", {"frame_stack": 2}, TypeError, "frame_stack"),
+        ("MiniGrid-Empty-5x5-v0", {"env_name": "doorkey"}, TypeError, "env_name"),
         (None, {}, TypeError, "task_id"),
         ("Pong-v5", {"stack_nums": 2}, TypeError, "'stack_nums'. Did you mean 'stack_num'"),
         ("Pong-v5", {"base_path": "."}, TypeError, "base_path"),

@@ -50,6 +50,7 @@ class EnvPool(Front):
         self.is_async = settings.batch_size < num_envs
         self.render_mode = settings.render_mode
         self._settings, self._task = settings, settings.task
+        vars(self).update(self._task.functions)
 
         keywords = dict(settings.engine_options)
         ordered = keywords.pop("ordered", False)

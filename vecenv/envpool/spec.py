@@ -46,6 +46,7 @@ class EnvSpec:
         self.gymnasium_observation_space = self.observation_space
         self.gymnasium_action_space = self.action_space
         self._info_spec, self._from_pixels = settings.info_spec, settings.from_pixels
+        vars(self).update(task.functions)
         self._is_envpools = task.info_spec is not None
 
     def observation_spec(self) -> Any:

@@ -14,7 +14,7 @@ class PixelTask(Task):
     """All but the observations are those of `task`, which must not stack its own."""
 
     def __init__(self, task: Task, frame_stack: int, view: dict[str, int]) -> None:
-        if "render_camera_id" not in task.view_options:
+        if "render_width" not in task.view_options:
             raise ValueError(f"from_pixels=True is for MuJoCo tasks, and {task.id} is not one.")
         super().__init__(task.id, task.options | {"frame_stack": frame_stack} | view, {})
         self._task, self.info_spec, self.view_options = task, task.info_spec, task.view_options

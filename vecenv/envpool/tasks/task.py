@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 InfoSpec = dict[str, tuple[type, tuple[int, ...]]]
 
@@ -27,6 +28,8 @@ class Task:
     """What an explicit reset passes to the env, and an automatic one doesn't."""
     view_options: Mapping[str, str] = {}
     """The env's names for those of EnvPool's `render_*` options that it has."""
+    functions: Mapping[str, Callable] = {}
+    """What EnvPool adds to the pools and specs of this family alone."""
 
     def __init__(self, task_id: str, defaults: dict[str, Any], options: dict[str, Any]) -> None:
         for name in options:
@@ -74,13 +77,15 @@ class Task:
             )
 
 
-def gym_env_fn(env_id: str, **kwargs: Any) -> Callable[[], gym.Env]:
+def gym_env_fn(env_id: str | EnvSpec, **kwargs: Any) -> Callable[[], gym.Env]:
     return functools.partial(_make, env_id, **{"disable_env_checker": True, **kwargs})
 
 
-def _make(env_id: str, **kwargs: Any) -> gym.Env:
+def _make(env_id: str | EnvSpec, **kwargs: Any) -> gym.Env:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is out of date", DeprecationWarning)
+        # Box2D's import crashes where this warning is an error.
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
         return gym.make(env_id, **kwargs)
 
 
@@ -91,10 +96,15 @@ def stacked(env_fn: Callable[[], gym.Env], frame_stack: int) -> Callable[[], gym
 
 def _stack(env_fn: Callable[[], gym.Env], frame_stack: int) -> gym.Env:
     env = gym.wrappers.FrameStackObservation(env_fn(), frame_stack)
-    plain, stack = env.env.observation_space, env.observation_space
-    if isinstance(plain, gym.spaces.Dict) and isinstance(stack, gym.spaces.Dict):
-        env.observation_space = gym.spaces.Dict([(key, stack[key]) for key in plain])  # unsorted
+    env.observation_space = _in_order_of(env.env.observation_space, env.observation_space)
     return env
+
+
+def _in_order_of(plain: gym.Space, stack: Any) -> gym.Space:
+    """Stacking sorts the keys."""
+    if not isinstance(plain, gym.spaces.Dict):
+        return stack
+    return gym.spaces.Dict([(key, _in_order_of(part, stack[key])) for key, part in plain.items()])
 
 
 def keyword_defaults(env_class: type, *hidden: str) -> dict[str, Any]:

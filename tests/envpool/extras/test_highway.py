@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+import vecenv.envpool as envpool
+from tests.envpool.compare import assert_plays_as_envpool, assert_specified_as_in_envpool, each_id
+from vecenv.envpool.tasks import highway
+
+pytest.importorskip("highway_env")
+
+USUAL = ["LaneKeeping-v0", "Parking-v0", "two-way-v0"]
+
+
+@pytest.mark.parametrize("task_id", each_id(highway.IDS, USUAL))
+def test_specs_and_results_have_envpools_form(task_id):
+    assert_specified_as_in_envpool(task_id)
+    assert_plays_as_envpool(task_id)
+
+
+def test_an_empty_road_is_envpools():
+    options = {"vehicles_count": 0, "lanes_count": 2, "initial_lane_id": 0, "policy_frequency": 5}
+    options |= {"observation_vehicles_count": 3, "reward_speed_low": 10.0, "max_episode_steps": 8}
+    actions = np.random.default_rng(0).integers(5, size=12)
+    assert_plays_as_envpool("HighwayFast-v0", 0.01, actions, **options)  # It starts at a random x.
+
+
+def test_an_option_that_the_env_would_ignore_is_refused():
+    with pytest.raises(TypeError, match="lanes_count"):
+        envpool.make_spec("Merge-v0", lanes_count=2)
