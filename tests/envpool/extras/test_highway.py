@@ -7,7 +7,7 @@ from vecenv.envpool.tasks import highway
 
 pytest.importorskip("highway_env")
 
-USUAL = ["LaneKeeping-v0", "Parking-v0", "two-way-v0"]
+USUAL = ["LaneKeeping-v0", "ParkingActionRepeat-v0", "two-way-v0"]
 
 
 @pytest.mark.parametrize("task_id", each_id(highway.IDS, USUAL))
@@ -18,8 +18,8 @@ def test_specs_and_results_have_envpools_form(task_id):
 
 def test_an_empty_road_is_envpools():
     options = {"vehicles_count": 0, "lanes_count": 2, "initial_lane_id": 0, "policy_frequency": 5}
-    options |= {"observation_vehicles_count": 3, "reward_speed_low": 10.0, "max_episode_steps": 8}
-    actions = np.random.default_rng(0).integers(5, size=12)
+    options |= {"observation_vehicles_count": 3, "reward_speed_low": 10.0, "duration": 2}
+    actions = np.random.default_rng(0).integers(5, size=14)
     assert_plays_as_envpool("HighwayFast-v0", 0.01, actions, **options)  # It starts at a random x.
 
 

@@ -1,4 +1,12 @@
-"""Highway, from the `highway-env` package."""
+"""Highway, from the `highway-env` package.
+
+What differs from EnvPool:
+
+- Each episode's traffic is drawn anew. EnvPool starts from one scene, whatever the seed, in all but
+  the highway, merge and parking tasks.
+- EnvPool ignores `max_episode_steps`, and goes by `duration`. vecenv also applies it where it is
+  given, and to the three tasks that have no duration. So lane keeping ends, and EnvPool's does not.
+"""
 
 import functools
 from typing import Any
@@ -28,7 +36,13 @@ _STEPS = {
     "two-way-v0": 15,
     "u-turn-v0": 10,
 }
-_SAME_NAMES = "duration simulation_frequency policy_frequency screen_width screen_height"
+_NO_DURATION = ("lane-keeping-v0", "merge-v0", "two-way-v0")
+# The package's own classes for these take no arguments.
+_PARKING = {
+    "parking-ActionRepeat-v0": {"policy_frequency": 1, "duration": 20},
+    "parking-parked-v0": {"vehicles_count": 10},
+}
+_SAME_NAMES = "simulation_frequency policy_frequency screen_width screen_height"
 _SAME_ON_STRAIGHT_ROADS = """
     lanes_count vehicles_count initial_lane_id ego_spacing vehicles_density collision_reward
     right_lane_reward high_speed_reward lane_change_reward normalize_reward offroad_terminal scaling
@@ -53,9 +67,10 @@ class HighwayTask(PackagedTask):
 
     def __init__(self, task_id: str, options: dict[str, Any]) -> None:
         self._name = name = IDS[task_id]
-        super().__init__(
-            task_id, f"highway_env:{name}", {"max_episode_steps": _STEPS[name]}, options
-        )
+        env_id = "parking-v0" if name in _PARKING else name
+        defaults = {"max_episode_steps": _STEPS[name]}
+        super().__init__(task_id, f"highway_env:{env_id}", defaults, options)
+        self._has_limit = "max_episode_steps" in options or name in _NO_DURATION
         infos: InfoSpec = {"speed": (np.float32, ()), "crashed": (bool, ())}
         if name.startswith("parking"):
             infos["is_success"] = (bool, ())
@@ -65,7 +80,10 @@ class HighwayTask(PackagedTask):
     def _arguments(self) -> dict[str, Any]:
         """Only options known to count go into `config`, where the env would ignore any other."""
         rest = dict(self._given)
-        config, names = dict(rest.pop("config", None) or {}), _SAME_NAMES.split()
+        config: dict[str, Any] = {**_PARKING.get(self._name, {}), **rest.pop("config", {})}
+        names = _SAME_NAMES.split()
+        if self._name not in _NO_DURATION:
+            names.append("duration")
         if self._name.startswith("highway"):
             names += _SAME_ON_STRAIGHT_ROADS.split()
             if rest.keys() & {"reward_speed_low", "reward_speed_high"}:
@@ -76,6 +94,8 @@ class HighwayTask(PackagedTask):
         config |= {name: rest.pop(name) for name in names if name in rest}
         if config.get("initial_lane_id") == -1:
             config["initial_lane_id"] = None
+        if not self._has_limit:
+            rest["max_episode_steps"] = None
         return {"config": config, **rest}
 
 
