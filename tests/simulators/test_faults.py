@@ -64,11 +64,11 @@ def test_a_worker_killed_while_its_engine_starts_leaves_no_file_and_spares_those
         while not (engines := [each for each in worker.children() if each.name() == "vizdoom"]):
             pass
         assert eventually(engines[0].cmdline)
-        engines[0].suspend()
         files = [path for path in shared_files([worker.pid]) if "ViZDoom" in path]
         worker.kill()
         with pytest.raises(vecenv.WorkerCrashed):
             envs.reset_wait()
+            envs.reset()  # If this process was slow, the first was over.
     foreign.unlink()  # Raises if it was taken.
     assert files
     assert is_gone([], files)
