@@ -55,6 +55,7 @@ class Engine:
         self._slots = self._ledger.slots
         self.everyone = self._slots.everyone
         """All the ids. Given this very array, the engine can do without indexing."""
+        self._whole: Any = self.everyone if config.batch_size == len(env_fns) else None
         self.broken = self._ledger.broken
         """The envs that must be reset before they are stepped, and why."""
         self._latest = Submission("reset", 0, stage=DONE)
@@ -89,7 +90,7 @@ class Engine:
         """Those of a stream's envs that are not the caller's."""
         if self._latest.stage == SENDING:
             self._catch_up()
-        if self._slots.in_flight() == len(self.everyone):
+        if self._slots.common or self._slots.in_flight() == len(self.everyone):
             return envs
         return envs[self._slots.tickets_of(envs) != 0]
 
@@ -106,7 +107,7 @@ class Engine:
         }
         envs = None if self._config.batch_size is None else np.array(list(arguments), np.intp)
         self._catch_up()
-        self._submit("reset", sealed, envs)
+        self._submit(Submission("reset", self._slots.new_ticket(), sealed, envs))
 
     def step(self, actions: Any, envs: np.ndarray | None = None) -> None:
         """Step a batch, or these envs of a stream."""
@@ -117,7 +118,7 @@ class Engine:
             self._slots.require_owned(envs)
         if ledger.broken:
             ledger.refuse_broken(envs)
-        self._submit("step", None, envs, actions)
+        self._submit(Submission("step", self._slots.new_ticket(), None, envs), actions)
 
     def call(self, calls: Calls, setting: str | None = None, purpose: Purpose = "call") -> None:
         """Run each env's function, after what that env has in flight.
@@ -127,17 +128,12 @@ class Engine:
         seal = sealer("The arguments", self._backend.in_process)
         message = Call({env: seal(call) for env, call in calls.items()}, setting, purpose)
         self._catch_up()
-        self._submit("call", message, None)
+        self._submit(Submission("call", self._slots.new_ticket(), message))
 
-    def _submit(
-        self, kind: Kind, content: Any, envs: np.ndarray | None, actions: Any = None
-    ) -> None:
-        submission = Submission(kind, self._slots.new_ticket(), content, envs)
-        self._backend.prepare(submission, actions)
-        self._latest = submission  # Up to here nothing has changed. From here, it will be sent.
-        self._send(submission)
-
-    def _send(self, submission: Submission) -> None:
+    def _submit(self, submission: Submission, actions: Any = None) -> None:
+        if submission is not self._latest:
+            self._backend.prepare(submission, actions)
+            self._latest = submission  # Up to here nothing has changed. From here, it will be sent.
         self._ledger.enter(submission)
         self._backend.send(submission)
         submission.stage = IN_FLIGHT if submission.envs is None else DONE
@@ -147,7 +143,7 @@ class Engine:
         if self._ledger.fatal:
             raise self._ledger.fatal()
         if self._latest.stage == SENDING:
-            self._send(self._latest)
+            self._submit(self._latest)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the pending batch or call. False means that the time ran out."""
@@ -177,8 +173,12 @@ class Engine:
 
         If any of them raised, so does this. Those are then the caller's, and the rest stay queued.
         """
-        self._catch_up()
         slots, backend = self._slots, self._backend
+        if self._ledger.fatal or self._latest.stage == SENDING:
+            self._catch_up()
+        if slots.common and self._whole is (self.everyone if envs is None else envs) and timeout is None:
+            backend.wait(None)  # What the rest comes to in lock step.
+            return self._whole, self._read(self._whole)
         size = (self._config.batch_size or 0) if envs is None else len(envs)
         if envs is None and self._config.ordered:
             envs = slots.next_in_rotation(size)
@@ -244,7 +244,8 @@ class Engine:
     def resume(self, queue: list[int], turn: int) -> Results:
         """Have envs that were just loaded write their results. Those in `queue` stay queued."""
         envs = None if self._config.batch_size is None else self.everyone
-        self._submit("reset", dict.fromkeys(range(len(self.everyone)), (None, RESUMED)), envs)
+        content = dict.fromkeys(range(len(self.everyone)), (None, RESUMED))
+        self._submit(Submission("reset", self._slots.new_ticket(), content, envs))
         self._backend.wait(None)
         results = self._read(envs)
         if envs is None:

@@ -18,6 +18,7 @@ from vecenv.engine.closing import closed_error
 from vecenv.engine.in_process import InProcess
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.link import Link
+from vecenv.engine.lockstep import Lockstep
 from vecenv.engine.orders import Orders
 from vecenv.engine.placement import Site
 from vecenv.engine.processes import Processes
@@ -66,11 +67,19 @@ class Dispatcher:
         self._group, self._config, self._ledger = group, config, ledger
         self._links = links = group.links
         self._envs, self._everyone = group.site.envs, ledger.slots.everyone
+        self._size = len(self._envs)
+        self._whole = self._everyone if config.batch_size == self._size else None
+        """The ids of a stream's usual step."""
         self._supervisor = Supervisor(group, config, ledger)
         self._absorb = self._supervisor.absorb
         self._orders = Orders(links, self.in_process)
         self._waiter = Waiter(group.spin)
-        self._meter = Meter(lambda: [link.reading() for link in links], self.in_process)
+        self._lockstep = lockstep = Lockstep(links, self._waiter, ledger.slots)
+        if isinstance(group, InProcess):
+            group.lockstep = lockstep
+        self._meter = Meter(
+            lambda: [link.reading(lockstep.sent_to(link)) for link in links], self.in_process
+        )
         self._observer: Observer | None = None
         self._bank = HOME
         """Where the observations of the latest batch are."""
@@ -81,7 +90,7 @@ class Dispatcher:
         # At exit this runs before multiprocessing joins its children, which atexit cannot promise.
         # It does nothing in a forked child.
         self._finalizer = multiprocessing.util.Finalize(
-            self, _close, (group, ledger, self._lock), exitpriority=20
+            self, _close, (group, lockstep, ledger, self._lock), exitpriority=20
         )
 
     @property
@@ -118,6 +127,7 @@ class Dispatcher:
         supervisor.allocate(observation_space, action_space)
         if last_good is not None:
             transfer.unpack(supervisor.reader, last_good)
+        self._lockstep.words = supervisor.reader.buffers.board.words
         for link in self._links:
             supervisor.post_attach(link)
         self.wait(None)
@@ -130,23 +140,30 @@ class Dispatcher:
     def prepare(self, submission: Submission, actions: Any = None) -> None:
         reader, envs = self._supervisor.reader, submission.envs
         if submission.kind != "step":
+            self._lockstep.hand_back()
             # In the rare case that abandoned work has piled up to fill a worker's rings.
             self._wait([link for link in self._links if link.busy and not link.has_room()], None)
             if submission.kind == "call":
                 submission.posts = self._orders.call(submission)
             else:
                 submission.posts = self._orders.reset(submission, reader.loans.free_bank())
-            return
-        slots, count = reader.buffers.actions, len(self._envs if envs is None else envs)
-        loose = None
-        if not ((envs is None or envs is self._everyone) and slots.rewrite(actions)):
-            rows = slice(self._envs.start, self._envs.stop) if envs is None else envs
-            loose = slots.write(actions, rows, count, check_shape=envs is not None)
+        elif (envs is None or envs is self._whole) and reader.buffers.actions.rewrite(actions):
+            submission.posts = reader.loans.free_bank()  # That is all there is to a usual step.
+            self._meter.steps += self._size
+        else:
+            self._prepare_step(submission, actions)
+
+    def _prepare_step(self, submission: Submission, actions: Any) -> None:
+        reader, envs = self._supervisor.reader, submission.envs
+        rows = slice(self._envs.start, self._envs.stop) if envs is None else envs
+        count = self._size if envs is None else len(envs)
+        loose = reader.buffers.actions.write(actions, rows, count, check_shape=envs is not None)
+        posts: Any = reader.loans.free_bank()
         # Where none of the envs is wanted before the others, a stream is answered as a batch is.
-        in_pieces = envs is not None and not count == len(self._envs) == self._config.batch_size
-        if in_pieces:
+        if in_pieces := envs is not None and not count == self._size == self._config.batch_size:
             reader.buffers.tickets[envs] = submission.ticket
-        posts = self._orders.step(submission, reader.loans.free_bank(), in_pieces)
+        if in_pieces or loose:
+            posts = self._orders.step(submission, posts, in_pieces)
         if loose:
             ids = self._envs if envs is None else envs.tolist()
             posts = self._orders.with_actions(posts, loose, ids)
@@ -154,16 +171,29 @@ class Dispatcher:
         self._meter.steps += count
 
     def send(self, submission: Submission) -> None:
-        for link, command in submission.posts:
+        posts = submission.posts
+        if type(posts) is int:
+            self._bank = posts
+            if self._lockstep.post(submission):
+                return
+            posts = self._orders.step(submission, posts, in_pieces=False)
+        self._lockstep.hand_back()
+        for link, command in posts:
             link.post(command)
         if submission.envs is None and submission.kind != "call":
             self._bank = command.bank
 
     def wait(self, timeout: float | None, call: Submission | None = None) -> bool:
-        meter, start = self._meter, monotonic()
+        meter, lockstep, start = self._meter, self._lockstep, monotonic()
         if start > meter.next_review and self._observer:
             self._observer.review()
         try:
+            if lockstep.active:
+                if timeout is None and lockstep.finish(POLL_SECONDS):
+                    return True
+                lockstep.hand_back()
+                if monotonic() > start + POLL_SECONDS:
+                    self._look()
             return self._wait([link for link, _ in call.posts] if call else self._links, timeout)
         finally:
             meter.waited += monotonic() - start
@@ -187,6 +217,7 @@ class Dispatcher:
 
     def poll(self, missing: int, timeout: float | None) -> None:
         links, start = self._links, monotonic()
+        self._lockstep.hand_back()
         if missing:
             board, wakes = self._supervisor.reader.buffers.board, self._group.wakes
             while wakes.count() != wakes.count():  # These were for earlier batches.
@@ -237,16 +268,18 @@ class Dispatcher:
         if self._observer:
             self._observer.close()
         if self._finalizer.still_active() and os.getpid() == self._owner:
-            _close(self._group, self._ledger, self._lock, timeout)
+            _close(self._group, self._lockstep, self._ledger, self._lock, timeout)
             self._finalizer.cancel()
+        self._lockstep.words = None
         self._supervisor.release()
 
 
 def _close(
-    group: Processes | InProcess, ledger: Ledger, lock: Any, timeout: float | None = None
+    group: Processes | InProcess, lockstep: Lockstep, ledger: Ledger, lock: Any, timeout: float | None = None
 ) -> None:
     with lock:
         ledger.fatal = closed_error
+        lockstep.hand_back()
         group.close(timeout)
 
 

@@ -8,6 +8,7 @@ from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 from vecenv.engine.link import Link
+from vecenv.engine.lockstep import Lockstep
 from vecenv.engine.placement import Site
 from vecenv.shm import channel as ch
 from vecenv.shm.mailbox import LocalMailbox
@@ -31,6 +32,8 @@ class _Semaphore:
 class InProcess:
     """Stands in for `Processes`. An env that crashes or hangs takes the caller with it."""
 
+    lockstep: Lockstep
+    """The dispatcher's."""
     spin = False
     wakes = _Semaphore()
     recipe = Recipe({}, {})
@@ -60,12 +63,13 @@ class InProcess:
         assert self._worker is not None
         (link,) = self.links
         words = link.words
-        while (number := words[ch.SERVED]) != link.sent:
+        while (number := words[ch.SERVED]) != self.lockstep.sent_to(link):
             try:
                 self._worker.serve()
             except BaseException:
                 # Ctrl-C broke into the envs. None of the command's results can be trusted.
                 if words[ch.SERVED] == number:
+                    self.lockstep.hand_back()
                     command = link.unanswered()[number - link.answered]
                     envs = link.envs if command.envs is None else command.envs.tolist()
                     self._worker.abandon(envs, command.in_pieces)

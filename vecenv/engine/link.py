@@ -8,9 +8,11 @@ import numpy as np
 
 from vecenv.monitor.readings import WorkerReading
 from vecenv.shm import channel as ch
-from vecenv.shm.channel import COMMAND, REPLIED, REPLY, SENT, SERVED
+from vecenv.shm.channel import COMMAND, REPLIED, REPLY, SERVED
 from vecenv.shm.mailbox import NOTHING
 from vecenv.shm.messages import Reply
+
+_SILENCE = 0, 0, True, *NOTHING, 0.0  # The reply for which a bare token stands.
 
 
 class Command(NamedTuple):
@@ -52,7 +54,9 @@ class Link:
         self._position = 0  # How many of the current command's envs those include.
         self.seen = 0
         """Replies read."""
-        self._ticket = 0
+        self.ticket = 0
+        """That of the latest command."""
+        self._bare = -1  # The number of the usual step that was last handed to this link.
         self._token: Iterator[None] = iter(())
         """Posts the latest command's token, once, however often it is asked to."""
         self._log: dict[int, Command] = {}
@@ -65,21 +69,26 @@ class Link:
         """Send a command, unless its submission has reached this worker already."""
         next(self._token, None)
         operation, ticket, bank, _, in_pieces, message = command
-        if ticket == self._ticket and ticket:
+        if ticket == self.ticket and ticket:
             return
         channel, number = self.channel, self.sent
         offset, length = NOTHING
         if message is not None:
             offset, length = channel.to_worker.put(message, number, self.answered)
         at = channel.commands_at + number % channel.capacity * COMMAND.size
-        COMMAND.pack_into(
-            channel.buffer, at, operation, bank, ticket, in_pieces, offset, length, self.seen
-        )
+        entry = number + 1, operation, bank, ticket, in_pieces, offset, length, self.seen
+        COMMAND.pack_into(channel.buffer, at, *entry)
         self._log[number] = command
-        token, number = starmap(channel.post_go, ((),)), number + 1
+        token = starmap(channel.post_go, ((),))
         # One statement with no call in it, which a signal handler cannot come between.
-        self.sent, self.words[SENT], self._ticket, self._token = number, number, ticket, token
+        self.sent, self.ticket, self._token = number + 1, ticket, token
         next(token)
+
+    def skip_to(self, seen: int, answered: int, in_flight: Command | None) -> None:
+        """Take over after a run of usual steps."""
+        self.seen, self.answered, self.sent = seen, answered, answered + (in_flight is not None)
+        if in_flight is not None:
+            self._log[answered], self._bare = in_flight, answered
 
     def drain(self, absorb: Absorb) -> None:
         """Pass every reply that has come to `absorb`."""
@@ -89,15 +98,12 @@ class Link:
     def take(self, absorb: Absorb) -> None:
         """Pass the next reply to `absorb`. Its token must have been counted."""
         channel, seen, number = self.channel, self.seen, self.answered
-        at = channel.replies_at + seen % channel.capacity * REPLY.size
-        start, stop, last, offset, length, when = REPLY.unpack_from(channel.buffer, at)
         command = self._log[number]
-        if last and not (length or stop):  # It was answered whole, with nothing to say.
-            if command.envs is not None:
-                absorb(self, command, None, command.envs, 0.0)
-            self.seen, self.answered, self._position = seen + 1, number + 1, 0
-            del self._log[number]
-            return
+        if number == self._bare and self.words[ch.SPOKE_IN] != command.ticket:
+            start, stop, last, offset, length, when = _SILENCE
+        else:
+            at = channel.replies_at + seen % channel.capacity * REPLY.size
+            start, stop, last, offset, length, when = REPLY.unpack_from(channel.buffer, at)
         reply = channel.to_parent.get(offset, length) if length else None
         if command.in_pieces and command.envs is not None:
             absorb(self, command, reply, command.envs[start:stop], when)
@@ -124,7 +130,7 @@ class Link:
             replies += {ch.STEP: 2 * size, ch.RESET: size}.get(operation, 1)
         return replies + 3 * len(self.envs) + 8 < self.channel.capacity
 
-    def reading(self) -> WorkerReading:
+    def reading(self, sent: int) -> WorkerReading:
         words = self.words
         progress = (words[SERVED], words[REPLIED], words[ch.ACTIVITY])
         operation, env = ch.read_activity(progress[2])
@@ -135,7 +141,7 @@ class Link:
             words[ch.BUSY_NS] / 1e9,
             ch.OPERATION_NAMES[operation],
             env,
-            None if progress[0] == words[SENT] else progress,
+            None if progress[0] == sent else progress,
             progress[0],
             self.kind,
             self.reason,

@@ -68,8 +68,7 @@ class Orders:
     def step(self, submission: Submission, bank: int, in_pieces: bool) -> Posts:
         ticket, envs = submission.ticket, submission.envs
         if envs is None:
-            command = _new(Command, (STEP, ticket, bank, None, False, None))
-            return [(link, command) for link in self._links]
+            return [(link, Command(STEP, ticket, bank)) for link in self._links]
         shares = self._ids
         if in_pieces:
             ascending = envs.copy()

@@ -1,5 +1,6 @@
 """Who owns each env's slot: the caller, a worker, the queue of results, and the caller again."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -18,31 +19,52 @@ class Slots:
     """
 
     def __init__(self, num_envs: int) -> None:
-        self._awaited = np.full(num_envs, _CALLER, WORD)
+        self.everyone = np.arange(num_envs)
+        self.new_ticket = itertools.count(1).__next__
+        self._rotation, self.turn = np.tile(self.everyone, 2), 0
+        self._tickets = np.full(num_envs, _CALLER, WORD)
         self._arrived = np.full(num_envs, -1, WORD)
         self._when = np.zeros(num_envs)
-        self._tickets = 0
-        self.everyone = np.arange(num_envs)
-        self._rotation, self.turn = np.tile(self.everyone, 2), 0
+        # While the envs go in lock step, the arrays are not written until someone reads them.
+        self.common: int | None = _CALLER
+        """The ticket that every env awaits, in place of `_tickets`: 0 if all are the caller's."""
+        self.all_arrived = 0
+        """A ticket with which every env has arrived, unless that is entered in `_arrived`."""
 
-    def new_ticket(self) -> int:
-        self._tickets += 1
+    @property
+    def _awaited(self) -> np.ndarray:
+        """Each env's latest ticket. Reading this brings all the arrays up to date."""
+        if self.common is not None:
+            self._tickets[...], self.common = self.common, None
+        if self.all_arrived:
+            self._enter_all_arrived()
         return self._tickets
 
+    def _enter_all_arrived(self) -> None:
+        self._when[...], self._arrived[...], self.all_arrived = 0.0, self.all_arrived, 0
+
     def claim(self, envs: np.ndarray, ticket: int) -> None:
-        self._awaited[... if envs is self.everyone else envs] = ticket
+        if envs is self.everyone:
+            self.common = ticket
+        else:
+            self._awaited[envs] = ticket
 
     def restart_rotation(self) -> None:
         self.turn = 0
 
-    def arrive(self, envs: np.ndarray | int, ticket: int | np.ndarray, when: float) -> None:
+    def arrive(self, envs: np.ndarray, ticket: int | np.ndarray, when: float) -> None:
+        if self.all_arrived:
+            self._enter_all_arrived()
         self._when[envs] = when
         self._arrived[envs] = ticket
 
     def release(self, envs: np.ndarray, received: bool = False) -> None:
         """Hand envs to the caller. Those that it has received move the rotation on."""
+        if envs is self.everyone:
+            self.common = _CALLER
+            return
         turn = (self.turn + len(envs)) % len(self.everyone) if received else self.turn
-        self._awaited[... if envs is self.everyone else envs], self.turn = _CALLER, turn
+        self._awaited[envs], self.turn = _CALLER, turn
 
     def next_in_rotation(self, count: int) -> np.ndarray:
         if count == len(self.everyone):
@@ -51,6 +73,8 @@ class Slots:
 
     def in_flight(self) -> int:
         """How many envs are not the caller's."""
+        if self.common is not None:
+            return 0 if self.common == _CALLER else len(self.everyone)
         return int(np.count_nonzero(self._awaited))
 
     def tickets_of(self, envs: np.ndarray) -> np.ndarray:
@@ -70,15 +94,17 @@ class Slots:
 
     def requeue(self, queue: list[int], turn: int) -> None:
         """With all envs ready, leave only these, in this order."""
-        self._when[queue] = range(len(queue))
         self._awaited[np.setdiff1d(self.everyone, queue)], self.turn = _CALLER, turn
+        self._when[queue] = range(len(queue))
 
     def count_unready(self, envs: np.ndarray) -> int:
         rows: Any = ... if envs is self.everyone else envs
         return (self._awaited[rows] != self._arrived[rows]).tobytes().count(1)
 
     def require_owned(self, envs: np.ndarray) -> None:
-        tickets = self._awaited if envs is self.everyone else self._awaited[envs]
+        if self.common == _CALLER:
+            return
+        tickets = self._awaited[envs]
         if any(tickets.tolist()):
             env = envs[tickets != _CALLER][0]
             raise SlotOwnershipError(

@@ -139,7 +139,7 @@ class Processes:
         now = running_time()
         # Timed from when the parent first saw it, so the worker's step needs no clock.
         seen, since = self._watched.get(link.index, ((), now))
-        if progress[0] == words[ch.SENT]:
+        if progress[0] == link.sent:
             self._watched.pop(link.index, None)
             return None
         # A call or a turn at the gate may take any time, as long as the worker is running.

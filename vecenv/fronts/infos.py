@@ -34,6 +34,15 @@ def vector_info(results: Results) -> dict[str, Any]:
     return {**{key: info[key] for key in info if key in earlier}, **ending, **info, **ending}
 
 
+def bare_columns(infos: Infos) -> dict[str, Any]:
+    """`batched`, for one who needs no mask for a key that every env has, and no objects."""
+    if len(infos.groups) == 1:
+        schema, rows, columns = infos.groups[0]
+        if rows is None and schema.names:
+            return dict(zip(schema.names, columns))  # noqa: B905
+    return batched(infos) if infos.groups or infos.loose else {}
+
+
 def _any(mask: Any, stop: int) -> bool:
     return isinstance(mask, np.ndarray) and mask.dtype == bool and bool(mask[:stop].any())
 

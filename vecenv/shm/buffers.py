@@ -7,7 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from vecenv.shm.actions import ActionSlots
-from vecenv.shm.board import Board
+from vecenv.shm.board import COUNTS, Board
 from vecenv.shm.records import InfoTable
 from vecenv.shm.segment import Layout, Region, Segment
 from vecenv.shm.spaces import SpaceTree
@@ -61,7 +61,7 @@ class Buffers:
         self.backup_bank = self._bank() if plan.keep_backup else []
         self.backup_ended = layout.add((n,), bool)
         # Last, so that all else lies alike on the nodes of a cluster.
-        self._board = layout.add((1, 1 + plan.num_workers), WORD)
+        self._board = layout.add((1, COUNTS + plan.num_workers), WORD)
 
     def _bank(self) -> list[Region]:
         n = self.plan.num_envs

@@ -1,8 +1,11 @@
 """The words and rings through which the parent and one worker talk.
 
-Each entry in a ring is followed by exactly one token, and the nth entry is read only by one who has
-taken n tokens. That is what orders the reading of actions and results after their writing. The
+Each command and each reply is followed by exactly one token, and the nth is read only by one who
+has taken n tokens. That is what orders the reading of actions and results after their writing. The
 words are for watching a worker and for waking the parent: they vouch for no other memory.
+
+The *usual step*, of all envs with nothing in the side channel, is a bare token each way. Its places
+in the rings are skipped, and the little that there is to say of it is on the board.
 """
 
 import struct
@@ -21,22 +24,22 @@ OPERATION_NAMES = (
 
 _LINE = CACHE_LINE // WORD.itemsize
 # Written by the parent.
-SENT = 0  # Commands sent.
-INDEX = 1  # Which worker this is.
-GATE_SHUT = 2  # 1 while max_concurrency's permits are being counted.
-LOGGED = 3  # The count of restarts, as of the latest that the worker has told of.
+INDEX = 0  # Which worker this is.
+GATE_SHUT = 1  # 1 while max_concurrency's permits are being counted.
+LOGGED = 2  # The count of restarts, as of the latest that the worker has told of.
 # Written by the worker.
 REPLIED = _LINE  # Replies sent.
 SERVED = _LINE + 1  # Commands completed.
 FINISHED = _LINE + 2  # Envs whose results were published in pieces.
 BUSY_NS = _LINE + 3  # Time spent on resets and steps.
+SPOKE_IN = _LINE + 4  # The ticket of the latest usual step in which it used its ring.
 # Written by the worker before each call into an env, and so kept on a line of their own.
 ACTIVITY = 2 * _LINE  # See `activity`.
 PERMIT = 2 * _LINE + 1  # Whether it has one of those permits. See gate.py.
 _RINGS = 3 * CACHE_LINE
 
-COMMAND = struct.Struct(7 * WORD_FORMAT)
-"""Operation, bank, ticket, whether to answer in pieces, a parcel, and the replies read so far."""
+COMMAND = struct.Struct(8 * WORD_FORMAT)
+"""Its number from 1, operation, bank, ticket, whether in pieces, a parcel, and the replies read."""
 REPLY = struct.Struct(5 * WORD_FORMAT + "d")
 """Start and stop among the command's envs, whether it is done, a parcel, and the time."""
 

@@ -52,6 +52,7 @@ class Schema:
         )
         self.keys = [(f.path[0], "_" + f.path[0]) for f in fields] if simple else None
         """If it is flat: each field's key, and the key of its mask."""
+        self.names = [key for key, _ in self.keys or ()]
         table = bisect.bisect_left(_STRIDES, self.record.itemsize)
         self.id = (int.from_bytes(digest, "little") >> 4 | 1) << 3 | table
         """Its last three bits say in which table its records lie."""
@@ -119,6 +120,8 @@ class InfoReader:
         self._none = Infos(len(self._ids), [], {})
         self._zeros = bytes(self._ids.nbytes)
         self._known: dict[int, tuple[Schema, list[np.ndarray]]] = {}
+        self._alike: tuple[bytes | None, Any, Any] = None, None, None
+        """The latest ids that were all one schema's, with that and its columns."""
 
     def read(self, envs: np.ndarray | None) -> Infos:
         """Copy out the infos of these envs, or of all."""
@@ -127,8 +130,11 @@ class InfoReader:
         if packed == self._zeros:
             return self._none
         size = len(ids)
-        if packed == packed[: WORD.itemsize] * size and (known := self._known.get(ids.item(0))):
-            schema, views = known
+        changed = packed != self._alike[0]
+        if changed and packed == packed[: WORD.itemsize] * size and ids.item(0) in self._known:
+            self._alike = packed, *self._known[ids.item(0)]
+        if packed == self._alike[0]:
+            _, schema, views = self._alike
             columns = [*map(np.ndarray.copy, views)] if envs is None else [v[envs] for v in views]
             return _new(Infos, (size, [_new(Group, (schema, None, columns))], {}))
         infos = Infos(size, [], {})

@@ -12,6 +12,7 @@ from vecenv.mirror import arrival
 from vecenv.mirror.store import Address
 from vecenv.pickling import Kept, seal, seal_or_keep, unseal
 from vecenv.shm import channel as ch
+from vecenv.shm.board import BANK, SPOKE, TICKET
 from vecenv.shm.buffers import Buffers
 from vecenv.shm.channel import ACTIVITY, BUSY_NS, COMMAND, IDLE, REPLIED, REPLY, SERVED
 from vecenv.shm.failures import capture
@@ -66,6 +67,8 @@ class Worker:
         self._piece = 1
         self._woke_at = 0
         self._replies_read = 0
+        self._usual = False
+        """Whether the command is the usual step, and has been nothing but a token so far."""
         self._next_sample = 0
         self._noted_files: set[str] = set()
         self._handlers: dict[int, Callable[[Any, bool], None]] = {
@@ -79,9 +82,20 @@ class Worker:
     def serve(self) -> bool:
         """Run the next command, whose token has been counted. Returns False when told to close."""
         channel, words = self._channel, self._words
-        at = channel.commands_at + words[SERVED] % channel.capacity * COMMAND.size
+        number = words[SERVED]
+        at = channel.commands_at + number % channel.capacity * COMMAND.size
         command = COMMAND.unpack_from(channel.buffer, at)
-        operation, bank, ticket, in_pieces, offset, length, self._replies_read = command
+        self._usual = command[0] != number + 1  # That place in the ring was skipped.
+        if self._usual:
+            out, board = self._out, self._board.words
+            out.ticket, bank = board[TICKET], board[BANK]
+            # The parent sends it only when it has read all the replies so far.
+            out.bank, self._replies_read = out.banks[bank], words[REPLIED]
+            if self._gate is None:
+                self._step(None, False)
+                return True
+            command = 0, ch.STEP, bank, out.ticket, False, *NOTHING, self._replies_read
+        _, operation, bank, ticket, in_pieces, offset, length, self._replies_read = command
         if operation == ch.CLOSE:
             return False
         message = channel.to_worker.get(offset, length) if length else None
@@ -134,7 +148,8 @@ class Worker:
         self._out = ResultWriter(buffers, self._ids, seal if self._settings else seal_or_keep)
         self._out.opaque.update(message.opaque)
         self._slice.attach(self._out, message.plan.autoreset_mode)
-        buffers.board.post(self._words[ch.INDEX], 0)
+        self._board = buffers.board
+        self._board.post(self._words[ch.INDEX], 0)
         self._attached = True
         self._publish()
 
@@ -223,8 +238,9 @@ class Worker:
         words[ACTIVITY] = IDLE
         if self._attached and any(self._out.loose):
             outbox.open().loose = self._out.loose.take(self._ids)
-        if outbox.reply is None:  # The usual step has nothing to say.
-            self._send(None, start, stop, last)
+        if self._usual and outbox.reply is None:
+            self._channel.post_done()
+            words[REPLIED], words[SERVED] = words[REPLIED] + 1, words[SERVED] + 1
             return
         if outbox.started and self._settings is not None:
             files = {path for each in SIMULATORS for path in each.files_of_envs(outbox.started)}
@@ -235,6 +251,9 @@ class Worker:
 
     def _send(self, reply: Reply | None, start: int, stop: int, last: bool) -> None:
         channel, words = self._channel, self._words
+        if self._usual:
+            words[ch.SPOKE_IN] = self._board.words[SPOKE] = self._out.ticket
+            self._usual = False
         number, parcel = words[REPLIED], NOTHING
         if reply is not None:
             parcel = channel.to_parent.put(reply, number, self._replies_read)
@@ -248,7 +267,7 @@ class Worker:
 
     def _count_finished(self, count: int) -> None:
         """Wake the parent, if these envs complete the batch that it is waiting for."""
-        words, board = self._words, self._buffers.board
+        words, board = self._words, self._board
         words[ch.FINISHED] += count
         board.post(words[ch.INDEX], words[ch.FINISHED])
         fence()  # Of two workers, one sees the other's count.
