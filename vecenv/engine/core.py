@@ -176,7 +176,11 @@ class Engine:
         slots, backend = self._slots, self._backend
         if self._ledger.fatal or self._latest.stage == SENDING:
             self._catch_up()
-        if slots.common and self._whole is (self.everyone if envs is None else envs) and timeout is None:
+        if (
+            slots.common
+            and self._whole is (self.everyone if envs is None else envs)
+            and timeout is None
+        ):
             backend.wait(None)  # What the rest comes to in lock step.
             return self._whole, self._read(self._whole)
         size = (self._config.batch_size or 0) if envs is None else len(envs)

@@ -275,7 +275,11 @@ class Dispatcher:
 
 
 def _close(
-    group: Processes | InProcess, lockstep: Lockstep, ledger: Ledger, lock: Any, timeout: float | None = None
+    group: Processes | InProcess,
+    lockstep: Lockstep,
+    ledger: Ledger,
+    lock: Any,
+    timeout: float | None = None,
 ) -> None:
     with lock:
         ledger.fatal = closed_error

@@ -17,10 +17,12 @@ from vecenv.envpool.spec import EnvSpec
 from vecenv.errors import SlotOwnershipError
 from vecenv.fronts.arguments import EnvIds, reset_arguments
 from vecenv.fronts.base import Front
-from vecenv.fronts.infos import vector_info
+from vecenv.fronts.infos import bare_columns, vector_info
 from vecenv.shm.widths import ENV_ID
 from vecenv.validation import require
 from vecenv.workers.calls import call_or_read
+
+_ONE, _REWARD = np.ones((), np.int32), np.dtype(np.float32)
 
 
 class Batch(NamedTuple):
@@ -103,7 +105,7 @@ class EnvPool(Front):
             action, env_id = unpack(action, env_id)
         if self.closed:
             self._require_open("send")
-        envs = self._chosen(env_id)
+        envs = self._all if env_id is None else self._ids.check(env_id)
         action = self._cast(action, len(envs))
         if not self.is_async:
             self._sent.append(envs)
@@ -212,7 +214,8 @@ class EnvPool(Front):
         if self._action_form is None:
             return action
         dtype, shape = self._action_form
-        action = np.asarray(action, dtype)
+        if type(action) is not np.ndarray or action.dtype is not dtype:
+            action = np.asarray(action, dtype)
         if action.shape != (count, *shape):
             raise ValueError(
                 f"The actions of {count} env(s) must have shape {(count, *shape)}; "
@@ -245,30 +248,32 @@ class EnvPool(Front):
         self._next_step[envs] = 0
 
     def _receive(self, wanted: np.ndarray | None, timeout: float | None) -> Any:
+        # Between two steps the caches are cold, and each kind of NumPy call takes microseconds. So
+        # flags are searched as bytes, and what only an episode's end needs is left out without one.
         envs, results = self._engine.receive(timeout, wanted)
-        observations, rewards, terminated, truncated, _, _ = results
-        env_id, info = self._ids.give(envs), vector_info(results)
-        info.pop("env_id", None)
-        info.pop("_env_id", None)
-        elapsed = self._next_step[envs]
-        first, following = elapsed == 0, np.where(terminated | truncated, 0, elapsed + 1)
-        task = self._task
+        observations, rewards, terminated, truncated, infos, _ = results
+        task, everyone = self._task, envs is self._all
+        elapsed = self._next_step.copy() if everyone else self._next_step[envs]
+        first, following = np.logical_not(elapsed), elapsed + _ONE
+        if 1 in truncated.tobytes():
+            following[truncated] = terminated[truncated] = False
+        if 1 in terminated.tobytes():
+            following[terminated] = 0
+        info = vector_info(results) if task.info_spec is None else bare_columns(infos)
+        if "env_id" in info:
+            del info["env_id"]
+            info.pop("_env_id", None)
         if task.counts_steps and "elapsed_step" in info:
-            np.copyto(elapsed, info["elapsed_step"], where=info["_elapsed_step"])
+            np.copyto(elapsed, info["elapsed_step"], where=info.get("_elapsed_step", True))
         converted = task.infos(info, observations, rewards, first)
         if self._settings.restarts:
-            converted["restarted"] = info.get("restarted", np.zeros(len(env_id), bool))
-        batch = Batch(
-            env_id,
-            task.observations(observations),
-            rewards.astype(np.float32),
-            terminated & ~truncated,
-            truncated,
-            converted,
-            elapsed,
-            first,
-        )
-        presented = self._present(batch)
+            converted["restarted"] = info.get("restarted", np.zeros(len(envs), bool))
+        observations, rewards = task.observations(observations), rewards.astype(_REWARD)
+        fields = observations, rewards, terminated, truncated, converted, elapsed, first
+        presented = self._present(tuple.__new__(Batch, (self._ids.give(envs), *fields)))
         self._engine.acknowledge(envs)
-        self._next_step[envs] = following
+        if everyone:
+            self._next_step = following
+        else:
+            self._next_step[envs] = following
         return presented

@@ -14,10 +14,14 @@ class EnvIds:
     """Gives a stream's ids to the caller, and checks those that come back."""
 
     def __init__(self, everyone: np.ndarray) -> None:
-        self._num_envs = len(everyone)
-        self.give(everyone)
+        self._everyone, self._all_ids = everyone, everyone.astype(ENV_ID)
+        self._all_packed = everyone.tobytes()
+        self._given = self._all_given = self._all_ids.tobytes(), everyone
 
     def give(self, envs: np.ndarray) -> np.ndarray:
+        if envs is self._everyone:
+            self._given = self._all_given
+            return self._all_ids.copy()
         ids = envs.astype(ENV_ID)
         self._given = ids.tobytes(), envs
         return ids
@@ -26,7 +30,10 @@ class EnvIds:
         """Ids that come back just as they were last given need no second check."""
         packed, envs = self._given
         alike = type(env_id) is np.ndarray and env_id.dtype == ENV_ID and env_id.ndim == 1
-        return envs if alike and env_id.tobytes() == packed else checked_ids(env_id, self._num_envs)
+        if alike and env_id.tobytes() == packed:
+            return envs
+        envs = checked_ids(env_id, len(self._everyone))
+        return self._everyone if envs.tobytes() == self._all_packed else envs
 
 
 def factories(env_fns: Iterable[Callable]) -> list[Callable]:

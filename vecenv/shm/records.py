@@ -21,7 +21,7 @@ from vecenv.shm.widths import WORD
 EMPTY, LOOSE = 0, 1  # In place of a schema's id: no info, or one that took the side channel.
 
 # Each stride has a table. Only the rows in use are backed by memory.
-_STRIDES = (256, 1024, 4096, 16384, 65536, 262144)
+_STRIDES = (32, 96, 256, 1024, 4096, 16384, 65536, 262144)
 _MAX_TABLE_BYTES = 128 << 20
 
 Opener = Callable[[int, str, Sealed], Any]
@@ -95,7 +95,7 @@ class InfoTable:
         self._tables = [
             sparse.add((num_envs, stride), np.uint8)
             for stride in _STRIDES
-            if stride == _STRIDES[0] or num_envs * stride <= _MAX_TABLE_BYTES
+            if stride <= 256 or num_envs * stride <= _MAX_TABLE_BYTES
         ]
 
     def region(self, schema_id: int) -> Region | None:

@@ -1,4 +1,4 @@
-"""Linux, made to look like macOS to vecenv: no Linux-only call or file, and timed waits that poll."""
+"""Linux, made to look like macOS to vecenv: no Linux-only call or file, and waits that poll."""
 
 import os
 import subprocess

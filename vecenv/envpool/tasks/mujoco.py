@@ -139,7 +139,7 @@ class MujocoTask(Task):
         elif self._name == "HumanoidStandup":
             info["reward_alive"] = np.ones(len(first))
 
-        any_first, infos = first.any(), {}
+        any_first, infos = 1 in first.tobytes(), {}
         for key in self.info_spec or ():
             column = info.get(key)
             if column is None:
