@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from time import monotonic, perf_counter_ns
+from time import perf_counter, perf_counter_ns
 from typing import Any
 
 import numpy as np
@@ -258,7 +258,7 @@ class Worker:
         if reply is not None:
             parcel = channel.to_parent.put(reply, number, self._replies_read)
         at = channel.replies_at + number % channel.capacity * REPLY.size
-        REPLY.pack_into(channel.buffer, at, start, stop, last, *parcel, monotonic())
+        REPLY.pack_into(channel.buffer, at, start, stop, last, *parcel, perf_counter())
         channel.post_done()
         # Only now, or a worker that was stopped here would seem to owe nothing.
         words[REPLIED], words[SERVED] = number + 1, words[SERVED] + last
