@@ -4,11 +4,12 @@ What differs from EnvPool:
 
 - Each episode's traffic is drawn anew. EnvPool starts from one scene, whatever the seed, in all but
   the highway, merge and parking tasks.
-- EnvPool ignores `max_episode_steps`, and goes by `duration`. vecenv also applies it where it is
-  given, and to the three tasks that have no duration. So lane keeping ends, and EnvPool's does not.
+- `max_episode_steps` counts, and is by default `duration` times `policy_frequency`. EnvPool goes by
+  those two alone, and its lane keeping does not end.
 """
 
 import functools
+import math
 from typing import Any
 
 import gymnasium as gym
@@ -17,32 +18,31 @@ import numpy as np
 from vecenv.envpool.tasks.packaged import Conversion, PackagedTask
 from vecenv.envpool.tasks.task import InfoSpec, camel_case
 
-# `max_episode_steps`, by the package's id. EnvPool has that id, and the same in camel case.
-_STEPS = {
-    "exit-v0": 18,
-    "highway-v0": 40,
-    "highway-fast-v0": 30,
-    "intersection-v0": 13,
-    "intersection-v1": 13,
-    "lane-keeping-v0": 200,
-    "merge-v0": 200,
-    "parking-v0": 500,
-    "parking-ActionRepeat-v0": 20,
-    "parking-parked-v0": 500,
-    "racetrack-v0": 1500,
-    "racetrack-large-v0": 1500,
-    "racetrack-oval-v0": 1500,
-    "roundabout-v0": 11,
-    "two-way-v0": 15,
-    "u-turn-v0": 10,
+# `duration` and `policy_frequency`, by the package's id. EnvPool also has each in camel case.
+_TIMES = {
+    "exit-v0": (18, 1),
+    "highway-v0": (40, 1),
+    "highway-fast-v0": (30, 1),
+    "intersection-v0": (13, 1),
+    "intersection-v1": (13, 1),
+    "lane-keeping-v0": (20, 10),
+    "merge-v0": (200, 1),
+    "parking-v0": (100, 5),
+    "parking-ActionRepeat-v0": (20, 1),
+    "parking-parked-v0": (100, 5),
+    "racetrack-v0": (300, 5),
+    "racetrack-large-v0": (300, 5),
+    "racetrack-oval-v0": (300, 5),
+    "roundabout-v0": (11, 1),
+    "two-way-v0": (15, 1),
+    "u-turn-v0": (10, 1),
 }
-_NO_DURATION = ("lane-keeping-v0", "merge-v0", "two-way-v0")
 # The package's own classes for these take no arguments.
 _PARKING = {
     "parking-ActionRepeat-v0": {"policy_frequency": 1, "duration": 20},
     "parking-parked-v0": {"vehicles_count": 10},
 }
-_SAME_NAMES = "simulation_frequency policy_frequency screen_width screen_height"
+_SAME_NAMES = "duration simulation_frequency policy_frequency screen_width screen_height"
 _SAME_ON_STRAIGHT_ROADS = """
     lanes_count vehicles_count initial_lane_id ego_spacing vehicles_density collision_reward
     right_lane_reward high_speed_reward lane_change_reward normalize_reward offroad_terminal scaling
@@ -54,7 +54,7 @@ def _both_ids(env_id: str) -> tuple[str, str]:
     return env_id, f"{camel_case(name.replace('-', '_'))}-{version}"
 
 
-IDS = {task_id: env_id for env_id in _STEPS for task_id in _both_ids(env_id)}
+IDS = {task_id: env_id for env_id in _TIMES for task_id in _both_ids(env_id)}
 REFUSED = {
     task_id: f"it has two players per env. 'highway_env:{env_id}' gives them as tuples."
     for env_id in ("intersection-multi-agent-v0", "intersection-multi-agent-v1")
@@ -68,9 +68,12 @@ class HighwayTask(PackagedTask):
     def __init__(self, task_id: str, options: dict[str, Any]) -> None:
         self._name = name = IDS[task_id]
         env_id = "parking-v0" if name in _PARKING else name
-        defaults = {"max_episode_steps": _STEPS[name]}
+        times = dict(zip(("duration", "policy_frequency"), _TIMES[name], strict=True))
+        chosen = times | options.get("config", {}) | options
+        # Some envs have no duration, and others overshoot it by a step as they add up fractions.
+        steps = math.ceil(chosen["duration"] * chosen["policy_frequency"])
+        defaults = {"max_episode_steps": steps, **times}
         super().__init__(task_id, f"highway_env:{env_id}", defaults, options)
-        self._has_limit = "max_episode_steps" in options or name in _NO_DURATION
         infos: InfoSpec = {"speed": (np.float32, ()), "crashed": (bool, ())}
         if name.startswith("parking"):
             infos["is_success"] = (bool, ())
@@ -82,8 +85,6 @@ class HighwayTask(PackagedTask):
         rest = dict(self._given)
         config: dict[str, Any] = {**_PARKING.get(self._name, {}), **rest.pop("config", {})}
         names = _SAME_NAMES.split()
-        if self._name not in _NO_DURATION:
-            names.append("duration")
         if self._name.startswith("highway"):
             names += _SAME_ON_STRAIGHT_ROADS.split()
             if rest.keys() & {"reward_speed_low", "reward_speed_high"}:
@@ -94,8 +95,6 @@ class HighwayTask(PackagedTask):
         config |= {name: rest.pop(name) for name in names if name in rest}
         if config.get("initial_lane_id") == -1:
             config["initial_lane_id"] = None
-        if not self._has_limit:
-            rest["max_episode_steps"] = None
         return {"config": config, **rest}
 
 
