@@ -1,6 +1,6 @@
 """Makes the files in `recordings/`. Run it with the release whose recordings are to be kept:
 
-python tests/released/record.py tests/released/recordings/v2
+python tests/released/record.py tests/released/recordings/v2 [NAME ...]
 """
 
 import contextlib
@@ -72,9 +72,12 @@ def sb3(**options):
 
 
 def without_paths(path):
-    """The first entry lists the folders of `sys.path`, which belong to one machine."""
+    """The first entry names folders of one machine. In its store, no length may change."""
     (kind, setup), *rest = recording.entries_of(recording.read(path))
-    setup = pickle.dumps(pickle.loads(setup) | {"sys_path": []})
+    setup = pickle.loads(setup)
+    for folder in sorted(map(str.encode, setup["sys_path"]), key=len, reverse=True):
+        setup["store"] = setup["store"].replace(folder, b"/".ljust(len(folder), b"x"))
+    setup = pickle.dumps(setup | {"sys_path": []})
     return recording.whole(b"".join(recording.entry(*each) for each in [(kind, setup), *rest]))
 
 
@@ -82,9 +85,9 @@ if __name__ == "__main__":
     runs = {run.__name__: run for run in (make_vec_with_wrappers, batched_mujoco, set_attr, sb3)}
     runs["envpool_classic"] = partial(envpool_task, "CartPole-v1")
     runs["envpool_atari"] = partial(envpool_task, "Pong-v5")
-    for name, run in runs.items():
+    for name in sys.argv[2:] or runs:
         with tempfile.TemporaryDirectory() as folder:
             with contextlib.suppress(Exception):
-                run(record_dir=folder, num_workers=1)
+                runs[name](record_dir=folder, num_workers=1)
             (path,) = Path(folder).glob("env0-*")
             Path(sys.argv[1], f"{name}.vecenv").write_bytes(without_paths(path))

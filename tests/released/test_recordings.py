@@ -17,9 +17,11 @@ ERRORS = {
 }
 
 
-@pytest.mark.parametrize("name", ERRORS)
-def test_a_version_1_recording_fails_again_at_its_last_step(name):
-    path = FOLDER / "v1" / f"{name}.vecenv"
+@pytest.mark.parametrize(
+    ("version", "name"), [*(("v1", name) for name in ERRORS), ("v2", "make_vec_with_wrappers")]
+)
+def test_a_recording_fails_again_at_its_last_step(version, name):
+    path = FOLDER / version / f"{name}.vecenv"
     done = subprocess.run(
         [sys.executable, "-m", "vecenv", "replay", path], capture_output=True, text=True
     )
