@@ -71,9 +71,10 @@ def test_a_lost_actor_gives_the_same_results_as_a_crashed_local_worker(on_ray, c
             assert are_gone(doomed, [])
             results += [envs.step(3 * ONES) for _ in range(3)]
             results.append((envs.get_attr("resets"), envs.get_attr("length")))
-        os.kill(envs.workers[1].pid, signal.SIGKILL)
         with pytest.raises(vecenv.WorkerCrashed, match="Worker 1 has used up") as caught:
-            while True:
+            for _ in range(2):  # A node's restarts are counted apart from its workers'.
+                os.kill(doomed := envs.workers[1].pid, signal.SIGKILL)
+                assert are_gone([doomed], [])
                 envs.step(ONES)
         return results, caught.value
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import types
 from functools import partial
 
 import pytest
@@ -25,6 +26,20 @@ def test_no_cluster_is_ever_started(ray, on_ray, monkeypatch):
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("ray.init was called"))
     with pytest.raises(vecenv.VecEnvError, match="has not joined a Ray cluster"):
         on_ray.Pool(echoes(2))
+
+
+def test_ray_client_is_refused(ray, on_ray, monkeypatch):
+    """A stand-in takes the place of the connection that `ray.init("ray://...")` would make."""
+    connection = types.SimpleNamespace(is_connected=lambda: True)
+    monkeypatch.setattr(ray.util.client.ray.get_context(), "client_worker", connection)
+    with pytest.raises(vecenv.VecEnvError, match=r"Ray Client .* `ray job submit`"):
+        on_ray.AsyncVectorEnv(echoes(2))
+
+
+@pytest.mark.parametrize("name", ["num_nodes", "cpus_per_node", "gpus_per_node", "reserve_timeout"])
+def test_an_absurd_request_is_refused_by_name(on_ray, name):
+    with pytest.raises(ValueError, match=name):
+        on_ray.Pool(echoes(2), **{name: 10**12})
 
 
 @pytest.mark.parametrize(

@@ -20,17 +20,17 @@ _RETRY_SECONDS = 0.2
 
 
 def node_resources() -> list[dict[str, float]]:
-    # Most of Ray's functions would start a cluster of their own here.
-    if not ray.is_initialized():
-        raise VecEnvError(
-            'This process has not joined a Ray cluster. Call ray.init(address="auto") first: '
-            "vecenv.ray never starts one."
-        )
     if ray.util.client.ray.is_connected():
         raise VecEnvError(
             "vecenv.ray does not work through Ray Client (a ray:// address), which would relay "
             "every step through a proxy. Run the script on a node of the cluster, as `ray job "
             'submit` does, with ray.init(address="auto").'
+        )
+    # Most of Ray's functions would start a cluster of their own here.
+    if not ray.is_initialized():
+        raise VecEnvError(
+            'This process has not joined a Ray cluster. Call ray.init(address="auto") first: '
+            "vecenv.ray never starts one."
         )
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
