@@ -5,6 +5,13 @@ import math
 import numbers
 from typing import Any
 
+# Beyond these, a number is a slip: no machine has the memory, or nobody the time.
+MOST_ENVS = 1 << 24
+MOST_IN_A_SIZE = 1 << 16
+"""Of threads, CPUs, GPUs, nodes, frames, or pixels along a side."""
+MOST_REPEATS = 10**9
+MOST_SECONDS = 10**9
+
 
 def whole_number(name: str, value: Any, lowest: int, highest: float = math.inf) -> int:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -14,11 +21,33 @@ def whole_number(name: str, value: Any, lowest: int, highest: float = math.inf) 
     return int(value)
 
 
+def bounded(name: str, value: Any, most: int, lowest: int = 1) -> int:
+    if (number := whole_number(name, value, lowest)) > most:
+        raise ValueError(f"{name} is {number:,}, and vecenv takes at most {most:,}.")
+    return number
+
+
 def positive_seconds(name: str, value: Any, *, finite: bool = True) -> float:
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (real and value > 0) or (finite and value == math.inf):
-        raise ValueError(f"{name} must be a positive number of seconds; found {value!r}.")
-    return float(value)
+    if not (real and value > 0) or (finite and value > MOST_SECONDS):
+        bound = f", up to {MOST_SECONDS:,}" if real and value > 0 else ""
+        raise ValueError(f"{name} must be a positive number of seconds{bound}; found {value!r}.")
+    return math.inf if value > MOST_SECONDS else float(value)
+
+
+def wait_seconds(value: Any) -> float:
+    """The `timeout` of a wait. One that has run out already means none."""
+    real = isinstance(value, numbers.Real)
+    if not (real and value == value):
+        raise ValueError(f"timeout must be a number of seconds, or None; found {value!r}.")
+    return max(0.0, float(min(value, MOST_SECONDS)))
+
+
+def flag(name: str, value: Any) -> bool:
+    """A string from a configuration file, such as "false", would count as true."""
+    if value not in (True, False, None):
+        raise TypeError(f"{name} must be True or False; found {value!r}.")
+    return bool(value)
 
 
 def require(module: str, extra: str) -> Any:

@@ -18,7 +18,7 @@ from vecenv.envpool.tasks import find_task, list_all_envs
 from vecenv.registration import SpecFactory, find_spec
 from vecenv.simulators import SIMULATORS
 from vecenv.tools.bench import Target
-from vecenv.validation import require
+from vecenv.validation import MOST_ENVS, MOST_SECONDS, require
 
 
 class UsageError(Exception):
@@ -44,6 +44,8 @@ def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         if not (value := kind(text)) > 0:
             raise ValueError(text)
+        if value > (most := MOST_ENVS if kind is int else MOST_SECONDS):
+            raise argparse.ArgumentTypeError(f"at most {most:,}; found {text}")
         return value
 
     parse.__name__ = f"positive {kind.__name__}"

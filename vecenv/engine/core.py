@@ -26,6 +26,7 @@ from vecenv.shm.messages import RESUMED, Call, Purpose
 from vecenv.shm.results import Results
 from vecenv.shm.widths import ENV_ID, check_fits
 from vecenv.system.clock import running_time
+from vecenv.validation import flag, wait_seconds
 
 ResetArguments = Mapping[int, tuple[int | None, dict[str, Any] | None]]
 """The seed and options of each env to reset, by ascending id."""
@@ -51,6 +52,7 @@ class Engine:
     ) -> None:
         check_fits("The number of envs", len(env_fns), ENV_ID)
         check_observation_mode(config.observation_mode)
+        flag("ordered", config.ordered)
         self._config, self._ledger = config, Ledger(len(env_fns), config.options)
         self._slots = self._ledger.slots
         self.everyone = self._slots.everyone
@@ -147,6 +149,8 @@ class Engine:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the pending batch or call. False means that the time ran out."""
+        if timeout is not None:
+            timeout = wait_seconds(timeout)
         latest = self._latest
         if self._ledger.fatal or latest.stage == SENDING:
             self._catch_up()
@@ -173,6 +177,8 @@ class Engine:
 
         If any of them raised, so does this. Those are then the caller's, and the rest stay queued.
         """
+        if timeout is not None:
+            timeout = wait_seconds(timeout)
         slots, backend = self._slots, self._backend
         if self._ledger.fatal or self._latest.stage == SENDING:
             self._catch_up()

@@ -1,13 +1,14 @@
 """The options that every front passes on to its engine."""
 
 import dataclasses
+import itertools
 import math
 import multiprocessing
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypedDict
 
-from vecenv.validation import positive_seconds, whole_number
+from vecenv.validation import MOST_IN_A_SIZE, bounded, flag, positive_seconds, whole_number
 
 
 class EngineKeywords(TypedDict, total=False):
@@ -34,7 +35,6 @@ _NEED_NO_WORKER = ("num_workers", "fast", "checkpoints", "max_concurrency")
 _INTEGERS = {
     "num_workers": (0, math.inf),
     "max_restarts": (0, math.inf),
-    "threads": (1, math.inf),
     "nice": (-20, 19),
     "max_concurrency": (1, math.inf),
 }
@@ -73,6 +73,9 @@ class Options:
         for name, span in _INTEGERS.items():
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, whole_number(name, value, *span))
+        if self.threads is not None:
+            self.threads = bounded("threads", self.threads, MOST_IN_A_SIZE)
+        self.fast = flag("fast", self.fast)
         for name in ("step_timeout", "start_timeout"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, positive_seconds(name, value, finite=False))
@@ -83,7 +86,7 @@ class Options:
         if self.devices is not None:
             self.devices = _indices("devices", self.devices, "a list of GPU numbers")
         if self.record_dir is not None:
-            if not isinstance(self.record_dir, str | os.PathLike):
+            if not isinstance(self.record_dir, str | os.PathLike) or "\0" in str(self.record_dir):
                 raise TypeError(f"record_dir must be a path; found {self.record_dir!r}.")
             self.record_dir = os.path.abspath(self.record_dir)
         for name in ("checkpoints", "keep_daemons"):
@@ -118,7 +121,8 @@ class Options:
 
 
 def _indices(name: str, values: Any, expected: str) -> list[int]:
-    items = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
-    if not items:
-        raise ValueError(f"{name} must be {expected}; found {values!r}.")
-    return [whole_number(f"Each of {name}", item, 0) for item in items]
+    listed = isinstance(values, Iterable) and not isinstance(values, str)
+    items = list(itertools.islice(values, MOST_IN_A_SIZE + 1)) if listed else []
+    if not 0 < len(items) <= MOST_IN_A_SIZE:
+        raise ValueError(f"{name} must be {expected}; found {values!r:.200}.")
+    return [bounded(f"Each of {name}", item, MOST_IN_A_SIZE, 0) for item in items]

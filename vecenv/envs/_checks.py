@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from vecenv.validation import whole_number
+from vecenv.validation import MOST_IN_A_SIZE, bounded, whole_number
 
 
 def check_positive(**values: Any) -> None:
-    """Refuse any of the named values that is not an integer of at least 1."""
+    """Refuse any of the named values that is not an integer of at least 1, or is absurd."""
     for name, value in values.items():
-        whole_number(name, value, 1)
+        if name == "max_episode_steps":  # A huge one stands for none.
+            whole_number(name, value, 1)
+        else:
+            bounded(name, value, MOST_IN_A_SIZE)
 
 
 def check_render_mode(render_mode: str | None) -> None:

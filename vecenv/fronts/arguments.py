@@ -1,6 +1,8 @@
 """Checks on the arguments that the fronts share."""
 
+import itertools
 import numbers
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from vecenv.engine.core import ResetArguments
 from vecenv.shm.widths import ENV_ID, checked_ids
+from vecenv.validation import MOST_ENVS, bounded
 
 
 class EnvIds:
@@ -41,7 +44,10 @@ def factories(env_fns: Iterable[Callable]) -> list[Callable]:
         raise TypeError(
             f"env_fns must be a list of functions, one for each env; found {env_fns!r}."
         )
-    listed = list(env_fns)
+    bounded("The length of env_fns", operator.length_hint(env_fns), MOST_ENVS, 0)
+    listed = list(itertools.islice(env_fns, MOST_ENVS + 1))
+    if len(listed) > MOST_ENVS:
+        raise ValueError(f"env_fns seems endless: vecenv takes at most {MOST_ENVS:,} envs.")
     if not listed:
         raise ValueError("env_fns is empty: there must be at least one env.")
     for env, env_fn in enumerate(listed):
@@ -85,11 +91,11 @@ def _seeds(seed: Any, num_envs: int) -> Sequence[int | None]:
     if not isinstance(seed, Iterable) or getattr(seed, "ndim", 1) == 0:
         first = _seed(seed)
         return range(first, first + num_envs)
-    seeds = [None if item is None else _seed(item) for item in seed]
+    most = 2 * num_envs + 1000  # It may be endless.
+    seeds = [None if item is None else _seed(item) for item in itertools.islice(seed, most)]
     if len(seeds) != num_envs:
-        raise ValueError(
-            f"A list of seeds needs one for each of {num_envs} envs; found {len(seeds)}."
-        )
+        found = "many more" if len(seeds) == most else len(seeds)
+        raise ValueError(f"A list of seeds needs one for each of {num_envs} envs; found {found}.")
     return seeds
 
 

@@ -23,6 +23,7 @@ from vecenv.pickling import dumps, unseal
 from vecenv.shm.widths import checked_ids
 from vecenv.slices.settings import AUTORESET_OPTIONS, note
 from vecenv.storage import checkpoint
+from vecenv.validation import wait_seconds
 from vecenv.workers.calls import call_or_read, set_attr
 
 if TYPE_CHECKING:
@@ -143,6 +144,7 @@ class Front:
         """
         if self.closed:
             return
+        timeout = None if timeout is None else wait_seconds(timeout)
         try:
             self.close_extras(timeout=timeout, terminate=terminate)
         except BaseException:  # Such as Ctrl-C, which may have come before anything was ended.
