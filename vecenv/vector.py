@@ -224,6 +224,7 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
                 warnings.warn(f"close() was called while a {pending} is pending.", stacklevel=3)
         finally:
             super().close_extras(timeout, terminate)
+            self._latest, self._live = deepcopy((self._latest, self._live))  # Out of shared memory.
 
     def __del__(self) -> None:
         """The engine closes itself when it is dropped; Gymnasium 1.2's own attempt would warn."""

@@ -40,7 +40,9 @@ assert parking._runtimes
 
 
 def floors():
-    listed = re.search(r"^dependencies = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M)
+    listed = re.search(
+        r"^dependencies = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M
+    )
     pins = {name: f"{name}=={floor}" for name, floor in re.findall(r'"(.+)>=(.+)"', listed[1])}
     assert len(pins) == listed[1].count(",")
     if sys.version_info >= (3, 12):  # The oldest NumPy was never built for these.

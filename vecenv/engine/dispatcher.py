@@ -185,8 +185,8 @@ class Dispatcher:
 
     def wait(self, timeout: float | None, call: Submission | None = None) -> bool:
         meter, lockstep, start = self._meter, self._lockstep, monotonic()
-        if start > meter.next_review and self._observer:
-            self._observer.review()
+        if start > meter.next_review:
+            self._review()
         try:
             if lockstep.active:
                 if timeout is None and lockstep.finish(POLL_SECONDS):
@@ -248,7 +248,13 @@ class Dispatcher:
             if self._ledger.fatal is closed_error:
                 raise closed_error()
             self._supervisor.look()
-        if monotonic() > self._meter.next_review and self._observer:
+        if monotonic() > self._meter.next_review:
+            self._review()
+
+    def _review(self) -> None:
+        for link in self._links:
+            link.channel.to_worker.trim(link.words[SERVED])
+        if self._observer:
             self._observer.review()
 
     def read(self, envs: np.ndarray | None) -> Results:

@@ -161,6 +161,7 @@ class WorkerProcess:
         self._held.close()
         put_back(shared_paths(*self._semaphores))
         self._semaphores = ()
+        vars(self).pop("channel", None)
         self._guardian.forget(self.marker)
         if self.process is not None:
             self.process.reap()

@@ -61,6 +61,11 @@ class Link:
         """Posts the latest command's token, once, however often it is asked to."""
         self._log: dict[int, Command] = {}
 
+    def disconnect(self) -> None:
+        """Let the channel's memory go."""
+        if vars(self).pop("channel", None):
+            self.words = list(self.words)
+
     @property
     def busy(self) -> bool:
         return self.answered != self.sent

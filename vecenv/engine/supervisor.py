@@ -94,6 +94,8 @@ class Supervisor:
     def release(self) -> None:
         """The mappings go with the last view of them."""
         vars(self).pop("reader", None)
+        for link in self._group.links:
+            link.disconnect()
 
     def post_attach(self, link: Link) -> None:
         buffers, opaque = self.reader.buffers, self.reader.loose.observations

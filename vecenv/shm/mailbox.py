@@ -5,7 +5,9 @@ block each other, and a read that Ctrl-C interrupted can simply be repeated.
 """
 
 import io
+import math
 import pickle
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 from vecenv.pickling import dumps
@@ -13,6 +15,10 @@ from vecenv.pickling import dumps
 Parcel = tuple[int, int]
 """An offset and a length. A length of 0 means nothing."""
 NOTHING: Parcel = (0, 0)
+
+LARGE_BYTES = 1 << 16
+"""The space of a larger message is given back, and not kept for the next."""
+_PATIENCE = 8  # So many later numbers without another such message show that it was not the rule.
 
 
 class _Run(NamedTuple):
@@ -30,15 +36,25 @@ class Mailbox:
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
         self._unread: list[_Run] = []  # By offset.
+        self._trim_at = math.inf
 
     def put(self, message: Any, number: int, first_unread: int) -> Parcel:
         data = memoryview(dumps(message))
         offset = self._allocate(len(data), number, first_unread)
+        if offset + len(data) > LARGE_BYTES:
+            self._trim_at = number + _PATIENCE
         self._file.seek(offset)
         written = 0
         while written < len(data):
             written += self._file.write(data[written:])
         return offset, written
+
+    def trim(self, first_unread: int) -> None:
+        """The writer calls this now and then."""
+        if first_unread > self._trim_at:
+            ends = [run.stop for run in self._unread if run.last >= first_unread]
+            self._file.truncate(max(ends, default=0))
+            self._trim_at = math.inf
 
     def _allocate(self, length: int, number: int, first_unread: int) -> int:
         """The first gap that is long enough."""
@@ -72,15 +88,16 @@ class LocalMailbox(Mailbox):
     """Hands messages over as they are, within one process."""
 
     def __init__(self) -> None:
-        self._messages: dict[int, Any] = {}
-        self._oldest = 0
+        self._messages: OrderedDict[int, Any] = OrderedDict()
 
     def put(self, message: Any, number: int, first_unread: int) -> Parcel:
-        for read in range(self._oldest, first_unread):
-            self._messages.pop(read, None)
-        self._oldest = first_unread
+        self.trim(first_unread)
         self._messages[number] = message
         return number, 1
+
+    def trim(self, first_unread: int) -> None:
+        while self._messages and (oldest := next(iter(self._messages))) < first_unread:
+            del self._messages[oldest]
 
     def get(self, offset: int, length: int) -> Any:
         return self._messages[offset]

@@ -10,7 +10,8 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from vecenv.errors import InvalidResult
 from vecenv.shm.buffers import HOME, Buffers
 from vecenv.shm.lending import Loans
-from vecenv.shm.records import InfoReader, Infos, Opener
+from vecenv.shm.mailbox import LARGE_BYTES
+from vecenv.shm.records import LOOSE, InfoReader, Infos, Opener
 from vecenv.shm.writer import LooseResults
 
 
@@ -54,6 +55,8 @@ class ResultReader:
         self._final_is_loose = buffers.final_is_loose.view(memory)
         self._backup = buffers.views(buffers.backup_bank)
         self._backup_ended = buffers.backup_ended.view(memory)
+        self._large: set[int] = set()
+        """The envs that may have a large part in `loose`."""
         self._simple = self._tree.is_leaf and not (
             self._tree.opaque or buffers.same_step or buffers.plan.keep_backup
         )
@@ -61,9 +64,28 @@ class ResultReader:
     def absorb(self, loose: LooseResults) -> None:
         for own, new in zip(self.loose, loose, strict=True):
             own.update(new)
+        for parts in (loose.infos, loose.final_infos, loose.final_observations):
+            for env, part in parts.items():
+                if type(part) is not bytes or len(part) > LARGE_BYTES:
+                    self._large.add(env)
+
+    def _drop_outdated(self, envs: np.ndarray | None) -> None:
+        """Let go of the large parts to which these envs' rows do not point."""
+        loose, ids = self.loose, self.buffers.infos.ids.view(self.buffers.dense.memory)
+        for env in list(self._large) if envs is None else self._large.intersection(envs.tolist()):
+            ended, is_loose = self._terminated[env] or self._truncated[env], ids[env] == LOOSE
+            if not is_loose:
+                loose.infos.pop(env, None)
+            if not ended:
+                loose.final_infos.pop(env, None)
+                loose.final_observations.pop(env, None)
+            if not (ended or is_loose):
+                self._large.discard(env)
 
     def read(self, envs: np.ndarray | None, bank: int, copy: bool) -> Results:
         """The results of these envs, or of all. Reading twice gives the same twice."""
+        if self._large:
+            self._drop_outdated(envs)
         if self._simple and envs is None and bank == HOME and not self.loose.reward_shapes:
             # What the rest of this method comes to for most envs, in a third of the time.
             observations = self._home[0]

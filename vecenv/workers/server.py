@@ -164,6 +164,7 @@ class Worker:
             self._next_sample = began + max(_SAMPLE_NS, len(ids) * _SAMPLE_NS_PER_ENV)
             step = self._slice.step_timed
             self._generators.review()
+            self._channel.to_parent.trim(self._replies_read)
         if self._generators.one_by_one:
             step = functools.partial(self._generators.step_each, step)
         if not in_pieces:
