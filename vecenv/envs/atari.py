@@ -154,7 +154,6 @@ class AtariEnv(gym.Env, gym.utils.EzPickle):
         if not self._started:
             raise gym.error.ResetNeeded("Call reset() before step().")
 
-        # A game that ends before the last two frames leaves the previous screen to be pushed again.
         ale, pooled, score, over = self.ale, self._pooled, 0.0, False
         for remaining in range(self._frame_skip, 0, -1):
             score += ale.act(key)
@@ -165,11 +164,18 @@ class AtariEnv(gym.Env, gym.utils.EzPickle):
                 np.maximum(pooled, self._last_screen, out=pooled)
             if over := ale.game_over():
                 break
-        self._stack.push()
+        if remaining > 2:  # The game ended before the last two frames.
+            self._stack.append(None)
+        else:
+            self._stack.push()
+        return self._end_step(score, over)
 
+    def _end_step(
+        self, score: float, over: bool
+    ) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self._elapsed += 1
         truncated = self._elapsed >= self._limit
-        lives = ale.lives()
+        lives = self.ale.lives()
         lost_a_life = bool(self._episodic_life and 0 < lives < self._lives)
         self._lives, self._only_lost_a_life = lives, lost_a_life and not (over or truncated)
         reward = float((score > 0) - (score < 0)) if self._reward_clip else score

@@ -12,6 +12,7 @@ from tests.support.compare import assert_same
 from tests.support.lockstep import DISABLED, NEXT_STEP, oracle
 
 _CLOCKS = {"t", "t_start", "time_queue", "episode_start_time", "episode_times"}
+_SCRATCH = {"_previous_data", "_cached_spec", "_pooled", "_last_screen"}
 _PHYSICS = ("qpos", "qvel", "ctrl", "xpos", "cfrc_ext", "qacc_warmstart")
 _DATA = (bool, int, float, str, type(None), np.ndarray, np.generic)
 _built = []
@@ -108,7 +109,7 @@ def timeless(value):
 def state_of(value):
     """All the data in an env and its wrappers."""
     if isinstance(value, gym.Env | RunningMeanStd):
-        skipped = _CLOCKS | {"_previous_data", "_cached_spec"}
+        skipped = _CLOCKS | _SCRATCH
         return {name: state_of(item) for name, item in vars(value).items() if name not in skipped}
     if isinstance(value, list | tuple | deque):
         return [type(value).__name__, *map(state_of, value)]

@@ -124,12 +124,8 @@ class DMControl(Core):
 
     def _simulate(self, batch: Batch, rows: Any) -> None:
         """As the suite does, it ends with the first half of the next step, for the sensors."""
-        mujoco, words, split, whole_steps = (
-            self._mujoco,
-            batch.words,
-            self._split,
-            self._whole_steps,
-        )
+        mujoco, words = self._mujoco, batch.words
+        split, whole_steps = self._split, self._whole_steps
         first_half, second_half, whole = mujoco.mj_step1, mujoco.mj_step2, mujoco.mj_step
         for env, model, data, ctrl, action in rows:
             words[ACTIVITY] = STEPPING + env
