@@ -18,7 +18,7 @@ import vecenv.envpool
 from vecenv.envpool.tasks.atari import IDS as ATARI_GAMES
 from vecenv.pettingzoo import ParallelVectorEnv
 from vecenv.registration import SpecFactory
-from vecenv.slices.batched.cores.mujoco_tasks import TASKS
+from vecenv.slices.batched.cores.mujoco import TASKS
 from vecenv.system.cpus import processor_name, read_topology
 from vecenv.tools.limit import bare_loop, limit
 from vecenv.tools.rounds import (

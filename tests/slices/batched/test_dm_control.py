@@ -29,8 +29,18 @@ TASKS = {
     "reacher": "easy hard",
     "ball_in_cup": "catch",
     "hopper": "stand hop",
+    "acrobot": "swingup swingup_sparse",
+    "pendulum": "swingup",
+    "point_mass": "easy hard",
 }
-NAMES = [(domain, task) for domain, tasks in TASKS.items() for task in tasks.split()]
+SLOW = {"run", "balance", "swingup_sparse", "two_poles", "turn_easy", "hard"}  # Like another task.
+CASES = [
+    pytest.param(domain, task, steps, marks=[pytest.mark.slow] * (steps > 70))
+    for domain, tasks in TASKS.items()
+    for task in tasks.split()
+    for steps in (70, 5000)
+    if steps > 70 or task not in SLOW or tasks == task
+]
 
 reacher = partial(DMControlEnv, "reacher", "easy", max_episode_steps=6)
 
@@ -48,8 +58,7 @@ def shake(env, seed):
     physics.forward()
 
 
-@pytest.mark.parametrize("steps", [70, pytest.param(5000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("domain", "task"), NAMES)
+@pytest.mark.parametrize(("domain", "task", "steps"), CASES)
 def test_episodes_equal_the_suites(domain, task, steps, fallbacks):
     factory = partial(DMControlEnv, domain, task, max_episode_steps=60)
     with vecenv.AsyncVectorEnv([factory] * 2, num_workers=0) as envs:
@@ -152,7 +161,7 @@ class Meddling(gym.ActionWrapper):
 
 @pytest.mark.parametrize("change", [_faster, _unsplit, _runge_kutta, _no_reward, _reloaded])
 def test_a_change_to_the_task_or_the_physics_counts(change):
-    walker = partial(DMControlEnv, "walker", "walk")
+    walker = partial(DMControlEnv, "walker", "walk", frame_skip=2)
     with twins(lambda: Meddling(walker(), change), 2) as pair:
         pair.play(3)
         pair.step(np.array([[-0.5] * 6, [0.5] * 6]))
@@ -164,8 +173,8 @@ def test_a_change_to_the_task_or_the_physics_counts(change):
 
 
 def test_other_domains_and_other_code_take_the_plain_path():
-    with twins(partial(DMControlEnv, "pendulum", "swingup"), 2) as pair:
-        assert pair.reason == "dm_control.suite.pendulum.SwingUp has no batched form"
+    with twins(partial(DMControlEnv, "lqr", "lqr_2_1"), 2) as pair:
+        assert pair.reason == "dm_control.suite.lqr.LQRLevel has no batched form"
     with twins([reacher, partial(DMControlEnv, "reacher", "hard")]) as pair:
         assert "settings that differ" in pair.reason
     with twins(reacher, 2) as pair, mock.patch("dm_control.utils.rewards.tolerance", lambda *_: 7):

@@ -18,7 +18,8 @@ from tests.support.lockstep import quick
 from vecenv.cli import main
 
 ROBOTS = ["HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid", "Swimmer"]
-IDS = [f"{robot}-v{version}" for robot in ROBOTS for version in (4, 5)]
+ROBOTS += ["InvertedPendulum", "InvertedDoublePendulum", "Reacher"]
+IDS = [f"{robot}-v{version}" for robot in ROBOTS for version in (4, 5)] + ["Pusher-v5"]
 FORKED = {"num_workers": 1, "context": "fork"}
 ALL_POSITIONS = {"exclude_current_positions_from_observation": False}
 UNUSUAL = [
@@ -34,6 +35,9 @@ UNUSUAL = [
     ("Humanoid-v5", {"include_cvel_in_observation": False, "contact_cost_range": (0.01, 0.1)}),
     ("Humanoid-v4", {"terminate_when_unhealthy": False, **ALL_POSITIONS}),
     ("Swimmer-v5", {"forward_reward_weight": -1.5, **ALL_POSITIONS}),
+    ("InvertedDoublePendulum-v5", {"healthy_reward": -3}),
+    ("Reacher-v5", {"reward_dist_weight": 0.3, "reward_control_weight": np.float64(2)}),
+    ("Pusher-v5", {"reward_near_weight": 2, "reward_control_weight": 0.7}),
 ]
 
 

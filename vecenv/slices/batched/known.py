@@ -40,6 +40,10 @@ _MUJOCO = {
     "AntEnv": Known(Mujoco, "e650b294 29c04fd7"),
     "HumanoidEnv": Known(Mujoco, "046d6b92 5b746c5e aa902d66 506c11e4 a760f647"),
     "SwimmerEnv": Known(Mujoco, "33932802 13bb3694"),
+    "InvertedPendulumEnv": Known(Mujoco, "0df18376 6cda5143"),
+    "InvertedDoublePendulumEnv": Known(Mujoco, "3a62d23f bb08c32a"),
+    "ReacherEnv": Known(Mujoco, "9e995da1 cf53cfea"),
+    "PusherEnv": Known(Mujoco, "2ec87737"),
 }
 _ALE = {
     "AtariEnv": Known(Atari, "4b7ebc58"),

@@ -126,6 +126,11 @@ def scalar_squares(values: ndarray) -> ndarray:
     return np.float_power(values, 2.0)
 
 
+def lengths(vectors: ndarray) -> ndarray:
+    """`np.linalg.norm` of each row, by the same dot product."""
+    return np.sqrt(np.vecdot(vectors, vectors))
+
+
 def by_env(*variables: ndarray, dtype: type = float64) -> ndarray:
     return np.array(variables).T.astype(dtype, order="C")
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import inf, ndarray
 
-from vecenv.slices.batched.cores.classic import scalar_squares
+from vecenv.slices.batched.cores.classic import lengths, scalar_squares
 
 _XX_XZ, _XZ, _ZZ = slice(0, 3, 2), 2, 8  # In a flat rotation matrix.
 _X_Z = slice(0, 3, 2)
@@ -53,10 +53,6 @@ def _thrift(controls: ndarray) -> ndarray:
 
 def _mean(values: ndarray) -> ndarray:
     return np.add.reduce(values, 1) / values.shape[1]
-
-
-def _length(vectors: ndarray) -> ndarray:
-    return np.sqrt(np.vecdot(vectors, vectors))  # The same dot product that np.linalg.norm takes.
 
 
 def _joints(data: Any, hidden: int = 0) -> dict[str, ndarray]:
@@ -145,7 +141,7 @@ class FingerTurn(FingerSpin):
     def finish(self, state: ndarray) -> tuple[dict[str, ndarray], ndarray]:
         observations = self.observe(state)
         target = (state["target"] - state["spinner"])[:, _X_Z]
-        distance = _length(target - observations["position"][:, 2:]) - state["radius"]
+        distance = lengths(target - observations["position"][:, 2:]) - state["radius"]
         observations |= {"target_position": target, "dist_to_target": distance}
         return observations, _within(distance, -inf, 0)
 
@@ -160,7 +156,7 @@ class Reacher(Task):
 
     def finish(self, state: ndarray) -> tuple[dict[str, ndarray], ndarray]:
         gap, reach = state["target"] - state["finger"], state["target_radius"]
-        rewards = _within(_length(gap), 0, reach + state["finger_radius"])
+        rewards = _within(lengths(gap), 0, reach + state["finger_radius"])
         observations = {"position": state["position"], "to_target": gap}
         return observations | _fields(state, "velocity"), rewards
 
@@ -193,6 +189,45 @@ class Hopper(Task):
         return _fields(state, "position", "velocity") | {"touch": touch}, rewards
 
 
+class Acrobot(Task):
+    def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
+        arms = {name: data.body(f"{name}_arm").xmat for name in ("upper", "lower")}
+        sites = {name: data.site(name).xpos for name in ("target", "tip")}
+        return arms | sites | {"radius": model.site("target").size[0, ...], "velocity": data.qvel}
+
+    def finish(self, state: ndarray) -> tuple[dict[str, ndarray], ndarray]:
+        distance, radius = lengths(state["target"] - state["tip"]), state["radius"]
+        if self.task._sparse:
+            rewards = _within(distance, 0, radius)
+        else:
+            rewards = _bell(np.maximum(distance - radius, 0.0))
+        parts = [state[arm][:, axis] for axis in (_XZ, _ZZ) for arm in ("upper", "lower")]
+        return {"orientations": np.array(parts).T.copy()} | _fields(state, "velocity"), rewards
+
+
+class Pendulum(Task):
+    def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
+        return {"pole": data.body("pole").xmat, "velocity": data.joint("hinge").qvel}
+
+    def finish(self, state: ndarray) -> tuple[dict[str, ndarray], ndarray]:
+        orientation = state["pole"].take([_ZZ, _XZ], 1)
+        rewards = _within(orientation[:, 0], self.domain._COSINE_BOUND, 1)
+        return {"orientation": orientation} | _fields(state, "velocity"), rewards
+
+
+class PointMass(Task):
+    def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
+        places = {name: data.geom(name).xpos for name in ("target", "pointmass")}
+        radius = model.geom("target").size[0, ...]
+        return _joints(data) | places | {"radius": radius, "controls": data.ctrl}
+
+    def finish(self, state: ndarray) -> tuple[dict[str, ndarray], ndarray]:
+        distance, radius = lengths(state["target"] - state["pointmass"]), state["radius"]
+        near = np.where(distance <= radius, 1.0, _bell((distance - radius) / radius))
+        rewards = near * ((_mean(_thrift(state["controls"])) + 4) / 5)
+        return _fields(state, "position", "velocity"), rewards
+
+
 TASKS: dict[str, tuple[type[Task], str]] = {
     "dm_control.suite.cheetah.Cheetah": (Cheetah, "532ef9dd"),
     "dm_control.suite.walker.PlanarWalker": (Walker, "4b988f2a"),
@@ -202,5 +237,8 @@ TASKS: dict[str, tuple[type[Task], str]] = {
     "dm_control.suite.reacher.Reacher": (Reacher, "0de00f5f"),
     "dm_control.suite.ball_in_cup.BallInCup": (BallInCup, "260d33c3"),
     "dm_control.suite.hopper.Hopper": (Hopper, "4bf2d174"),
+    "dm_control.suite.acrobot.Balance": (Acrobot, "46e46a95"),
+    "dm_control.suite.pendulum.SwingUp": (Pendulum, "0cac332e"),
+    "dm_control.suite.point_mass.PointMass": (PointMass, "4c010121"),
 }
 """By the suite's class: its batched form, and the digests of the code that this matches."""

@@ -9,9 +9,17 @@ from numpy import ndarray
 
 from vecenv.shm.channel import ACTIVITY
 from vecenv.slices.batched.batch import STEPPING, Batch
+from vecenv.slices.batched.cores import mujoco_arms, mujoco_tasks
 from vecenv.slices.batched.cores.core import Core
-from vecenv.slices.batched.cores.mujoco_tasks import TASKS, HalfCheetah, Outcome
+from vecenv.slices.batched.cores.mujoco_tasks import HalfCheetah, Outcome
 from vecenv.slices.batched.layer import Unbatchable
+
+TASKS = {
+    f"gymnasium.envs.mujoco.{module}_v{version}": (task, version)
+    for module, task in (mujoco_tasks.BY_MODULE | mujoco_arms.BY_MODULE).items()
+    for version in (4, 5)
+}
+"""Each task and its version, by the module of Gymnasium's class."""
 
 _ACTION_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
 _SEEDING = ("_np_random", "_np_random_seed", "_ezpickle_args", "_ezpickle_kwargs")
@@ -101,10 +109,10 @@ class Mujoco(Core):
         state = _gather(views, count)
         at = task.locate(_gather(locators, count))
         try:
-            outcome = task.finish(state, at, (at - before) / task.dt, actions)
+            outcome = task.finish(state, at, task.motion(before, at), actions)
         except Exception:  # NumPy was told to raise, or a setting makes no sense.
             state = _gather(views, count)
-            outcome = self._blame(batch, state, at, (at - before) / task.dt, actions)
+            outcome = self._blame(batch, state, at, task.motion(before, at), actions)
         batch.rewards, terminated, batch.info_columns = outcome
         batch.observations = state[:, : task.width]
         batch.info_form = self._form, actions.dtype

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-Outcome = tuple[np.ndarray, np.ndarray | None, dict[str, Any]]
+from vecenv.slices.batched.cores.classic import lengths
+
+Outcome = tuple[Any, np.ndarray | None, dict[str, Any]]
 """Rewards, terminations (None for none) and infos."""
 
 _total = np.add.reduce
@@ -31,7 +33,8 @@ class Task:
 
     def __init__(self, env: Any, version: int) -> None:
         self.env, self.v5, self.dt = env, version == 5, env.dt
-        self.skipped = self.hidden if env._exclude_current_positions_from_observation else 0
+        hides = self.hidden and env._exclude_current_positions_from_observation
+        self.skipped = self.hidden if hides else 0
         self.width = sum(view.size for view in self.observed(env.data))
         self.exact = (self.width,) == env.observation_space.shape
         self.exact &= type(getattr(env, "_healthy_reward", 0)) is not bool
@@ -52,6 +55,10 @@ class Task:
     def locate(self, gathered: np.ndarray) -> np.ndarray:
         """The x and y whose change is the velocity."""
         return gathered
+
+    def motion(self, before: np.ndarray, at: np.ndarray) -> np.ndarray:
+        """What `finish` is given of the places before and after the step."""
+        return (at - before) / self.dt
 
     def finish(
         self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
@@ -76,7 +83,7 @@ def _inside(values: np.ndarray, bounds: Any) -> np.ndarray:
     return (bounds[0] < values) & (values < bounds[1])
 
 
-def _clip(values: np.ndarray, low: float, high: float) -> np.ndarray:
+def clip(values: np.ndarray, low: float, high: float) -> np.ndarray:
     """np.clip in place, without its Python wrappers."""
     return np.minimum(np.maximum(values, low, out=values), high, out=values)
 
@@ -86,9 +93,8 @@ def _place(xy: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _motion(xy: np.ndarray, velocity: np.ndarray) -> dict[str, np.ndarray]:
-    distance = np.sqrt(np.vecdot(xy, xy))  # The same dot product that np.linalg.norm takes.
     return {
-        "distance_from_origin": distance,
+        "distance_from_origin": lengths(xy),
         "x_velocity": velocity[:, 0],
         "y_velocity": velocity[:, 1],
     }
@@ -150,7 +156,7 @@ class Walker2d(Task):
     ) -> Outcome:
         checked = state[:, self._checked]
         alive, terminated = self.survival(_all(_inside(checked, (self._low, self._high)), 1))
-        _clip(state[:, self.velocities], -10.0, 10.0)
+        clip(state[:, self.velocities], -10.0, 10.0)
         speed = velocity[:, 0]
         forward, control = self.env._forward_reward_weight * speed, self.control_cost(actions)
         info: dict[str, Any] = {"x_position": at[:, 0], "x_velocity": speed}
@@ -195,8 +201,8 @@ class Ant(Task):
         alive, terminated = self.survival(finite & (low <= root[:, 2]) & (root[:, 2] <= high))
         costs = control = self.control_cost(actions)
         if self.forces:
-            _clip(state[:, joints:width], *env._contact_force_range)
-            forces = _clip(state[:, width + 3 :], *env._contact_force_range)
+            clip(state[:, joints:width], *env._contact_force_range)
+            forces = clip(state[:, width + 3 :], *env._contact_force_range)
             contact = env._contact_cost_weight * _total(forces * forces, 1)
             costs = control + contact
         if self.v5:
@@ -267,14 +273,14 @@ class Humanoid(Task):
         n = env.model.ntendon
         xy, tendons, forces = extra[:, :2], extra[:, 3 : 3 + 2 * n], extra[:, 3 + 2 * n :]
         contact = env._contact_cost_weight * _total(forces * forces, 1)
-        _clip(contact, *env._contact_cost_range)
+        clip(contact, *env._contact_cost_range)
         info = _place(xy) | {"tendon_length": tendons[:, :n], "tendon_velocity": tendons[:, n:]}
         info |= _motion(xy, velocity) | {"reward_survive": alive, "reward_forward": forward}
         info |= {"reward_ctrl": -control, "reward_contact": -contact}
         return forward + alive - (control + contact), terminated, info
 
 
-_BY_MODULE = {
+BY_MODULE: dict[str, type[Task]] = {
     "half_cheetah": HalfCheetah,
     "swimmer": Swimmer,
     "walker2d": Walker2d,
@@ -282,9 +288,3 @@ _BY_MODULE = {
     "ant": Ant,
     "humanoid": Humanoid,
 }
-TASKS: dict[str, tuple[type[Task], int]] = {
-    f"gymnasium.envs.mujoco.{module}_v{version}": (task, version)
-    for module, task in _BY_MODULE.items()
-    for version in (4, 5)
-}
-"""Each task and its version, by the module of Gymnasium's class."""

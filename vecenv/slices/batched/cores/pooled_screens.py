@@ -44,7 +44,8 @@ class PooledScreens:
     def compare(self, which: int, emulators: dict[int, Any]) -> None:
         """For emulators, by place, that still show the earlier (0) or later (1) screen they put."""
         for place, differs in zip(emulators, self._differs):  # noqa: B905
-            np.not_equal(*self._pairs[place], differs)
+            earlier, later = self._pairs[place]
+            np.not_equal(earlier, later, differs)
         (changed,) = self._differs[: len(emulators)].ravel().nonzero()
         chosen, band, row, across, word = np.unravel_index(changed, self._words.shape[1:])
         places = np.fromiter(emulators, np.intp)[chosen]
