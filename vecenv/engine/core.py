@@ -6,8 +6,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
-from gymnasium.error import ClosedEnvironmentError
 
+from vecenv.engine.closing import closed_error
 from vecenv.engine.description import check_observation_mode, describe
 from vecenv.engine.ledger import Ledger, values_of
 from vecenv.engine.orders import sealer
@@ -270,7 +270,7 @@ class Engine:
 
     def close(self, timeout: float | None = None) -> None:
         """End the workers, giving their envs `timeout` seconds to close."""
-        self._ledger.fatal = lambda: ClosedEnvironmentError("These envs were closed.")
+        self._ledger.fatal = closed_error
         self._backend.close(timeout)
 
 

@@ -195,6 +195,9 @@ class Dispatcher:
                 if monotonic() > start + POLL_SECONDS:
                     self._look()
             return self._wait([link for link, _ in call.posts] if call else self._links, timeout)
+        except (AttributeError, ValueError):
+            self._require_open()  # Another thread has taken the channels away.
+            raise
         finally:
             meter.waited += monotonic() - start
 
@@ -231,8 +234,12 @@ class Dispatcher:
             self._woken = False
             board.ask(0)
             self._meter.waited += monotonic() - start
-        for link in links:
-            link.drain(self._absorb)
+        try:
+            for link in links:
+                link.drain(self._absorb)
+        except (AttributeError, ValueError):
+            self._require_open()
+            raise
         # By the clock, since the other workers can keep the stream going while one is dead.
         if start > self._next_look:
             self._look()
@@ -245,15 +252,20 @@ class Dispatcher:
     def _look(self) -> None:
         self._next_look = monotonic() + POLL_SECONDS
         with self._lock:
-            if self._ledger.fatal is closed_error:
-                raise closed_error()
+            self._require_open()
             self._supervisor.look()
         if monotonic() > self._meter.next_review:
             self._review()
 
+    def _require_open(self) -> None:
+        if self._ledger.fatal is closed_error:
+            raise closed_error() from None
+
     def _review(self) -> None:
-        for link in self._links:
-            link.channel.to_worker.trim(link.words[SERVED])
+        with self._lock:
+            self._require_open()
+            for link in self._links:
+                link.channel.to_worker.trim(link.words[SERVED])
         if self._observer:
             self._observer.review()
 

@@ -74,7 +74,7 @@ class ProbeModel(Model):
 
 class HostedModel(ProbeModel):
     """The hosted class steps and resets as a whole, so a fault loses all of that step, and the
-    episode after a lost one may begin one step in."""
+    episode after a lost one may begin one step in, and so be over already."""
 
     was_lost = False
 
@@ -83,9 +83,9 @@ class HostedModel(ProbeModel):
         self.was_lost = truncated
         if late and observation["numbers"][2] == 1:
             self.counts["transitions"] += 1
-            assert (reward, terminated, truncated) == (0, False, False)
             self.start(observation, None)
-            self.steps, self.ended = 1, False
+            assert (reward, terminated, truncated) == (0, ends(self.state), False)
+            self.steps, self.ended = 1, terminated
             self.compare(observation)
         else:
             super().check(observation, reward, terminated, truncated, info)
