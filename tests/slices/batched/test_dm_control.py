@@ -128,6 +128,15 @@ def test_an_invalid_state_fails_its_env_alone():
         assert envs.get_attr("_elapsed") == (4, 3, 4)
 
 
+@pytest.mark.parametrize(("name", "value"), [("_limit", None), ("_move_speed", -1)])
+def test_a_senseless_setting_is_the_envs_error(name, value):
+    with vecenv.AsyncVectorEnv([partial(DMControlEnv, "walker", "run")], num_workers=0) as envs:
+        record(envs, 2)
+        envs.apply(lambda env: setattr(env if name == "_limit" else env.task, name, value))
+        with pytest.raises((TypeError, ValueError), match="env 0"):
+            envs.step(envs.action_space.sample())
+
+
 def _faster(env):
     env.task._move_speed += 1
 

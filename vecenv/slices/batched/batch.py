@@ -34,7 +34,7 @@ class DictColumn:
         return len(next(iter(self.arrays.values())))
 
     def __getitem__(self, row: int) -> dict[str, ndarray]:
-        return {key: array[row, ...] for key, array in self.arrays.items()}
+        return {key: part[row, ...] for key, part in self.arrays.items()}
 
 
 class Batch:
@@ -89,6 +89,15 @@ class Batch:
             self.drop_failed()
         return results
 
+    def leave_out(self, envs: list[int]) -> None:
+        """Before the step. With cheap envs most steps have one that resets, so this is lean."""
+        ids, kept = self.ids, bytearray(b"\1") * len(self.ids)
+        for env in envs:
+            kept[bisect_left(ids, env)] = False
+        (rows,) = np.frombuffer(kept, bool).nonzero()
+        self._index = rows + ids[0] if ids[-1] - ids[0] < len(ids) else np.take(ids, rows)
+        self.ids, self.actions = self._index.tolist(), take(self.actions, rows)
+
     def drop_failed(self) -> None:
         kept = [row for row, env in enumerate(self.ids) if env not in self.errors]
         self.ids, self._index = take(self.ids, kept), None
@@ -102,7 +111,7 @@ class Batch:
             self.infos.pop(env, None)
 
 
-def take(column: Column, rows: list[int]) -> Column:
+def take(column: Column, rows: Any) -> Column:
     if type(column) is ndarray:
         return column.take(rows, 0)
     return None if column is None else [column[row] for row in rows]

@@ -1,7 +1,6 @@
 """The slice that steps its envs together if it knows them, and hands them to a plain one if not."""
 
 import itertools
-from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 from typing import Any
@@ -11,7 +10,7 @@ from numpy import ndarray
 
 from vecenv.shm.messages import Call, Reset
 from vecenv.shm.writer import ResultWriter
-from vecenv.slices.batched.batch import Batch, take
+from vecenv.slices.batched.batch import Batch
 from vecenv.slices.batched.layer import Unbatchable
 from vecenv.slices.batched.results import BatchWriter
 from vecenv.slices.batched.stack import Stack
@@ -123,13 +122,15 @@ class BatchedSlice:
 
     def _step_together(self, stack: Stack, ids: Sequence[int], actions: Any) -> Sequence[int]:
         """Returns the envs that took a step."""
-        if self._episodes.due:
-            ids, actions = self._do_what_is_due(ids, actions)
-            if not ids:
-                return ids
-        if self._context.job.log_dir is not None:
-            self._record(ids, actions)
         batch = Batch(ids, actions, self._context.words, {})
+        if due := self._episodes.due:
+            mine = due if len(ids) == len(self._context.ids) else due.keys() & ids
+            if done := [*filter(self._plain.do_what_is_due, sorted(mine))]:
+                batch.leave_out(done)
+                if not batch.ids:
+                    return ()
+        if self._context.job.log_dir is not None:
+            self._record(batch.ids, batch.actions)
         self._unsettled = True
         stack.step(batch)
         if batch.ids:
@@ -141,17 +142,6 @@ class BatchedSlice:
         for env, error in sorted(batch.errors.items()) if batch.errors else ():
             self._plain.step_failed(env, error)
         return batch.ids
-
-    def _do_what_is_due(self, ids: Sequence[int], actions: Any) -> tuple[Sequence[int], Any]:
-        """Returns the envs that are still to be stepped, and their actions."""
-        done = [*filter(self._plain.do_what_is_due, sorted(self._episodes.due.keys() & ids))]
-        if not done:
-            return ids, actions
-        remaining, rows = [*ids], [*range(len(ids))]
-        for env in done:
-            row = bisect_left(remaining, env)
-            del remaining[row], rows[row]
-        return remaining, take(actions, rows)
 
     def _record(self, ids: Sequence[int], actions: Any) -> None:
         recorders = [self._envs.runners[env] for env in ids]

@@ -56,6 +56,7 @@ class DMControl(Core):
         super().__init__(objects, inner, watched)
         if not self._is_usual(first):
             raise Unbatchable(f"{name} has a method replaced, shows rewards or has no legacy_step")
+        first.task.get_reward(first.physics)  # It raises if a setting makes no sense.
 
         self._task, self._mujoco = form(first.task), sys.modules["mujoco"]
         records = {self._record(instance.physics) for instance in objects.values()}
@@ -93,7 +94,7 @@ class DMControl(Core):
         return *classes, *parameters, *stepping, self._is_usual(instance)
 
     def ready(self, instance: Any) -> bool:
-        return type(instance._elapsed) is int
+        return type(instance._elapsed) is type(instance._limit) is int
 
     def together(self, batch: Batch, actions: ndarray) -> bool:
         if actions.shape[1:] != self._action_shape:

@@ -52,9 +52,10 @@ class PooledScreens:
         # What differs between a step's two screens may also be pooled differently in the next.
         self._due[places, band, across] = 1 + which
         colours = self._words[which, places, band, row, across, word].tobytes()
-        if colours.translate(None, self._learnt):
-            for ale in emulators.values():
-                self._learn(ale)
+        for ale in emulators.values():
+            if not (colours := colours.translate(None, self._learnt)):
+                break
+            self._learn(ale)
 
     def _learn(self, ale: Any) -> None:
         colours, first = np.unique(ale.getScreen(), return_index=True)
