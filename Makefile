@@ -4,6 +4,7 @@ PYTHON ?= python3
 NEWEST := .venv
 OLDEST := .venv-nle
 POOLS := .venv-pools
+TRAINERS := .venv-trainers
 DEMO := .venv-demo
 WINDOWS := .venv-windows
 EXTRAS := atari,mujoco,vizdoom,examples,test
@@ -34,7 +35,8 @@ ON_OLDEST := nethack or test_vector or test_wrappers or test_infos or test_prope
 	or (test_hosted and not ales) or (whole_episodes_equal_gymnasiums and v5)
 PYTEST := $(NEWEST)/bin/pytest -q
 
-.PHONY: demo test test-alone test-oldest test-pools test-slow test-windows test-windows-short lint clean
+.PHONY: demo test test-alone test-oldest test-pools test-slow test-trainers test-windows \
+	test-windows-short lint clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/vecenv bench Hopper-v5 --rounds 3 --seconds 0.5
@@ -51,6 +53,9 @@ test-oldest: $(OLDEST)/installed
 
 test-pools: $(POOLS)/installed
 	$(POOLS)/bin/python -m pytest -q tests/envpool/extras
+
+test-trainers: $(TRAINERS)/installed
+	$(TRAINERS)/bin/python -m pytest -q tests/trainers
 
 test-alone: $(NEWEST)/installed
 	$(PYTEST) -m "alone and not slow" $$(grep -rl --include="test_*.py" mark.alone tests)
@@ -76,7 +81,7 @@ lint: $(NEWEST)/installed
 	$(NEWEST)/bin/lint-imports --no-cache
 
 clean:
-	rm -rf $(NEWEST) $(OLDEST) $(POOLS) $(DEMO) $(WINDOWS)
+	rm -rf $(NEWEST) $(OLDEST) $(POOLS) $(TRAINERS) $(DEMO) $(WINDOWS)
 
 $(DEMO)/installed: PACKAGES = -e ".[mujoco]"
 # gym prints a notice when SB3 imports it, so it is kept apart from that.
@@ -84,14 +89,16 @@ $(OLDEST)/installed: PACKAGES = -e ".[$(EXTRAS),nle]" $(TORCH) gym==0.26.2 mo-gy
 $(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),vizdoom-maps,dm-control,box2d,minigrid,pettingzoo,sb3,ray,lint]" $(TORCH) \
 	"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client mpe2 supersuit
 
-# A layer over NEWEST. Meta-World and Gymnasium-Robotics need an older MuJoCo, and EnvPool imports
-# JAX wherever it finds it.
-$(POOLS)/installed: $(NEWEST)/installed
-	$(PYTHON) -m venv --without-pip $(POOLS)
+# Layers over NEWEST. Meta-World and Gymnasium-Robotics need an older MuJoCo, EnvPool imports JAX
+# wherever it finds it, and the trainers hold other packages back.
+$(POOLS)/installed: PACKAGES = -e ".[highway,jax,metaworld,robotics]"
+$(TRAINERS)/installed: PACKAGES = $(TORCH) "torchrl==0.15.*" "skrl==2.1.*" \
+	"tianshou==2.1.*; python_version >= '3.11'"
+$(POOLS)/installed $(TRAINERS)/installed: %/installed: $(NEWEST)/installed
+	$(PYTHON) -m venv --without-pip $*
 	echo "import site; site.addsitedir('$$(echo $(abspath $(NEWEST))/lib/*/site-packages)')" \
-		> $$(echo $(POOLS)/lib/*/site-packages)/newest.pth
-	$(POOLS)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts \
-		-e ".[highway,jax,metaworld,robotics]"
+		> $$(echo $*/lib/*/site-packages)/newest.pth
+	$*/bin/python -m pip install --quiet --no-compile --no-warn-conflicts $(PACKAGES)
 	touch $@
 
 $(WINDOWS)/installed: Makefile
