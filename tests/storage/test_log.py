@@ -12,7 +12,8 @@ import pytest
 import vecenv
 from tests.support.compare import assert_same
 from tests.support.faults import Probe
-from tests.support.fronts import poisoned, probes
+from tests.support.fronts import finish, poisoned, probes, script, start
+from tests.support.namespaces import isolated
 from tests.support.resuming import play, started, vector
 from vecenv.storage import recording
 
@@ -84,6 +85,34 @@ def test_an_episode_is_recorded_whole_or_not_at_all(front, mishap, fault):
             envs.step(poisoned(fault))
     assert getattr(caught.value, "recording", None) is None
     assert not list(Path().glob("crashes/*"))
+
+
+def test_a_disk_that_really_fills_up_and_is_emptied_again():
+    code = """
+        import contextlib, os, vecenv
+        from tests.support.fronts import poisoned, probes
+
+        options = dict(context="fork", on_failure="restart", autoreset_mode="SameStep")
+        with vecenv.AsyncVectorEnv(probes(), record_dir="disk", **options) as envs:
+            def fail():
+                envs.reset(seed=0)
+                for fault in ("raise", "segfault"):
+                    assert envs.step(poisoned(fault))[3][3]
+                print(sum(name.endswith(".vecenv") for name in os.listdir("disk")))
+
+            with contextlib.suppress(OSError), open("disk/ballast", "wb", 0) as ballast:
+                while ballast.write(bytes(4096)):
+                    pass
+            fail()
+            os.unlink("disk/ballast")
+            fail()
+    """
+    Path("disk").mkdir()
+    small = isolated("mount -t tmpfs -o size=2m tmpfs disk")
+    status, out, err = finish(start(script(code), prefix=small))
+    before, after = map(int, out.split())
+    assert (status, before < 2, after - before) == (0, True, 2)
+    assert err.count("record_dir is full or gone ([Errno 28]") == 1
 
 
 @pytest.mark.parametrize("fault", ["raise", "segfault"])

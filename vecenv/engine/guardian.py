@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import psutil
 
 from vecenv.engine.sweep import GUARDIAN_MODULE, Leader, Sweep, is_alive, markers_in, new_marker
+from vecenv.system.clock import running_time
 from vecenv.system.signals import ask_to_end
 from vecenv.system.spawning import start_detached
 
@@ -93,8 +94,8 @@ def main(parent: int, session: int | None) -> None:
     leaders = [process for process in sweep.resume() if process.pid in pids]
     for process in leaders:
         ask_to_end(process.pid)
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while any(map(is_alive, leaders)) and time.monotonic() < deadline:
+    deadline = running_time() + _GRACE_SECONDS
+    while any(map(is_alive, leaders)) and running_time() < deadline:
         time.sleep(0.02)
     sweep.finish(path for paths in files.copy().values() for path in paths)
     os._exit(0)  # The reader may still be blocked on its pipe.

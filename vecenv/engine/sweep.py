@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 import psutil
 
 from vecenv.simulators import SIMULATORS
+from vecenv.system.clock import running_time
 from vecenv.system.processes import holds_marker, is_detached, process_group, reserve_pid
 
 MARKER_PREFIX = "vecenv_"
@@ -114,12 +115,12 @@ class Sweep:
 
     def finish(self, paths: Iterable[str]) -> None:
         """Kill what is left, until a look finds nothing: a process may fork as it is killed."""
-        deadline = time.monotonic() + 0.5
+        deadline = running_time() + 0.5
         while alive := self.look():
             for process in alive:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-            if time.monotonic() > deadline:
+            if running_time() > deadline:
                 break
             time.sleep(0.002)
         remove([*self._files, *paths])

@@ -26,6 +26,7 @@ from vecenv.simulators import SIMULATORS
 from vecenv.slices.batched.stack import describe_path
 from vecenv.slices.generators import Generators
 from vecenv.slices.plain import make_env
+from vecenv.system.clock import running_time
 from vecenv.tools.checking.values import fingerprints, misfit
 from vecenv.vector import AsyncVectorEnv
 
@@ -161,8 +162,8 @@ class _Stage(gymnasium.Env):
         """The processes that descend from this one and stay, orphans and daemons too."""
         marker = markers_in(os.environ)[-1]
         sweep = Sweep({marker: Leader(os.getpid())}, psutil.Process().create_time())
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while (left := list(_commands(sweep.look()))) and time.monotonic() < deadline:
+        deadline = running_time() + _GRACE_SECONDS
+        while (left := list(_commands(sweep.look()))) and running_time() < deadline:
             time.sleep(0.1)
         return left
 
