@@ -12,7 +12,8 @@ from vecenv.engine.options import Options
 
 # By file, patterns for the names of its tests.
 SHORT = {
-    "windows/test_windows": "equal|pinned|a_restart|was_killed|ctrl_c|one_wait|append",
+    "windows/test_windows": """equal|main_guard|refused|pinned|a_restart|was_killed|ctrl_c
+        |one_wait|append""",
     "engine/test_hangs": r"where_it_is_stuck.vector-step-hang",
 }
 THE_REST = {

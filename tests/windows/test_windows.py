@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 import vecenv
+from tests.mirror.programs import run, write
 from tests.support.faults import Probe, closed
 from tests.support.fronts import finish, output_of, poisoned, probes, script, start
 from tests.support.leaks import eventually, is_running
@@ -38,6 +40,42 @@ class Parent(Probe):
 def test_results_equal_gymnasiums():
     factories = [functools.partial(gym.make, "CartPole-v1")] * 5
     assert_equals_sync(factories, 200, SAME_STEP, num_workers=2)
+
+
+def test_a_script_with_no_main_guard_is_seen_as_it_is():
+    write(settings="gravity = 9.8")
+    out, err = run("""
+        import logging, gymnasium as gym, numpy as np, settings
+        from kit import Base, Vector, restart
+
+        class Mine(Base):
+            def look(self):
+                logging.info("looking")
+                return settings.gravity, word, int(table.sum())
+
+        logging.basicConfig(level=logging.INFO, format="%(message)s")
+        gym.register("Mine-v0", "__main__:Mine")
+        settings.gravity, word, table = 1.6, "\\xe9", np.ones(1 << 20, np.uint8)
+        envs = Vector([lambda: gym.make("Mine-v0").unwrapped])
+        restart(envs)
+        print(ascii(envs.call("look")))
+    """)
+    assert (out, err) == ("((1.6, '\\xe9', 1048576),)\n", "looking\n")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        multiprocessing.Lock,
+        lambda: multiprocessing.Pipe()[0],
+        lambda: np.frombuffer(multiprocessing.RawArray("d", 4)),
+        lambda: np.memmap("table", mode="w+", shape=4),
+    ],
+)
+def test_what_a_copy_would_cut_off_from_the_parent_is_refused(make):
+    shared = make()
+    with pytest.raises(ValueError, match="cannot be pickled"):
+        vecenv.AsyncVectorEnv([lambda: Probe(shared)])
 
 
 def test_workers_are_pinned_and_terminating_them_closes_their_envs():

@@ -26,6 +26,7 @@ from vecenv.system.spawning import pickling_for
 
 _C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_PIPES = [getattr(multiprocessing.connection, f"{k}Connection", None) for k in ("", "Pipe")]
 _PRIMITIVES = {f"multiprocessing.{name}" for name in ("synchronize", "queues", "sharedctypes")}
 _SMALL_STORAGE = 4096
 
@@ -55,7 +56,7 @@ class Sharing:
             return self._storage(value)
         if kind is socket.socket:
             return _socket, (self._inherit(value),)
-        if kind is multiprocessing.connection.Connection:
+        if kind in _PIPES:
             return _connection, (self._inherit(value), value.readable, value.writable)
         if value is sys.stdout or value is sys.stderr:  # A notebook's, too.
             return getattr, (sys, "stdout" if value is sys.stdout else "stderr")
@@ -99,7 +100,7 @@ class Sharing:
     ) -> tuple[Region, int] | None:
         mapping = self.mappings.at(address)
         if mapping is None:
-            if not self.mappings.known and (shared or isinstance(_owner(value), mmap.mmap)):
+            if not self.mappings.known and (shared or _looks_shared(_owner(value))):
                 raise _refusal(value, "it is shared memory, which only Linux can find again")
             return None
         if self._remote:
@@ -173,6 +174,13 @@ def _owner(value: Any) -> object:
             value = value.base
         else:
             return value
+
+
+def _looks_shared(owner: object) -> bool:
+    """A mapped file, or one of multiprocessing's arrays."""
+    return isinstance(owner, mmap.mmap) or (
+        isinstance(owner, _C_DATA) and hasattr(owner, "_wrapper")
+    )
 
 
 def _refusal(value: object, reason: str) -> Exception:

@@ -11,8 +11,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-import psutil
-
 from vecenv.system.scheduling import CAN_PIN
 
 BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
@@ -48,6 +46,8 @@ def allowed_cpus() -> list[int]:
 
 def _affinity() -> Iterable[int]:
     if sys.platform == "win32":
+        import psutil
+
         return psutil.Process().cpu_affinity()
     return os.sched_getaffinity(0)
 
