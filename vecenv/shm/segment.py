@@ -5,6 +5,7 @@ import ctypes
 import errno
 import math
 import mmap
+import os
 import shutil
 from collections.abc import Iterator
 from multiprocessing.shared_memory import SharedMemory
@@ -15,7 +16,7 @@ import numpy as np
 from vecenv.errors import VecEnvError
 from vecenv.shm.widths import WORD, check_fits
 from vecenv.system.deleted import put_back, reachable
-from vecenv.system.files import SHM_DIR, map_file, reserve
+from vecenv.system.files import SHM_DIR, map_descriptor, map_file, reserve
 
 CACHE_LINE = 64
 _FOLDER_ERRORS = (errno.ENOSPC, errno.EROFS, errno.EACCES, errno.ENOENT, errno.ENOSYS)
@@ -77,6 +78,9 @@ class Segment:
                 self._shared.close()
             return map_file(reachable(self._path), size)
         self._shared = shared = SharedMemory(name, create, size)
+        if os.name == "posix":
+            with contextlib.closing(shared):
+                return map_descriptor(shared._fd, size)  # type: ignore[attr-defined]
         assert shared.buf is not None
         address = ctypes.addressof(ctypes.c_ubyte.from_buffer(shared.buf))
         mapping: Any = (ctypes.c_ubyte * size).from_address(address)

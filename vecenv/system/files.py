@@ -35,17 +35,22 @@ def spare_descriptors() -> float:
 def map_file(path: str, size: int, offset: int = 0, access: int = mmap.ACCESS_WRITE) -> Any:
     """Map part of a file, for as long as the result is referenced.
 
-    On Linux the mapping holds no descriptor. Python's `mmap` keeps one, which would count against
-    `ulimit -n` and outlive `close()` for as long as the caller keeps an observation.
+    Except on Windows, the mapping holds no descriptor. Python's `mmap` keeps one, which would count
+    against `ulimit -n` and outlive `close()` for as long as the caller keeps an observation.
     """
     with open(path, "r+b" if access == mmap.ACCESS_WRITE else "rb", buffering=0) as file:
-        if not LINUX:
+        if os.name != "posix":
             return mmap.mmap(file.fileno(), size, offset=offset, access=access)
-        protection = mmap.PROT_READ | (0 if access == mmap.ACCESS_READ else mmap.PROT_WRITE)
-        sharing = mmap.MAP_PRIVATE if access == mmap.ACCESS_COPY else mmap.MAP_SHARED
-        address = _libc.mmap(None, size, protection, sharing, file.fileno(), offset)
+        return map_descriptor(file.fileno(), size, offset, access)
+
+
+def map_descriptor(fd: int, size: int, offset: int = 0, access: int = mmap.ACCESS_WRITE) -> Any:
+    """`map_file` of a file that is open, and may then be closed. It is not for Windows."""
+    protection = mmap.PROT_READ | (0 if access == mmap.ACCESS_READ else mmap.PROT_WRITE)
+    sharing = mmap.MAP_PRIVATE if access == mmap.ACCESS_COPY else mmap.MAP_SHARED
+    address = _libc.mmap(None, size, protection, sharing, fd, offset)
     if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), f"Cannot map {size} bytes of {path}")
+        raise OSError(ctypes.get_errno(), f"Cannot map {size} bytes of a file")
     memory = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, size).atexit = False
     return memory
