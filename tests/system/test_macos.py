@@ -22,10 +22,13 @@ QUICK = [
     "in_which_they_finished or holds_up_no_other or polling_with_no_timeout",
     "gymnasiums_other_arguments or calls_return_a_value or timed_out_can_be_repeated",
     "kept_batches or forked_child_keeps or any_line_of_a_step or signal_handlers_exception",
-    "a_crash_names and segfault or death_while_idle and SIGKILL or a_timeout_names and step",
+    "a_crash_names and segfault or death_while_idle and SIGKILL",
+    "a_timeout_names and vector-step-hang",
     "lost_episodes_are_truncated and NEXT_STEP or ready_outlive_their_worker",
-    "gone_within_three_seconds or guardian_was_killed_too or ctrl_c_in_a_terminal",
+    "gone_within_three_seconds and group or guardian_was_killed_too or ctrl_c_in_a_terminal",
 ]
+# Without Linux's marks, nothing shows whose a fork of a forked worker is once that worker is dead.
+ALL = "not fork-everyone"
 
 
 @pytest.fixture
@@ -61,8 +64,9 @@ def test_the_emulation_reaches_workers_where_a_timed_wait_polls_and_vecenvs_own_
 
 
 @pytest.mark.parametrize(
-    "selection", [" or ".join(QUICK), pytest.param("", marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
-    , ids=["quick", "all"]
+    "selection",
+    [" or ".join(QUICK), pytest.param(ALL, marks=[pytest.mark.slow, pytest.mark.timeout(900)])],
+    ids=["quick", "all"],
 )
 def test_the_core_tests_pass(emulation, selection):
     arguments = ["-q", "-x", "-p", "no:cacheprovider", "--basetemp", os.path.abspath("inner")]

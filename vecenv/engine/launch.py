@@ -19,7 +19,7 @@ from vecenv.shm.mailbox import Mailbox
 from vecenv.shm.segment import Segment, naming_the_folder, no_room
 from vecenv.system.cpus import BINDING_VARIABLES, allowed_cpus
 from vecenv.system.deleted import Semaphore, put_back, semaphore_path
-from vecenv.system.files import SHM_DIR, ScratchFile, spare_descriptors
+from vecenv.system.files import SEGMENT, SEMAPHORE, SHM_DIR, ScratchFile, spare_descriptors
 from vecenv.system.signals import handled_signals
 from vecenv.system.spawning import Interpreter, Process
 from vecenv.workers import boot
@@ -57,6 +57,15 @@ def shared_paths(*things: Any) -> list[str]:
         elif name := getattr(getattr(thing, "_semlock", None), "name", None):
             paths.append(semaphore_path(name))
     return paths
+
+
+def removables(*things: Any) -> list[str]:
+    """`shared_paths`, or where shared objects are not files, what `unlink` knows them by."""
+    if SHM_DIR or os.name != "posix":
+        return shared_paths(*things)
+    semaphores = [getattr(getattr(thing, "_semlock", None), "name", None) for thing in things]
+    segments = [f"{SEGMENT}/{thing}" for thing in things if isinstance(thing, str)]
+    return segments + [SEMAPHORE + name for name in semaphores if name]
 
 
 def worker_settings(placement: Placement, options: Options) -> list[WorkerSettings]:
@@ -112,7 +121,7 @@ class WorkerProcess:
         self._stack = files[2].file
         self._semaphores = go, done = new_semaphore(context), new_semaphore(context)
         on_disk = [file.path for file in files if file.on_disk]
-        self._guardian.watch(self.marker, paths=shared_paths(self.marker, go, done) + on_disk)
+        self._guardian.watch(self.marker, paths=removables(self.marker, go, done) + on_disk)
         size = channel_bytes(len(settings.envs))
         segment = Segment(self.marker, size, create=True)
         self._held.callback(segment.unlink)

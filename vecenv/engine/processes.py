@@ -83,7 +83,7 @@ class Processes:
             self._gate = launch.new_semaphore(self._context, options.max_concurrency)
             self.gatekeeper = Gatekeeper(self._gate, options.max_concurrency)
         self.wakes = tokens_of(self._wake)
-        self._guardian.watch(self._marker, paths=launch.shared_paths(self._wake, self._gate))
+        self._guardian.watch(self._marker, paths=launch.removables(self._wake, self._gate))
         self._keep_reachable(self._wake, self._gate)
         if options.record_dir is not None or options.checkpoints:
             self.log_dir = log.new_folder(options.record_dir, required=not self.links[0].restarts)
@@ -105,7 +105,7 @@ class Processes:
 
     def new_segment(self, size: int) -> Segment:
         name = new_marker(self._marker)
-        self._guardian.watch(self._marker, paths=launch.shared_paths(name))
+        self._guardian.watch(self._marker, paths=launch.removables(name))
         segment = Segment(name, size, create=True)
         self._held.callback(segment.unlink)
         self._keep_reachable(name)

@@ -12,6 +12,7 @@ import psutil
 
 from vecenv.simulators import SIMULATORS
 from vecenv.system.clock import running_time
+from vecenv.system.files import unlink
 from vecenv.system.processes import holds_marker, is_detached, process_group, reserve_pid
 
 MARKER_PREFIX = "vecenv_"
@@ -163,7 +164,7 @@ def remove(paths: Iterable[str]) -> None:
         if os.path.isdir(path):
             shutil.rmtree(path, ignore_errors=True)
         with contextlib.suppress(OSError):
-            os.unlink(path)
+            unlink(path)
 
 
 def is_alive(process: psutil.Process) -> bool:

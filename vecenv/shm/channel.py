@@ -94,6 +94,9 @@ class Channel:
         self.capacity = ring_capacity(num_envs)
         self.commands_at = _RINGS
         self.replies_at = _RINGS + self.capacity * COMMAND.size
+        ring = self.buffer[self.commands_at : self.replies_at].cast(WORD_FORMAT)
+        self.numbers = ring[:: COMMAND.size // WORD.itemsize]
+        """That of each command in the ring. A usual step leaves an earlier one in its place."""
         go, done = semaphores
         self.post_go, self.go = go.release, tokens_of(go)
         self.post_done, self.done = done.release, tokens_of(done)

@@ -36,7 +36,8 @@ class Loans:
         # Every view that NumPy makes of these arrays keeps `root` alive.
         root = np.frombuffer(self._memory.data, np.uint8)
         self._views[bank] = weakref.ref(root)
-        return [region.view(root) for region in self._banks[bank]]
+        ndarray = np.ndarray
+        return [ndarray(shape, dtype, root, offset) for offset, shape, dtype in self._banks[bank]]
 
     def copy_lent_pages(self) -> list[tuple[np.ndarray, bytes]]:
         """The pages of each bank that is on loan, and what they hold now."""

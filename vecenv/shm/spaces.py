@@ -32,6 +32,8 @@ class SpaceTree:
         self.leaves: list[Leaf] = []
         self._skeleton = self._visit(space, ())
         self.is_leaf = self._skeleton is None
+        flat = type(self._skeleton) is dict and all(v is None for v in self._skeleton.values())
+        self._flat_keys = list(self._skeleton) if flat else None
         self.arrays = [leaf for leaf in self.leaves if leaf.dtype is not None]
         self.opaque = [leaf for leaf in self.leaves if leaf.dtype is None]
 
@@ -49,6 +51,8 @@ class SpaceTree:
 
     def build(self, leaves: Iterable[Any]) -> Any:
         """Nest one value per leaf in dicts and tuples."""
+        if self._flat_keys:
+            return dict(zip(self._flat_keys, leaves))  # noqa: B905
         return _fill(self._skeleton, iter(leaves))
 
     def join(self, arrays: list[Any], opaque: Iterable[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import mmap
 import os
 import sys
@@ -14,6 +15,7 @@ if sys.platform == "win32":
 
 LINUX = sys.platform == "linux"
 SHM_DIR = "/dev/shm" if LINUX else None
+SEGMENT, SEMAPHORE = "shm:", "sem:"  # Before the name of one that is not a file, as on macOS.
 
 if os.name == "posix":
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -30,6 +32,15 @@ def spare_descriptors() -> float:
     if not LINUX:
         return float("inf")
     return os.sysconf("SC_OPEN_MAX") - len(os.listdir("/proc/self/fd"))
+
+
+def unlink(path: str) -> None:
+    if path.startswith(SEGMENT):
+        importlib.import_module("_posixshmem").shm_unlink(path.removeprefix(SEGMENT))
+    elif path.startswith(SEMAPHORE):
+        importlib.import_module("_multiprocessing").sem_unlink(path.removeprefix(SEMAPHORE))
+    else:
+        os.unlink(path)
 
 
 def map_file(path: str, size: int, offset: int = 0, access: int = mmap.ACCESS_WRITE) -> Any:

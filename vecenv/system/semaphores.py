@@ -37,8 +37,10 @@ class Tokens:
     def block(self, timeout: float | None) -> None:
         """Sleep until there is a token, and leave it for `count`. This may return early."""
         taken = map(self._acquire, [True], [timeout])
-        with contextlib.suppress(*_INTERRUPTED):
+        try:
             any(starmap(self._release, compress([()], taken)))
+        except _INTERRUPTED:
+            return
 
 
 class _TokensWithAlarm(Tokens):

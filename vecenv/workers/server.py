@@ -83,18 +83,23 @@ class Worker:
         """Run the next command, whose token has been counted. Returns False when told to close."""
         channel, words = self._channel, self._words
         number = words[SERVED]
-        at = channel.commands_at + number % channel.capacity * COMMAND.size
-        command = COMMAND.unpack_from(channel.buffer, at)
-        self._usual = command[0] != number + 1  # That place in the ring was skipped.
+        self._usual = channel.numbers[number % channel.capacity] != number + 1
         if self._usual:
             out, board = self._out, self._board.words
-            out.ticket, bank = board[TICKET], board[BANK]
             # The parent sends it only when it has read all the replies so far.
-            out.bank, self._replies_read = out.banks[bank], words[REPLIED]
-            if self._gate is None:
-                self._step(None, False)
+            out.ticket, self._replies_read = board[TICKET], words[REPLIED]
+            began = perf_counter_ns()
+            if began < self._next_sample and self._gate is None and not self._generators.one_by_one:
+                # What the rest comes to, unrolled: with cheap envs that is a twentieth of a step.
+                out.bank = out.banks[board[BANK]]
+                self._slice.step(self._ids, self._read_actions())
+                words[BUSY_NS] += perf_counter_ns() - began
+                self._publish()
                 return True
-            command = 0, ch.STEP, bank, out.ticket, False, *NOTHING, self._replies_read
+            command = 0, ch.STEP, board[BANK], out.ticket, False, *NOTHING, self._replies_read
+        else:
+            at = channel.commands_at + number % channel.capacity * COMMAND.size
+            command = COMMAND.unpack_from(channel.buffer, at)
         _, operation, bank, ticket, in_pieces, offset, length, self._replies_read = command
         if operation == ch.CLOSE:
             return False
