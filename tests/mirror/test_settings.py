@@ -223,3 +223,24 @@ def test_the_scripts_patches_to_libraries_reach_the_envs():
         envs.close()
     """)
     assert lines == ["[13. 13.]"]
+
+
+def test_warning_filters_that_hold_only_within_a_block_reach_the_envs_built_in_it():
+    lines = on_both("""
+        import warnings
+        from kit import Base, Vector
+
+        class Mine(Base):
+            def probe(self):
+                try:
+                    warnings.warn("mind", FutureWarning)
+                except FutureWarning:
+                    return "raised"
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", FutureWarning)
+            envs = Vector([Mine])
+        print(envs.call("probe"))
+        envs.close()
+    """)
+    assert lines == ["('raised',)"]

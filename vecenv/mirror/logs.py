@@ -60,9 +60,14 @@ def read(pack: Pack) -> Logs:
         handlers,
         logging.root.manager.disable,
         dict(logging._levelToName),
-        [(*each[:2], _names(each[2]), *each[3:]) for each in warnings.filters],
+        [(*each[:2], _names(each[2]), *each[3:]) for each in _filters()],
         warnings.showwarning.__module__ == "logging",
     )
+
+
+def _filters() -> Any:
+    """From Python 3.14, `catch_warnings` may keep its filters apart from the module's."""
+    return getattr(warnings, "_get_filters", lambda: warnings.filters)()
 
 
 def _parts(handler: logging.Handler) -> tuple[type, dict[str, Any]]:
@@ -139,7 +144,7 @@ class Follower:
             logging.addLevelName(level, name)
         logging.captureWarnings(logs.captures_warnings)
         warnings.resetwarnings()
-        warnings.filters.extend(  # type: ignore[attr-defined]
+        _filters().extend(
             (action, message, _category(names), module, line)
             for action, message, names, module, line in logs.filters
         )

@@ -229,18 +229,18 @@ def _inherited(descriptor: int) -> int:
         raise VecEnvError(
             "The env was given an open file, socket or pipe, which ended with its run."
         )
-    return os.dup(descriptor)
+    return descriptor
 
 
 def _socket(descriptor: int) -> socket.socket:
-    return socket.socket(fileno=_inherited(descriptor))
+    return socket.socket(fileno=os.dup(_inherited(descriptor)))
 
 
 def _connection(descriptor: int, readable: bool, writable: bool) -> Any:
-    return multiprocessing.connection.Connection(_inherited(descriptor), readable, writable)
+    return multiprocessing.connection.Connection(os.dup(_inherited(descriptor)), readable, writable)
 
 
 def _file(descriptor: int, encoding: str | None) -> Any:
     # Not buffered beyond a line, so that a crash loses nothing and envs' lines stay whole.
     mode, buffering = ("w", 1) if encoding else ("r+b", 0)
-    return open(_inherited(descriptor), mode, buffering, encoding)
+    return open(_inherited(descriptor), mode, buffering, encoding, closefd=False)
