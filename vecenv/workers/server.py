@@ -35,10 +35,18 @@ from vecenv.workers.settings import Handles, WorkerSettings
 # First-ready results are published in pieces of about this much work: each env by itself unless
 # it is so cheap that a reply, or a batched slice's NumPy calls, would cost more than the wait.
 _PIECE_NS = 4_000_000
+# A worker that hands back all its envs at once has nothing to do while the policy runs. So a piece
+# is at most half of them, unless that is less work than this.
+_HALF_NS = 1_000_000
 
 # Timing each env of a command costs about 2 us per env, so it is done only this often.
 _SAMPLE_NS = 20_000_000
 _SAMPLE_NS_PER_ENV = 500_000
+
+
+def piece_size(num_envs: int, step_ns: int) -> int:
+    size, half = max(1, _PIECE_NS // step_ns), (num_envs + 1) // 2
+    return min(size, half) if half * step_ns >= _HALF_NS else size
 
 
 class Worker:
@@ -185,7 +193,8 @@ class Worker:
             step(ids[start:stop], actions[start:stop])
             taken = perf_counter_ns() - began
             self._words[BUSY_NS] += taken
-            self._piece = max(1, min(_PIECE_NS * (stop - start) // (taken + 1), 2 * self._piece))
+            size = piece_size(len(self._ids), taken // (stop - start) + 1)
+            self._piece = min(size, 2 * self._piece)
             self._publish(start, stop, stop == count)
             start = stop
 
