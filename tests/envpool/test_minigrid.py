@@ -38,15 +38,18 @@ USUAL = [
 
 @pytest.mark.parametrize("task_id", each_id(minigrid.IDS, USUAL))
 def test_missions_have_envpools_words_and_numbers(task_id, capsys):
-    many = 1 if "WFC" in task_id else 50
+    numbered = task_id.split("-")[1] in minigrid._MISSIONS and task_id.startswith("MiniGrid")
+    many = 50 if numbered else 1
     oracle = real_envpool("make_gym", task_id, num_envs=many)
     expected = missions(oracle, many)
     with envpool.make_gym(task_id, **IN_PROCESS) as envs:
         found = missions(envs, many)
         assert_same(envs.step([0]), real_envpool("make_gym", task_id).step(np.array([0])), np.inf)
-    shared = found.keys() & expected.keys()
-    assert shared or len(expected) > 2000
-    assert all(found[text] == expected[text] for text in shared)
+    if numbered:
+        shared = found.keys() & expected.keys()
+        assert len(shared) >= 6 and all(found[text] == expected[text] for text in shared)
+    else:
+        assert [*found.values()] == [*expected.values()]
     assert capsys.readouterr().out == ""
 
 

@@ -58,7 +58,7 @@ def test_the_ids_are_envpools_whole_families():
     assert sorted([*envpool.list_all_envs(), *highway.REFUSED, *minigrid.REFUSED]) == sorted(
         expected
     )
-    assert (len(envpool.list_all_envs()), len(registry.specs)) == (647, 1651)
+    assert (len(envpool.list_all_envs()), len(registry.specs)) == (640, 1651)
 
 
 @pytest.mark.parametrize("task_id", each_id(EVERY, USUAL))

@@ -29,8 +29,6 @@ _MINIGRID = """
     ObstructedMaze-2Dlhb-v1:576 ObstructedMaze-1Q-v1:720 ObstructedMaze-2Q-v1:1584
     ObstructedMaze-Full-v1:3600 Playground:100 PutNear-6x6-N2:30 PutNear-8x8-N3:40
     RedBlueDoors-6x6:720 RedBlueDoors-8x8:1280 Unlock:288 UnlockPickup:288 BlockedUnlockPickup:576
-    WFC-MazeSimple:500 WFC-DungeonMazeScaled:500 WFC-RoomsFabric:500 WFC-ObstaclesBlackdots:500
-    WFC-ObstaclesAngular:500 WFC-ObstaclesHogs3:500
 """
 # Their `max_episode_steps` is 0, which leaves the limit to each episode's mission.
 _BABYAI = """
@@ -45,12 +43,15 @@ _BABYAI = """
     OneRoomS20 Open OpenDoor OpenDoorColor OpenDoorDebug OpenDoorLoc OpenDoorsOrderN2
     OpenDoorsOrderN4 OpenRedBlueDoors OpenRedBlueDoorsDebug OpenRedDoor OpenTwoDoors Pickup
     PickupAbove PickupDist PickupDistDebug PickupLoc PutNextLocal PutNextLocalS5N3 PutNextLocalS6N4
-    PutNextS4N1 PutNextS5N1 PutNextS5N2 PutNextS6N3 PutNextS7N4 Synth SynthLoc SynthS5R2 SynthSeq
+    PutNextS4N1 PutNextS5N1 PutNextS5N2 PutNextS6N3 PutNextS7N4 Synth SynthLoc SynthSeq
     UnblockPickup UnlockLocal UnlockLocalDist UnlockPickup UnlockPickupDist UnlockToUnlock
 """
 _CHANGED = """
     GoToImpUnlock OpenDoorsOrderN2Debug OpenDoorsOrderN4Debug PutNextS5N2Carrying
     PutNextS6N3Carrying PutNextS7N4Carrying Unlock
+"""
+_PATTERNS = """
+    MazeSimple DungeonMazeScaled RoomsFabric ObstaclesBlackdots ObstaclesAngular ObstaclesHogs3
 """
 
 
@@ -63,9 +64,16 @@ IDS = {
     **{_id("BabyAI", name): 0 for name in _BABYAI.split()},
 }
 REFUSED = {
-    f"BabyAI-{name}-v0": f"minigrid has changed this level. 'minigrid:BabyAI-{name}-v1' is its new "
-    "one, in Gymnasium's form."
-    for name in _CHANGED.split()
+    **{
+        f"BabyAI-{name}-v0": f"minigrid has changed this level. 'minigrid:BabyAI-{name}-v1' is its "
+        "new one, in Gymnasium's form."
+        for name in _CHANGED.split()
+    },
+    **{
+        f"MiniGrid-WFC-{name}-v0": "minigrid's wheel lacks the images that its levels are made of."
+        for name in _PATTERNS.split()
+    },
+    "BabyAI-SynthS5R2-v0": "some of its resets never end, in minigrid as in EnvPool.",
 }
 
 _COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
@@ -118,7 +126,7 @@ class _Grid(Conversion):
         )
         if kind == "Dynamic":
             self.action_space = gym.spaces.Discrete(3)
-        self._size, self._other_id = size, -1 if kind in ("BabyAI", "WFC") else 0
+        self._size, self._other_id = size, -1 if kind == "BabyAI" else 0
         template, words = _MISSIONS.get(kind, ("", []))
         missions = itertools.starmap(template.format, itertools.product(*words))
         self._ids = {text: number for number, text in enumerate(missions)}
