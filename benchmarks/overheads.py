@@ -14,6 +14,7 @@ import gymnasium as gym
 import psutil
 
 import vecenv
+import vecenv.envpool
 from vecenv.system.cpus import allowed_cpus
 from vecenv.tools.bench import measure, summarise
 from vecenv.tools.limit import limit
@@ -132,19 +133,27 @@ def stats():
 def serial():
     """The parent's own time a step, with 8 batched HalfCheetahs for each of 2 to 64 workers."""
     for workers in (2, 4, 8, 16, 32, 64):
+        task, count = "HalfCheetah-v5", 8 * workers
         options = {"num_workers": workers, "context": "fork", "affinity": None}
-        with vecenv.make_vec("HalfCheetah-v5", 8 * workers, **options) as envs:
-            envs.reset(seed=0)
-            actions, costs = random_actions(envs.single_action_space, envs.num_envs), []
-            for _ in range(60):
-                began = time.thread_time()
-                envs.step_async(next(actions))
-                submit = time.thread_time() - began
-                time.sleep(0.002 + workers * 0.0005)  # The workers finish: waiting is not counted.
-                began = time.thread_time()
-                envs.step_wait()
-                costs.append(submit + time.thread_time() - began)
-        print(f"{workers} workers: {statistics.median(costs) * 1e6:.0f} us")
+        with vecenv.make_vec(task, count, **options) as envs:
+            plain = serial_cost(envs, envs.step_async, envs.step_wait)
+        with vecenv.envpool.make_gymnasium(task, num_envs=count, **options) as envs:
+            pool = serial_cost(envs, envs.send, envs.recv)
+        print(f"{workers} workers: {plain:.0f} us, and {pool:.0f} us through vecenv.envpool")
+
+
+def serial_cost(envs, submit, collect):
+    envs.reset()
+    actions, costs = random_actions(envs.single_action_space, envs.num_envs), []
+    for _ in range(60):
+        action, began = next(actions), time.thread_time()
+        submit(action)
+        submitting = time.thread_time() - began
+        time.sleep(0.002 + len(envs.workers) * 0.0005)  # They finish: waiting is not counted.
+        began = time.thread_time()
+        collect()
+        costs.append(submitting + time.thread_time() - began)
+    return statistics.median(costs) * 1e6
 
 
 if __name__ == "__main__":

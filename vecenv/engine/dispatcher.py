@@ -288,7 +288,7 @@ class Dispatcher:
         if self._finalizer.still_active() and os.getpid() == self._owner:
             _close(self._group, self._lockstep, self._ledger, self._lock, timeout)
             self._finalizer.cancel()
-        self._lockstep.words = None
+        self._lockstep.release()
         self._supervisor.release()
 
 

@@ -72,7 +72,7 @@ class InProcess:
                     self.lockstep.hand_back()
                     command = link.unanswered()[number - link.answered]
                     envs = link.envs if command.envs is None else command.envs.tolist()
-                    self._worker.abandon(envs, command.in_pieces)
+                    self._worker.abandon(envs, command.in_pieces, command.ticket)
                 raise
         return words[ch.REPLIED]
 

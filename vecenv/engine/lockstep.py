@@ -42,7 +42,7 @@ class Lockstep:
     def post(self, submission: Submission) -> bool:
         """Send a step whose `posts` is its bank, unless a worker has other work."""
         if submission is not self._latest:
-            if not (self.active or self._begin(submission)):
+            if not ((self.active and self._answered == self._sent) or self._begin(submission)):
                 return False
             words, unposted = self.words, map(_call, self._posts)
             words[TICKET], words[BANK] = submission.ticket, submission.posts
@@ -51,6 +51,7 @@ class Lockstep:
         return True
 
     def _begin(self, submission: Submission) -> bool:
+        self.hand_back()
         links = self._links
         if any(link.busy or link.ticket == submission.ticket for link in links):
             return False
@@ -87,3 +88,8 @@ class Lockstep:
             command = Command(STEP, latest.ticket, latest.posts, envs)
             link.skip_to(seen + answered, sent + answered, command if in_flight else None)
         self.active = False
+
+    def release(self) -> None:
+        """Let go of the shared memory and the semaphores, once the workers have ended."""
+        self.active, self.words, self._posts, self._unposted = False, None, [], iter(())
+        self._before = []

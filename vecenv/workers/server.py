@@ -236,9 +236,10 @@ class Worker:
             self._slice.load(message)
         self._publish()
 
-    def abandon(self, envs: Sequence[int], in_pieces: bool) -> None:
+    def abandon(self, envs: Sequence[int], in_pieces: bool, ticket: int) -> None:
         """Answer the current command with a failure for each of its envs."""
         if self._attached:
+            self._usual, self._out.ticket = True, ticket  # It may not have got as far as these.
             error = ResetNeeded("Ctrl-C broke into the envs, so their results are lost.")
             self._outbox.open().failures += [capture(env, "step", error, Kept) for env in envs]
             self._publish(0, len(envs) if in_pieces else 0)
