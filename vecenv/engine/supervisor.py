@@ -154,9 +154,9 @@ class Supervisor:
         for link in group.links:
             link.drain(self.absorb)
         if isinstance(group, Processes):
-            group.answer()
             # An exception could otherwise lose an exit code, or leave a worker half replaced.
             with deferred_interrupts():
+                group.answer()
                 for link in group.links:
                     if error := group.inspect(link):
                         restart = self._end(group, link, error)

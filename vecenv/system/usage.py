@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
+from vecenv.system.signals import deferred_interrupts
+
 # Linux counts how long each thread was ready to run and had no CPU.
 COUNTS_QUEUEING = os.path.exists("/proc/self/schedstat")
 
@@ -46,6 +48,7 @@ def read_usage(pids: Collection[int]) -> dict[int, Usage]:
     return totals
 
 
+@deferred_interrupts()  # Or a handler's TimeoutError would pass for a thread that has gone.
 def read_one(pid: int) -> Usage:
     """One process alone. All is 0 if it is gone."""
     try:
