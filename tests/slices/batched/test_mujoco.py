@@ -121,7 +121,7 @@ def test_a_step_before_any_reset_is_refused():
         {"fast": False},
         {"wrappers": [gym.wrappers.TimeAwareObservation]},
         {"ctrl_cost_weight": np.float32(0.1)},
-        {"id": "Reacher-v5"},
+        {"id": "HumanoidStandup-v5"},
     ],
 )
 def test_the_plain_path_is_used_where_the_batched_one_is_off_or_unknown(kwargs):
