@@ -56,7 +56,7 @@ def test_missions_have_envpools_words_and_numbers(task_id, capsys):
 def test_babyai_ends_at_the_missions_own_limit_unless_given_one():
     for options, limit in [({}, 16), ({"max_episode_steps": 3}, 3)]:
         oracle = real_envpool("make_gym", "BabyAI-GoToObjS4-v0", **options)
-        with envpool.make_gym("BabyAI-GoToObjS4-v0", **options) as envs:
+        with envpool.make_gym("BabyAI-GoToObjS4-v0", **options, **IN_PROCESS) as envs:
             for pool in (envs, oracle):
                 truncated = [pool.step(np.array([6]))[3][0] for _ in range(limit + 1)]
                 assert truncated == [False] * limit + [True]

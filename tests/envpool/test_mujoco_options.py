@@ -92,7 +92,7 @@ def test_dm_controls_pixels_are_what_each_env_renders():
     options = {"num_envs": 2, "from_pixels": True, "frame_stack": 2, "render_camera_id": 0}
     oracle = real_envpool("make_spec", "ReacherEasy-v1", **options)
     with envpool.make_dm(
-        "ReacherEasy-v1", **options, render_mode="rgb_array", num_threads=1
+        "ReacherEasy-v1", **options, render_mode="rgb_array", **IN_PROCESS
     ) as envs:
         frames = []
         for actions in np.ones((3, 2, 2)):

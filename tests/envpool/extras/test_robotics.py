@@ -52,6 +52,7 @@ def test_adroits_distance_is_envpools(name):
     assert found["distance"] == pytest.approx(expected["distance"][0], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_kitchen_without_noise_is_envpools_whichever_its_chores():
     options = {"robot_noise_ratio": 0.0, "object_noise_ratio": 0.0, "frame_stack": 2}
     assert_plays_as_envpool("FrankaKitchen-v1", 0.1, tasks_to_complete=["kettle"], **options)

@@ -24,7 +24,7 @@ def scanned(envs, actions):
     return jax.jit(lambda handle: jax.lax.scan(step, handle, actions))(handle)
 
 
-@pytest.mark.parametrize("make", ["make_gym", "make_dm"])
+@pytest.mark.parametrize("make", ["make_gym", pytest.param("make_dm", marks=pytest.mark.slow)])
 def test_a_scan_of_atari_equals_envpools(make):
     options = {"num_envs": 2, "noop_max": 1, "max_episode_steps": 12}
     actions = np.random.default_rng(0).integers(4, size=(30, 2), dtype=np.int32)
