@@ -1,62 +1,50 @@
-"""Draw vecenv against EnvPool from `vecenv bench` reports, one a line, and print the ratios.
+"""Draw what changing the import gives, from the stored reports: `python -m benchmarks.chart`."""
 
-python -m benchmarks.chart benchmarks/results/envpool.jsonl --out docs/images/envpool.png
-"""
-
-import argparse
 import statistics
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.tables import load, spread
+from benchmarks.tables import ROOT, better_mode, load, ratios
 
 
-def best(reports, prefix, sync_only):
-    """The library's fastest mode, and its steps a second."""
-    rates = {
-        name: statistics.median(report["results"][name]["steps_per_second"] for report in reports)
-        for name in reports[0]["results"]
-        if name.startswith(prefix) and not (sync_only and name.endswith(("async", "Pool")))
+def over_gymnasium(reports):
+    return ratios(reports, "vecenv", "Gymnasium Async")
+
+
+def over_envpool(reports):
+    return ratios(reports, better_mode(reports, "vecenv.envpool"), better_mode(reports, "EnvPool"))
+
+
+def draw(axes, table, compare, title):
+    gains = {
+        label: statistics.median(compare(reports))
+        for label, reports in load(table).items()
+        if not reports[0]["policy_seconds"]
     }
-    return max(rates.items(), key=lambda item: item[1])
-
-
-def compare(row, reports, sync_only):
-    (ours, our_rate), (theirs, their_rate) = (
-        best(reports, prefix, sync_only) for prefix in ("vecenv", "EnvPool")
-    )
-    ratios = [report["results"][ours]["times"][theirs] for report in reports]
-    print(f"  {row}: {our_rate:,.0f} ({ours}), {their_rate:,.0f} ({theirs}), {spread(ratios)}")
-    return statistics.median(ratios)
+    bars = axes.barh([*gains], [gain - 1 for gain in gains.values()], left=1)
+    axes.bar_label(bars, [f"{gain:.3g}x" for gain in gains.values()], padding=3)
+    axes.set(xscale="log", title=title, xticks=[])
+    low, high = min(1, *gains.values()), max(gains.values())
+    margin = (high / low) ** 0.2
+    axes.set_xlim(low / margin if low < 1 else 1, high * margin)
+    axes.minorticks_off()
+    axes.axvline(1, color="black", linewidth=1)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(left=False)
+    axes.invert_yaxis()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("reports", type=Path)
-    parser.add_argument("--out", type=Path, required=True)
-    args = parser.parse_args()
-    rows = load(args.reports)
-
-    figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.55 * len(rows)), layout="constrained")
-    for sync_only, shift, label in ((False, -0.2, "better mode of each"), (True, 0.2, "both sync")):
-        print(label)
-        ratios = [compare(row, reports, sync_only) for row, reports in rows.items()]
-        places = [row + shift for row in range(len(rows))]
-        bars = axes.barh(places, [ratio - 1 for ratio in ratios], 0.38, left=1, label=label)
-        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3)
-    axes.set_xscale("log")
-    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"], minor=False)
-    axes.minorticks_off()
-    axes.set_xlim(0.7, 1.4 * axes.get_xlim()[1])
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(range(len(rows)), rows)
-    axes.invert_yaxis()
-    machine = next(iter(rows.values()))[0]["machine"]
-    axes.set_xlabel(f"steps a second, as a multiple of EnvPool {machine['versions']['envpool']}'s")
-    axes.set_title(f"vecenv on {machine['cores']} cores ({machine['processor']})")
-    axes.legend()
-    figure.savefig(args.out, dpi=100)
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.4), layout="constrained")
+    draw(left, "gymnasium", over_gymnasium, "From Gymnasium's AsyncVectorEnv")
+    draw(right, "envpool", over_envpool, "From EnvPool")
+    machine = next(iter(load("gymnasium").values()))[0]["machine"]
+    figure.supxlabel(
+        f"Steps a second after changing the import, on {machine['cores']} cores "
+        f"({machine['processor']}). Each side has its own logarithmic scale.",
+        fontsize="medium",
+    )
+    figure.savefig(ROOT / "docs/images/import.png", dpi=100)
 
 
 if __name__ == "__main__":

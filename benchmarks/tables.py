@@ -11,76 +11,111 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 RUNS = 3
-METHOD = "--rounds 9 --seconds 0.25 --json"
-MUJOCO = ("HalfCheetah", "Hopper", "Ant", "Humanoid")
-TABLES = {
-    "gymnasium": (
-        "limit,sync,async",
-        "CartPole-v1 --num-envs 8",
-        "CartPole-v1 --num-envs 64",
-        "HalfCheetah-v5 --num-envs 16",
-        "benchmarks.workloads:cleanrl_mujoco --num-envs 16",
-        "Ant-v5 --num-envs 16",
-        "benchmarks.workloads:breakout --num-envs 16",
-        "benchmarks.workloads:cleanrl_breakout --num-envs 16",
-        "NetHackScore-v0 --num-envs 16",
-        "VizdoomBasic-v1 --num-envs 8",
-    ),
-    "pool": (
-        "limit",
-        "Ant-v5 --num-envs 16 --batch-size 8",
-        "Ant-v5 --num-envs 64 --batch-size 32",
-        "benchmarks.workloads:breakout --num-envs 16 --batch-size 8",
-        "CartPole-v1 --num-envs 256 --batch-size 128",
-        "benchmarks.workloads:rare_slow_steps --num-envs 32 --batch-size 8",
-    ),
-    "envpool": (
-        "envpool,ale",
-        *(f"{task}-v5 --num-envs 16" for task in (*MUJOCO, "Breakout", "Pong")),
-        "CartPole-v1 --num-envs 4096",
-    ),
+METHOD = "--rounds 7 --seconds 0.2 --json"
+OWN = "benchmarks.workloads:"
+
+GYMNASIUM = {
+    "8 CartPole-v1": "CartPole-v1 --num-envs 8",
+    "64 CartPole-v1": "CartPole-v1 --num-envs 64",
+    "16 HalfCheetah-v5": "HalfCheetah-v5 --num-envs 16",
+    "16 HalfCheetah-v4, CleanRL's stack": f"{OWN}cleanrl_mujoco --num-envs 16",
+    "16 Ant-v5": "Ant-v5 --num-envs 16",
+    "16 Breakout": f"{OWN}breakout --num-envs 16",
+    "16 Breakout, CleanRL's stack": f"{OWN}cleanrl_breakout --num-envs 16",
+    "16 NetHackScore-v0": "NetHackScore-v0 --num-envs 16",
+    "8 VizdoomBasic-v1": "VizdoomBasic-v1 --num-envs 8",
+}
+POOL = {
+    "16 Ant-v5, by 8": "Ant-v5 --num-envs 16 --batch-size 8",
+    "16 Breakout, by 8": f"{OWN}breakout --num-envs 16 --batch-size 8",
+    "32 Ant-v5 with rare slow steps, by 8": f"{OWN}rare_slow_steps --num-envs 32 --batch-size 8",
+}
+ENVPOOL = {
+    f"{count} {task}": f"{task} --num-envs {count}"
+    for count, task in (
+        (256, "CartPole-v1"),
+        (64, "CheetahRun-v1"),
+        (64, "WalkerWalk-v1"),
+        (16, "HalfCheetah-v5"),
+        (64, "HalfCheetah-v5"),
+        (16, "Hopper-v5"),
+        (16, "Ant-v5"),
+        (16, "Humanoid-v5"),
+        (16, "Breakout-v5"),
+        (16, "Pong-v5"),
+        (8, "Basic-v1"),
+    )
+} | {
+    f"16 {task}, with a policy of 2 ms": f"{task} --num-envs 16 --policy-seconds 0.002"
+    for task in ("Ant-v5", "Breakout-v5")
 }
 
 
-def measure(table, path):
+def rate(reports, name):
+    return statistics.median(report["results"][name]["steps_per_second"] for report in reports)
+
+
+def ratios(reports, ours, theirs):
+    return [report["results"][ours]["times"][theirs] for report in reports]
+
+
+def spread(reports, ours, theirs):
+    each = ratios(reports, ours, theirs)
+    return f"{statistics.median(each):.2f} ({min(each):.2f}-{max(each):.2f})"
+
+
+def better_mode(reports, library):
+    return max((f"{library} sync", f"{library} async"), key=lambda name: rate(reports, name))
+
+
+def gymnasium_cells(reports):
+    peers = ("limit", "Gymnasium Async", "Gymnasium Sync")
+    return f"{rate(reports, 'vecenv'):,.0f}", *(spread(reports, "vecenv", peer) for peer in peers)
+
+
+def pool_cells(reports):
+    return spread(reports, "vecenv Pool", "limit"), spread(reports, "vecenv", "limit")
+
+
+def envpool_cells(reports):
+    ours, theirs = better_mode(reports, "vecenv.envpool"), better_mode(reports, "EnvPool")
+    atari = "ale-py sync" in reports[0]["results"]
+    return (
+        f"{rate(reports, ours):,.0f} ({ours.split()[1]})",
+        spread(reports, ours, theirs),
+        spread(reports, "vecenv.envpool sync", "EnvPool sync"),
+        spread(reports, ours, better_mode(reports, "ale-py")) if atari else "",
+    )
+
+
+TABLES = {
+    "gymnasium": (GYMNASIUM, "limit,sync,async", gymnasium_cells),
+    "pool": (POOL, "limit", pool_cells),
+    "envpool": (ENVPOOL, "envpool,ale", envpool_cells),
+}
+
+
+def results_of(table):
+    return ROOT / "benchmarks/results" / f"{table}.jsonl"
+
+
+def measure(table):
     """The runs of a row are minutes apart, so that they don't share a slow spell of the machine."""
-    peers, *rows = TABLES[table]
+    rows, peers, _ = TABLES[table]
     lines = []
-    for row in rows * RUNS:
+    for row in [*rows.values()] * RUNS:
         python = ROOT / (".venv-nle" if "NetHack" in row else ".venv") / "bin/python"
         command = [python, *f"-m vecenv bench {row} --peers {peers} {METHOD}".split()]
         output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
         lines.append(json.dumps(json.loads(output)) + "\n")
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(lines))
+    results_of(table).write_text("".join(lines))
 
 
-def load(path):
+def load(table):
     """The reports of each row."""
-    rows = {}
-    for report in map(json.loads, path.read_text().splitlines()):
-        rows.setdefault(f"{report['env']} x{report['num_envs']}", []).append(report)
-    return rows
-
-
-def spread(ratios):
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-
-
-def show(rows):
-    for row, reports in rows.items():
-        print(row)
-        names = reports[0]["results"]
-        peers = [name for name in names if not name.startswith("vecenv")]
-        for name in names:
-            runs = [report["results"][name] for report in reports]
-            rate = statistics.median(run["steps_per_second"] for run in runs)
-            ratios = [
-                f"{spread([run['times'][peer] for run in runs])} x {peer}"
-                for peer in peers
-                if name not in peers
-            ]
-            print(f"  {name:22}{rate:11,.0f} steps/s   {', '.join(ratios)}")
+    rows = TABLES[table][0]
+    reports = [json.loads(line) for line in results_of(table).read_text().splitlines()]
+    return {label: reports[k :: len(rows)] for k, label in enumerate(rows)}
 
 
 def main():
@@ -89,10 +124,12 @@ def main():
     parser.add_argument("--measure", action="store_true", help="replace the stored reports first")
     args = parser.parse_args()
     for table in args.tables:
-        path = ROOT / "benchmarks/results" / f"{table}.jsonl"
         if args.measure:
-            measure(table, path)
-        show(load(path))
+            measure(table)
+        cells = TABLES[table][2]
+        for label, reports in load(table).items():
+            print("|", " | ".join([label, *cells(reports)]), "|")
+        print(flush=True)
 
 
 if __name__ == "__main__":
