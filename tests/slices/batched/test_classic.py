@@ -38,6 +38,20 @@ def test_whole_episodes_equal_gymnasiums(env_id, steps, fallbacks):
         assert len(fallbacks) <= (steps // 5 if "Continuous" in env_id else 0)
 
 
+@pytest.mark.parametrize("count", [4, 30])
+@pytest.mark.parametrize("integrator", ["euler", "semi-implicit"])
+@pytest.mark.parametrize("sutton_barto", [False, True])
+def test_few_cartpoles_and_many_equal_gymnasiums(count, integrator, sutton_barto, fallbacks):
+    with twins(partial(gym.make, "CartPole-v1", sutton_barto_reward=sutton_barto), count) as pair:
+        pair.set_attr("kinematics_integrator", integrator)
+        pair.play(2)
+        pair.set_attr("state", [np.array([2.39, 1.0, 0.2 * (k % 2), 1.0]) for k in range(count)])
+        for _ in range(4):
+            pair.play(25)
+            pair.assert_same_objects()
+        assert (pair.kind, pair.ends > 2 * count, fallbacks) == ("classic", True, [])
+
+
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "Acrobot-v1"])
 def test_squares_are_rounded_as_the_envs_round_them(env_id):
     # `x ** 2` and `x * x` differ for one number in a thousand, so this takes many.

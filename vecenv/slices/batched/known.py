@@ -11,7 +11,7 @@ To add one:
 
 from typing import Any, NamedTuple
 
-from vecenv.slices.batched.cores import acrobot, classic
+from vecenv.slices.batched.cores import acrobot, cartpole, classic
 from vecenv.slices.batched.cores.atari import Atari
 from vecenv.slices.batched.cores.dm_control import DMControl
 from vecenv.slices.batched.cores.mujoco import Mujoco
@@ -27,7 +27,7 @@ class Known(NamedTuple):
 
 
 _CLASSIC = {
-    "CartPoleEnv": Known(classic.CartPole, "1d8fb795"),
+    "CartPoleEnv": Known(cartpole.CartPole, "1d8fb795"),
     "PendulumEnv": Known(classic.Pendulum, "cbb6ee9a"),
     "MountainCarEnv": Known(classic.MountainCar, "def91d18"),
     "Continuous_MountainCarEnv": Known(classic.MountainCarContinuous, "69f2b39a"),

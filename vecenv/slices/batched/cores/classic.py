@@ -1,4 +1,4 @@
-"""Gymnasium's classic control, but for Acrobot. Resets, and so all random draws, are the envs' own.
+"""What Gymnasium's classic control shares, and the smaller envs. Resets are the envs' own.
 
 Results equal Gymnasium's to the bit, so the order of the operations and the dtype of each term
 matter.
@@ -133,51 +133,6 @@ def lengths(vectors: ndarray) -> ndarray:
 
 def by_env(*variables: ndarray, dtype: type = float64) -> ndarray:
     return np.array(variables).T.astype(dtype, order="C")
-
-
-class CartPole(InPlace):
-    parameters = attrgetter(
-        "gravity", "masspole", "total_mass", "length", "polemass_length", "force_mag", "tau",
-        "kinematics_integrator", "x_threshold", "theta_threshold_radians", "_sutton_barto_reward",
-    )  # fmt: skip
-    size, choices = 4, 2
-    saving, cost = 9.0, 50.0
-
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
-        env = self.first
-        self._forces = np.array([-env.force_mag, env.force_mag], float64)
-        bounds = env.x_threshold, np.inf, env.theta_threshold_radians, np.inf
-        self._bounds = np.tile(bounds, len(objects))  # Broadcasting rows of four is slow.
-        # An array with no axes costs a ufunc two thirds of what a Python float does.
-        numbers = (*self.parameters(env)[:5], env.tau, 4.0 / 3.0)
-        self._constants = [np.array(number + 0.0) for number in numbers]
-
-    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
-        gravity, pole_mass, mass, length, moment, tau, four_thirds = self._constants
-        before = self.gather(batch)
-        speed, angle, spin = before[:, 1], before[:, 2], before[:, 3]
-        cos, sin = np.cos(angle), np.sin(angle)
-        push = (self._forces[actions] + moment * (spin * spin) * sin) / mass
-        inertia = length * (four_thirds - pole_mass * (cos * cos) / mass)
-        angular = (gravity * sin - cos * push) / inertia
-        linear = push - moment * angular * cos / mass
-        if self.first.kinematics_integrator != "euler":
-            speed, spin = speed + tau * linear, spin + tau * angular
-        rates = np.empty(before.shape)
-        rates[:, 0], rates[:, 1], rates[:, 2], rates[:, 3] = speed, linear, spin, angular
-        states = before + tau * rates
-
-        (beyond,) = (np.abs(states.ravel()) > self._bounds[: states.size]).nonzero()
-        standing, falling = (0.0, -1.0) if self.first._sutton_barto_reward else (1.0, 1.0)
-        observations, rewards = states.astype(float32), [standing] * len(states)
-        envs = {at // 4: self.objects[batch.ids[at // 4]] for at in beyond.tolist()}
-        for env in envs.values():
-            if env.steps_beyond_terminated is not None:
-                return None
-        for row, env in envs.items():
-            env.steps_beyond_terminated, rewards[row] = 0, falling
-        return Outcome(states, observations, rewards, envs)
 
 
 class Pendulum(InPlace):
