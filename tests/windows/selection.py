@@ -19,7 +19,7 @@ SHORT = {
 THE_REST = {
     "windows/test_windows": ".",
     "test_vector": """runs_once|other_arguments|calls_return|use_after_close
-        |timed_out|after_a_timeout|an_env_that_raised|partial_reset|manual_reset.True""",
+        |timed_out|after_a_timeout|an_env_that_raised|partial_reset""",
     "test_pool": """large_batches.*255|in_rotation.1|no_ready_env|which_they_finished|stalled_worker
         |plain_loop.True|never_change|change_of_dtype|second_send|pile_up|an_env_that_raised""",
     "engine/test_crashes": r"""the_cause.vector-(segfault|sys.exit-step|os._exit-step)
