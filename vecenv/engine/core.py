@@ -130,6 +130,8 @@ class Engine:
         seal = sealer("The arguments", self._backend.in_process)
         message = Call({env: seal(call) for env, call in calls.items()}, setting, purpose)
         self._catch_up()
+        if purpose == "load":  # Until `resume`.
+            self.broken.update(dict.fromkeys(calls, "was left by a load_state_dict() that failed"))
         self._submit(Submission("call", self._slots.new_ticket(), message))
 
     def _submit(self, submission: Submission, actions: Any = None) -> None:

@@ -146,9 +146,10 @@ class Dispatcher:
             if submission.kind == "call":
                 submission.posts = self._orders.call(submission)
             else:
-                submission.posts = self._orders.reset(submission, reader.loans.free_bank())
+                submission.bank = reader.loans.free_bank()
+                submission.posts = self._orders.reset(submission)
         elif (envs is None or envs is self._whole) and reader.buffers.actions.rewrite(actions):
-            submission.posts = reader.loans.free_bank()  # That is all there is to a usual step.
+            submission.bank = reader.loans.free_bank()  # That is all there is to a usual step.
             self._meter.steps += self._size
         else:
             self._prepare_step(submission, actions)
@@ -158,30 +159,28 @@ class Dispatcher:
         rows = slice(self._envs.start, self._envs.stop) if envs is None else envs
         count = self._size if envs is None else len(envs)
         loose = reader.buffers.actions.write(actions, rows, count, check_shape=envs is not None)
-        posts: Any = reader.loans.free_bank()
+        submission.bank = reader.loans.free_bank()
         # Where none of the envs is wanted before the others, a stream is answered as a batch is.
         if in_pieces := envs is not None and not count == self._size == self._config.batch_size:
             reader.buffers.tickets[envs] = submission.ticket
         if in_pieces or loose:
-            posts = self._orders.step(submission, posts, in_pieces)
+            submission.posts = self._orders.step(submission, in_pieces)
         if loose:
             ids = self._envs if envs is None else envs.tolist()
-            posts = self._orders.with_actions(posts, loose, ids)
-        submission.posts = posts
+            submission.posts = self._orders.with_actions(submission.posts, loose, ids)
         self._meter.steps += count
 
     def send(self, submission: Submission) -> None:
         posts = submission.posts
-        if type(posts) is int:
-            self._bank = posts
+        if submission.kind != "call":
+            self._bank = submission.bank
+        if posts is None:
             if self._lockstep.post(submission):
                 return
-            posts = self._orders.step(submission, posts, in_pieces=False)
+            posts = self._orders.step(submission, in_pieces=False)
         self._lockstep.hand_back()
         for link, command in posts:
             link.post(command)
-        if submission.envs is None and submission.kind != "call":
-            self._bank = command.bank
 
     def wait(self, timeout: float | None, call: Submission | None = None) -> bool:
         meter, lockstep, start = self._meter, self._lockstep, monotonic()
@@ -265,7 +264,7 @@ class Dispatcher:
         with self._lock:
             self._require_open()
             for link in self._links:
-                link.channel.to_worker.trim(link.words[SERVED])
+                link.channel.to_worker.trim(link.answered)
         if self._observer:
             self._observer.review()
 

@@ -72,7 +72,7 @@ class Link:
 
     def post(self, command: Command) -> None:
         """Send a command, unless its submission has reached this worker already."""
-        next(self._token, None)
+        next(self._token, None)  # Finish a post that an exception cut short.
         operation, ticket, bank, _, in_pieces, message = command
         if ticket == self.ticket and ticket:
             return
@@ -104,7 +104,7 @@ class Link:
         """Pass the next reply to `absorb`. Its token must have been counted."""
         channel, seen, number = self.channel, self.seen, self.answered
         command = self._log[number]
-        if number == self._bare and self.words[ch.SPOKE_IN] != command.ticket:
+        if number == self._bare and self.words[ch.REPLY_TICKET] != command.ticket:
             start, stop, last, offset, length, when = _SILENCE
         else:
             at = channel.replies_at + seen % channel.capacity * REPLY.size

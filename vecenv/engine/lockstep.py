@@ -10,7 +10,7 @@ import numpy as np
 from vecenv.engine.link import Command, Link
 from vecenv.engine.ownership import Slots
 from vecenv.engine.protocol import Submission
-from vecenv.shm.board import BANK, SPOKE, TICKET
+from vecenv.shm.board import BANK, ANY_REPLY_TICKET, TICKET
 from vecenv.shm.channel import STEP
 from vecenv.shm.waiting import Waiter
 from vecenv.system.semaphores import Tokens
@@ -22,8 +22,8 @@ _exhaust = deque[Any](maxlen=0).extend
 class Lockstep:
     """Keeps one count for all the links, whose own stand still until `hand_back`.
 
-    This is the links' work over again, unrolled. With cold caches, their books cost about as much
-    for each worker as waking it does. As in a link, an exception may land anywhere.
+    This is the links' work over again, unrolled. With cold caches, a link's bookkeeping costs
+    about as much as waking its worker does. As in a link, an exception may land anywhere.
     """
 
     def __init__(self, links: list[Link], waiter: Waiter, slots: Slots) -> None:
@@ -40,12 +40,12 @@ class Lockstep:
         """Each link's `done`, `seen` and `sent` at the start of the run."""
 
     def post(self, submission: Submission) -> bool:
-        """Send a step whose `posts` is its bank, unless a worker has other work."""
+        """Send a usual step, unless a worker has other work."""
         if submission is not self._latest:
             if not ((self.active and self._answered == self._sent) or self._begin(submission)):
                 return False
             words, unposted = self.words, map(_call, self._posts)
-            words[TICKET], words[BANK] = submission.ticket, submission.posts
+            words[TICKET], words[BANK] = submission.ticket, submission.bank
             self._sent, self._latest, self._unposted = self._sent + 1, submission, unposted
         _exhaust(self._unposted)
         return True
@@ -66,7 +66,7 @@ class Lockstep:
         for done, seen, _ in self._before:
             if not (done.count() > seen + earlier or self._wait(done, seen + earlier, timeout)):
                 return False
-        if self.words[SPOKE] == (latest := self._latest).ticket:
+        if self.words[ANY_REPLY_TICKET] == (latest := self._latest).ticket:
             return False
         if latest.envs is not None:
             self._slots.all_arrived = latest.ticket
@@ -85,7 +85,7 @@ class Lockstep:
         latest, answered, in_flight = self._latest, self._answered, self._answered < self._sent
         for link, (_, seen, sent) in zip(self._links, self._before, strict=True):
             envs = None if latest.envs is None else np.array(link.envs)
-            command = Command(STEP, latest.ticket, latest.posts, envs)
+            command = Command(STEP, latest.ticket, latest.bank, envs)
             link.skip_to(seen + answered, sent + answered, command if in_flight else None)
         self.active = False
 

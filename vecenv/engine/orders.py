@@ -46,9 +46,10 @@ class Orders:
         self._ids = [np.array(link.envs) for link in links]
         self._bounds = np.array([link.envs.start for link in links] + [links[-1].envs.stop])
 
-    def reset(self, submission: Submission, bank: int) -> Posts:
+    def reset(self, submission: Submission) -> Posts:
         """In a batch every worker takes part, to repeat its other envs' observations."""
-        ticket, shares = submission.ticket, self._shares(submission.content)
+        ticket, bank = submission.ticket, submission.bank
+        shares = self._shares(submission.content)
         if submission.envs is None:
             return [(link, Command(RESET, ticket, bank, message=share)) for link, share in shares]
         return [
@@ -65,8 +66,8 @@ class Orders:
             if share
         ]
 
-    def step(self, submission: Submission, bank: int, in_pieces: bool) -> Posts:
-        ticket, envs = submission.ticket, submission.envs
+    def step(self, submission: Submission, in_pieces: bool) -> Posts:
+        ticket, bank, envs = submission.ticket, submission.bank, submission.envs
         if envs is None:
             return [(link, Command(STEP, ticket, bank)) for link in self._links]
         shares = self._ids

@@ -143,7 +143,7 @@ class Processes:
             self._watched.pop(link.index, None)
             return None
         # A call or a turn at the gate may take any time, as long as the worker is running.
-        untimed = operation in (ch.CALL, ch.QUEUED)
+        untimed = operation in (ch.CALL, ch.WAITING)
         if seen != progress or (untimed and not (worker.leader and worker.leader.is_stopped())):
             self._watched[link.index] = progress, now
             return None

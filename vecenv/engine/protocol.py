@@ -52,8 +52,10 @@ class Submission:
     envs: np.ndarray | None = None
     """Those that it puts in a stream. None for a batch or a call."""
     stage: int = SENDING
-    posts: Any = ()
-    """What the backend is to send, in a form of its own."""
+    posts: Any = None
+    """What the backend is to send, in a form of its own. The usual step needs nothing."""
+    bank: int = 0
+    """Which of the shared banks takes its observations."""
 
 
 class WorkerInfo(NamedTuple):

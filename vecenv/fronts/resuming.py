@@ -65,7 +65,6 @@ def load(engine: Engine, content: dict[str, Any], strict: bool) -> Results:
     }
     if misfits := _listed(_ask(engine, "check", loads), "does not fit the checkpoint"):
         raise VecEnvError(f"{misfits}\nBuild the envs as the saved run did. Nothing was changed.")
-    engine.broken.update(dict.fromkeys(loads, "was left by a load_state_dict() that failed"))
     loaded = _ask(engine, "load", dict.fromkeys(loads))
     _report([each.problem for each in loaded], "cannot be resumed", strict)
     return engine.resume(list(queued), content["turn"])

@@ -17,7 +17,7 @@ from vecenv.shm.widths import ENV_ID, WORD, WORD_FORMAT
 from vecenv.system.semaphores import tokens_of
 
 # Operations. Bare ints, since looking up an enum's member costs as much as a store.
-IDLE, START, BUILD, ATTACH, RESET, STEP, CALL, CLOSE, QUEUED = range(9)
+IDLE, START, BUILD, ATTACH, RESET, STEP, CALL, CLOSE, WAITING = range(9)
 OPERATION_NAMES = (
     "idle", "start", "construction", "start", "reset", "step", "call", "close", "idle",
 )  # fmt: skip
@@ -32,7 +32,7 @@ REPLIED = _LINE  # Replies sent.
 SERVED = _LINE + 1  # Commands completed.
 FINISHED = _LINE + 2  # Envs whose results were published in pieces.
 BUSY_NS = _LINE + 3  # Time spent on resets and steps.
-SPOKE_IN = _LINE + 4  # The ticket of the latest usual step in which it used its ring.
+REPLY_TICKET = _LINE + 4  # The ticket of the latest usual step in which it used its ring.
 # Written by the worker before each call into an env, and so kept on a line of their own.
 ACTIVITY = 2 * _LINE  # See `activity`.
 PERMIT = 2 * _LINE + 1  # Whether it has one of those permits. See gate.py.

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from time import sleep
 from typing import Any
 
-from vecenv.shm.channel import ACTIVITY, GATE_SHUT, IDLE, PERMIT, QUEUED, Semaphore, activity
+from vecenv.shm.channel import ACTIVITY, GATE_SHUT, IDLE, PERMIT, WAITING, Semaphore, activity
 
 _NONE, _UNSURE, _HELD = range(3)
 _NAP_SECONDS = 0.005
 
 
 def take_permit(permits: Semaphore, words: Any) -> None:
-    words[ACTIVITY] = activity(QUEUED)
+    words[ACTIVITY] = activity(WAITING)
     while True:
         words[PERMIT] = _UNSURE
         if not words[GATE_SHUT]:

@@ -81,5 +81,5 @@ class Mishaps:
 
     def pause(self, seconds: float) -> None:
         if seconds:
-            self._words[ch.ACTIVITY] = ch.activity(ch.QUEUED)  # No timeout applies to that.
+            self._words[ch.ACTIVITY] = ch.activity(ch.WAITING)  # No timeout applies to that.
             time.sleep(seconds)

@@ -12,7 +12,7 @@ from vecenv.mirror import arrival
 from vecenv.mirror.store import Address
 from vecenv.pickling import Kept, seal, seal_or_keep, unseal
 from vecenv.shm import channel as ch
-from vecenv.shm.board import BANK, SPOKE, TICKET
+from vecenv.shm.board import BANK, ANY_REPLY_TICKET, TICKET
 from vecenv.shm.buffers import Buffers
 from vecenv.shm.channel import ACTIVITY, BUSY_NS, COMMAND, IDLE, REPLIED, REPLY, SERVED
 from vecenv.shm.failures import capture
@@ -268,7 +268,7 @@ class Worker:
     def _send(self, reply: Reply | None, start: int, stop: int, last: bool) -> None:
         channel, words = self._channel, self._words
         if self._usual:
-            words[ch.SPOKE_IN] = self._board.words[SPOKE] = self._out.ticket
+            words[ch.REPLY_TICKET] = self._board.words[ANY_REPLY_TICKET] = self._out.ticket
             self._usual = False
         number, parcel = words[REPLIED], NOTHING
         if reply is not None:
