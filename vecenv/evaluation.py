@@ -12,7 +12,7 @@ from rich.progress import track
 
 from vecenv.errors import VecEnvError
 from vecenv.hosted import HostedVectorEnv
-from vecenv.validation import MOST_REPEATS, bounded, whole_number
+from vecenv.validation import MOST_REPEATS, whole_number
 from vecenv.vector import AsyncVectorEnv
 
 
@@ -57,7 +57,10 @@ def evaluate(
         )
     if hasattr(base, "possible_agents"):
         raise TypeError("evaluate() sums one reward per env, and these envs have several agents.")
-    episodes, seed = bounded("episodes", episodes, MOST_REPEATS), whole_number("seed", seed, 0)
+    episodes, seed = (
+        whole_number("episodes", episodes, 1, MOST_REPEATS),
+        whole_number("seed", seed, 0),
+    )
     console = Console(stderr=True)
     finished = track(
         _play(envs, _with_starts(policy), episodes, seed),

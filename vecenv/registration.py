@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec, VectorizeMode, _find_spec, load
 
 from vecenv.engine.options import ENGINE_KEYWORDS
 from vecenv.hosted import HostedVectorEnv
-from vecenv.validation import MOST_ENVS, bounded
+from vecenv.validation import MOST_ENVS, whole_number
 from vecenv.vector import AsyncVectorEnv
 
 
@@ -65,7 +65,7 @@ def make_vec(
     else:
         spec = find_spec(id)  # type: ignore[arg-type]
     stored, spec.kwargs = spec.kwargs, {}
-    num_envs = bounded("num_envs", stored.pop("num_envs", num_envs), MOST_ENVS)
+    num_envs = whole_number("num_envs", stored.pop("num_envs", num_envs), 1, MOST_ENVS)
     mode = _mode(stored.pop("vectorization_mode", vectorization_mode))
     vector_kwargs = dict(stored.pop("vector_kwargs", vector_kwargs) or {})
     wrappers = stored.pop("wrappers", wrappers) or []
@@ -94,7 +94,7 @@ def make_vec(
         envs = AsyncVectorEnv([SpecFactory(spec, env_kwargs, wrappers)] * num_envs, **arguments)
 
     recorded: dict[str, Any] = {
-        "num_envs": num_envs != 1 and num_envs,
+        "num_envs": None if num_envs == 1 else num_envs,
         "vectorization_mode": mode.value,
     }
     recorded |= {"vector_kwargs": vector_kwargs, "wrappers": wrappers}

@@ -16,15 +16,9 @@ MOST_SECONDS = 10**9
 def whole_number(name: str, value: Any, lowest: int, highest: float = math.inf) -> int:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not (whole and lowest <= value <= highest):
-        span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
+        span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest:,}"
         raise ValueError(f"{name} must be an integer {span}; found {value!r}.")
     return int(value)
-
-
-def bounded(name: str, value: Any, most: int, lowest: int = 1) -> int:
-    if (number := whole_number(name, value, lowest)) > most:
-        raise ValueError(f"{name} is {number:,}, and vecenv takes at most {most:,}.")
-    return number
 
 
 def positive_seconds(name: str, value: Any, *, finite: bool = True) -> float:
@@ -36,7 +30,7 @@ def positive_seconds(name: str, value: Any, *, finite: bool = True) -> float:
 
 
 def wait_seconds(value: Any) -> float:
-    """The `timeout` of a wait. One that has run out already means none."""
+    """The `timeout` of a wait. A negative one counts as 0."""
     real = isinstance(value, numbers.Real)
     if not (real and value == value):
         raise ValueError(f"timeout must be a number of seconds, or None; found {value!r}.")

@@ -92,7 +92,7 @@ def _advice(source: str, env_id: str) -> str:
 
 
 def import_from_here(source: str) -> ModuleType:
-    """A module by its name or its file. It finds its neighbours as it would under `python`."""
+    """A module by its name or its file. Installed packages come before its neighbours."""
     if not source.endswith(".py"):
         sys.path.append(os.getcwd())
         return importlib.import_module(source)

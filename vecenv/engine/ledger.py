@@ -76,7 +76,7 @@ class Ledger:
                     seed, self.settings[env], _ = unseal(value)
                     self.seeds.pop(env, None)
                     self.seeds.update({} if seed is None else {env: seed})
-        if call.setting and self._options.restarts:
+        if call.setting and self._options.restart_limit:
             for env, value in returns.items():
                 if not isinstance(value, Failure | WorkerLost):
                     settings = self.settings.setdefault(env, {})
@@ -109,7 +109,7 @@ class Ledger:
     def error_of(self, failures: list[Failure]) -> BaseException:
         remedy = "Reset it to go on."
         if self._options.on_failure == "restart":
-            remedy = f"It was not rebuilt (max_restarts={self._options.restarts}). {remedy}"
+            remedy = f"It was not rebuilt (max_restarts={self._options.restart_limit}). {remedy}"
         return as_exception(failures, remedy)
 
     def take_returns(self, envs: Iterable[int]) -> dict[int, Returned]:

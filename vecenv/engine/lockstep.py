@@ -10,7 +10,7 @@ import numpy as np
 from vecenv.engine.link import Command, Link
 from vecenv.engine.ownership import Slots
 from vecenv.engine.protocol import Submission
-from vecenv.shm.board import BANK, ANY_REPLY_TICKET, TICKET
+from vecenv.shm.board import ANY_REPLY_TICKET, BANK, TICKET
 from vecenv.shm.channel import STEP
 from vecenv.shm.waiting import Waiter
 from vecenv.system.semaphores import Tokens

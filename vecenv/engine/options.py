@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypedDict
 
-from vecenv.validation import MOST_IN_A_SIZE, bounded, flag, positive_seconds, whole_number
+from vecenv.validation import MOST_IN_A_SIZE, flag, positive_seconds, whole_number
 
 
 class EngineKeywords(TypedDict, total=False):
@@ -74,8 +74,9 @@ class Options:
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, whole_number(name, value, *span))
         if self.threads is not None:
-            self.threads = bounded("threads", self.threads, MOST_IN_A_SIZE)
-        self.fast = flag("fast", self.fast)
+            self.threads = whole_number("threads", self.threads, 1, MOST_IN_A_SIZE)
+        for name in ("fast", "checkpoints", "keep_daemons"):
+            setattr(self, name, flag(name, getattr(self, name)))
         for name in ("step_timeout", "start_timeout"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, positive_seconds(name, value, finite=False))
@@ -89,9 +90,6 @@ class Options:
             if not isinstance(self.record_dir, str | os.PathLike) or "\0" in str(self.record_dir):
                 raise TypeError(f"record_dir must be a path; found {self.record_dir!r}.")
             self.record_dir = os.path.abspath(self.record_dir)
-        for name in ("checkpoints", "keep_daemons"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False; found {value!r}.")
         methods = multiprocessing.get_all_start_methods()
         if self.context is not None and self.context not in methods:
             raise ValueError(f"context must be None or one of {methods}; found {self.context!r}.")
@@ -113,7 +111,7 @@ class Options:
                 )
 
     @property
-    def restarts(self) -> int:
+    def restart_limit(self) -> int:
         """How many restarts each worker may have."""
         if self.on_failure == "raise":
             return 0
@@ -125,4 +123,4 @@ def _indices(name: str, values: Any, expected: str) -> list[int]:
     items = list(itertools.islice(values, MOST_IN_A_SIZE + 1)) if listed else []
     if not 0 < len(items) <= MOST_IN_A_SIZE:
         raise ValueError(f"{name} must be {expected}; found {values!r:.200}.")
-    return [bounded(f"Each of {name}", item, MOST_IN_A_SIZE, 0) for item in items]
+    return [whole_number(f"Each of {name}", item, 0, MOST_IN_A_SIZE) for item in items]

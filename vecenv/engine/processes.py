@@ -159,7 +159,7 @@ class Processes:
     def kill(self, link: Link) -> None:
         """End a worker and its descendants. Its replies can still be read until `release`."""
         worker = self._workers[link.index]
-        spare_daemons = self._options.keep_daemons or self._options.restarts > 0
+        spare_daemons = self._options.keep_daemons or self._options.restart_limit > 0
         sweep = self._sweep({worker.marker: worker.leader}, spare_daemons)
         if not worker.has_ended():  # It hangs. Its other envs may yet be closed.
             sweep.resume()

@@ -46,7 +46,7 @@ class Supervisor:
         """Whether every worker has been set up. Until then, a loss is the end."""
         self._group, self._config, self._ledger = group, config, ledger
         self._options = config.options
-        self._allowances = [Allowance(self._options.restarts) for _ in group.links]
+        self._allowances = [Allowance(self._options.restart_limit) for _ in group.links]
         self._warned_of_disk = False
 
     def post_build(self, link: Link, pause: float = 0.0) -> None:
@@ -55,7 +55,7 @@ class Supervisor:
             group.recipe._replace(factories=share_of(group.recipe.factories, link.envs)),
             self._config.observation_mode == "different",
             link.restarts,
-            options.restarts,
+            options.restart_limit,
             pause,
             share_of(self._ledger.seeds, link.envs),
             share_of(self._ledger.settings, link.envs),
@@ -76,7 +76,7 @@ class Supervisor:
             observation_space,
             action_space,
             own_mode(self.reports[0].metadata) if config.hosted else config.autoreset_mode,
-            keep_backup=self._options.restarts > 0,
+            keep_backup=self._options.restart_limit > 0,
         )
         buffers = Buffers(plan)
         free = free_bytes() if isinstance(group, Processes) else float("inf")
@@ -176,7 +176,9 @@ class Supervisor:
         if not self.running:
             add_advice(error, self._advice_on_building(link, error.env_id))
         elif options.on_failure == "restart":
-            add_advice(error, f"Worker {error.worker} has used up max_restarts={options.restarts}.")
+            add_advice(
+                error, f"Worker {error.worker} has used up max_restarts={options.restart_limit}."
+            )
         else:
             can_record = not (options.record_dir or self._config.hosted or error.env_id is None)
             replay = ", or record_dir=... to replay it" if can_record else ""

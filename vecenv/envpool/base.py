@@ -25,7 +25,7 @@ from vecenv.workers.calls import call_or_read
 _ONE, _REWARD = np.ones((), np.int32), np.dtype(np.float32)
 
 
-class Batch(NamedTuple):
+class Rows(NamedTuple):
     """Results with EnvPool's dtypes and keys, before a flavour arranges them."""
 
     env_id: np.ndarray
@@ -175,7 +175,7 @@ class EnvPool(Front):
         sizes = f"num_envs={len(self)}, batch_size={self._settings.batch_size}"
         return f"{type(self).__name__}({self._task.id!r}, {sizes})"
 
-    def _present(self, batch: Batch) -> Any:
+    def _present(self, batch: Rows) -> Any:
         raise NotImplementedError
 
     def _as_reset(self, presented: Any, return_info: bool) -> Any:
@@ -188,14 +188,14 @@ class EnvPool(Front):
         return self._present(batch._replace(observations=copy.copy(batch.observations)))
 
     @functools.cached_property
-    def _empty_batch(self) -> Batch:
+    def _empty_batch(self) -> Rows:
         task, space = self._task, self._engine.description.single_observation_space
         observations = create_empty_array(space, 0)
         ids, flags, rewards = np.zeros(0, ENV_ID), np.zeros(0, bool), np.zeros(0, np.float32)
         info = task.infos({}, observations, rewards, flags)
-        if self._settings.restarts:
+        if self._settings.may_restart:
             info["restarted"] = flags
-        return Batch(ids, task.observations(observations), rewards, flags, flags, info, ids, flags)
+        return Rows(ids, task.observations(observations), rewards, flags, flags, info, ids, flags)
 
     def _identity(self) -> dict[str, Any]:
         return {**super()._identity(), "batch size": self._settings.batch_size}
@@ -266,11 +266,11 @@ class EnvPool(Front):
         if task.counts_steps and "elapsed_step" in info:
             np.copyto(elapsed, info["elapsed_step"], where=info.get("_elapsed_step", True))
         converted = task.infos(info, observations, rewards, first)
-        if self._settings.restarts:
+        if self._settings.may_restart:
             converted["restarted"] = info.get("restarted", np.zeros(len(envs), bool))
         observations, rewards = task.observations(observations), rewards.astype(_REWARD)
         fields = observations, rewards, terminated, truncated, converted, elapsed, first
-        presented = self._present(tuple.__new__(Batch, (self._ids.give(envs), *fields)))
+        presented = self._present(tuple.__new__(Rows, (self._ids.give(envs), *fields)))
         self._engine.acknowledge(envs)
         if everyone:
             self._next_step = following

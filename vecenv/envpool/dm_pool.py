@@ -6,7 +6,7 @@ import dm_env
 import gymnasium as gym
 import numpy as np
 
-from vecenv.envpool.base import Batch, EnvPool
+from vecenv.envpool.base import EnvPool, Rows
 from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.spec import Players
 
@@ -41,7 +41,7 @@ class DMEnvPool(EnvPool, dm_env.Environment):
         self._lives = own["lives"]
         return super()._resume(own, observations)
 
-    def _present(self, batch: Batch) -> dm_env.TimeStep:
+    def _present(self, batch: Rows) -> dm_env.TimeStep:
         step_type = np.where(batch.terminated | batch.truncated, 2, ~batch.first).astype(np.int32)
         discount = self._task.keeps_value(batch.terminated, batch.truncated)
         if self._lives is not None:

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vecenv.envpool.base import Batch, EnvPool
+from vecenv.envpool.base import EnvPool, Rows
 from vecenv.envpool.settings import PoolSettings
 
 
@@ -54,7 +54,7 @@ class GymnasiumEnvPool(EnvPool, VectorEnv, gym.Env):  # type: ignore[misc]
     def _as_reset(self, presented: Any, return_info: bool) -> Any:
         return presented[0], presented[-1]  # As in EnvPool 1.2, whatever `return_info` says.
 
-    def _present(self, batch: Batch) -> tuple:
+    def _present(self, batch: Rows) -> tuple:
         info = {
             "env_id": batch.env_id,
             "players": {"env_id": batch.env_id.copy()},

@@ -5,7 +5,7 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
-from vecenv.envpool.base import Batch
+from vecenv.envpool.base import Rows
 from vecenv.envpool.gymnasium_pool import GymnasiumEnvPool
 from vecenv.envpool.settings import PoolSettings
 
@@ -27,7 +27,7 @@ class LegacyEnvPool(GymnasiumEnvPool):
             self.single_observation_space = self.observation_space
             self.single_action_space = self.action_space
 
-    def _present(self, batch: Batch) -> tuple:
+    def _present(self, batch: Rows) -> tuple:
         observations, rewards, terminated, truncated, info = super()._present(batch)
         info["TimeLimit.truncated"] = truncated
         return observations, rewards, terminated | truncated, info

@@ -10,7 +10,7 @@ from vecenv.engine.options import ENGINE_KEYWORDS
 from vecenv.envpool.tasks import Task, find_task
 from vecenv.envpool.tasks.pixels import PixelTask
 from vecenv.system.cpus import allowed_cpus, read_topology
-from vecenv.validation import MOST_ENVS, MOST_IN_A_SIZE, bounded, whole_number
+from vecenv.validation import MOST_ENVS, MOST_IN_A_SIZE, flag, whole_number
 
 _ENGINE_OPTIONS = ENGINE_KEYWORDS | {"ordered"}
 _VIEW_DEFAULTS = {"render_width": 0, "render_height": 0, "render_camera_id": -1}
@@ -23,7 +23,7 @@ class PoolSettings:
 
     def __init__(self, task_id: str, keywords: dict[str, Any]) -> None:
         rest = dict(keywords)
-        self.num_envs = num_envs = bounded("num_envs", rest.pop("num_envs", 1), MOST_ENVS)
+        self.num_envs = num_envs = whole_number("num_envs", rest.pop("num_envs", 1), 1, MOST_ENVS)
         self.batch_size = (
             whole_number("batch_size", rest.pop("batch_size", 0), 0, num_envs) or num_envs
         )
@@ -34,8 +34,10 @@ class PoolSettings:
         self.seeds = [each % 2**32 for each in env_seed or range(seed, seed + num_envs)]
         if (players := rest.pop("max_num_players", 1)) != 1:
             raise ValueError(f"vecenv does not support max_num_players={players!r}, only 1.")
-        self.legacy_api = bool(rest.pop("legacy_api", False))
-        self.reset_returns_info = bool(rest.pop("gym_reset_return_info", not self.legacy_api))
+        self.legacy_api = flag("legacy_api", rest.pop("legacy_api", False))
+        self.reset_returns_info = flag(
+            "gym_reset_return_info", rest.pop("gym_reset_return_info", not self.legacy_api)
+        )
         if not (self.reset_returns_info or self.legacy_api):
             raise ValueError("gym_reset_return_info=False needs EnvPool 0.8's legacy_api=True.")
 
@@ -52,25 +54,25 @@ class PoolSettings:
         self.render_env_id = whole_number(
             "render_env_id", rest.pop("render_env_id", 0), 0, num_envs - 1
         )
-        self.from_pixels = bool(rest.pop("from_pixels", False))
+        self.from_pixels = flag("from_pixels", rest.pop("from_pixels", False))
         defaults = _PIXEL_DEFAULTS if self.from_pixels else _VIEW_DEFAULTS
         view = {name: rest.pop(name, default) for name, default in defaults.items()}
         if self.from_pixels:
-            frame_stack = bounded("frame_stack", rest.pop("frame_stack", 1), MOST_IN_A_SIZE)
+            frame_stack = whole_number("frame_stack", rest.pop("frame_stack", 1), 1, MOST_IN_A_SIZE)
             for name in ("render_width", "render_height"):
-                bounded(name, view[name], MOST_IN_A_SIZE)
+                whole_number(name, view[name], 1, MOST_IN_A_SIZE)
             self.task: Task = PixelTask(find_task(task_id, rest), frame_stack, view)
         else:
             self.task = find_task(task_id, rest)
-        self.restarts = self.engine_options.get("on_failure") == "restart"
+        self.may_restart = self.engine_options.get("on_failure") == "restart"
         self.info_spec = dict(self.task.info_spec or {})
-        if self.restarts:
+        if self.may_restart:
             self.info_spec["restarted"] = (bool, ())
         self._render = self._render_arguments(view)
         if self.task.info_spec is not None:
             whole_number("max_episode_steps", rest.get("max_episode_steps", 1), 1)
             for name in ("frame_skip", "frame_stack"):
-                bounded(name, rest.get(name, 1), MOST_IN_A_SIZE)
+                whole_number(name, rest.get(name, 1), 1, MOST_IN_A_SIZE)
 
         self.config = {
             "num_envs": num_envs,
@@ -106,7 +108,7 @@ class PoolSettings:
                 raise ValueError(f"vecenv's {self.task.id} does not support the option {name!r}.")
             if not renders:
                 raise ValueError(f"{name} needs render_mode='rgb_array'.")
-            arguments[self.task.view_options[name]] = bounded(name, value, MOST_IN_A_SIZE, 0)
+            arguments[self.task.view_options[name]] = whole_number(name, value, 0, MOST_IN_A_SIZE)
         return arguments
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vecenv.validation import MOST_IN_A_SIZE, bounded, whole_number
+from vecenv.validation import MOST_IN_A_SIZE, whole_number
 
 
 def check_positive(**values: Any) -> None:
@@ -11,7 +11,7 @@ def check_positive(**values: Any) -> None:
         if name == "max_episode_steps":  # A huge one stands for none.
             whole_number(name, value, 1)
         else:
-            bounded(name, value, MOST_IN_A_SIZE)
+            whole_number(name, value, 1, MOST_IN_A_SIZE)
 
 
 def check_render_mode(render_mode: str | None) -> None:

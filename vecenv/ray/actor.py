@@ -13,7 +13,7 @@ import ray
 from vecenv.errors import RemoteTraceback
 from vecenv.pickling import seal, unseal
 from vecenv.ray.hosts import Host
-from vecenv.ray.messages import Answer, AskStats, Attach, Start
+from vecenv.ray.messages import Answer, AskStats, NodeAttach, Start
 from vecenv.ray.service import Service
 from vecenv.shm.failures import Location, annotate
 from vecenv.system.cpus import machine_id, read_topology
@@ -68,7 +68,7 @@ class Node:
                     self._location = order.site.node
                     self._service = Service(order, self._interrupted)
                     answer.reports = self._service.dispatcher.build()
-                elif isinstance(order, Attach):
+                elif isinstance(order, NodeAttach):
                     self._started().dispatcher.attach(*order)
                 elif isinstance(order, AskStats):
                     answer.stats = self._started().dispatcher.stats()

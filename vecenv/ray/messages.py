@@ -32,7 +32,7 @@ class Start(NamedTuple):
     settings: dict[int, dict[str, Sealed]]
 
 
-class Attach(NamedTuple):
+class NodeAttach(NamedTuple):
     """Its second. The spaces are the caller's, so that all nodes lay their arrays out alike."""
 
     observation_space: Space

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vecenv.engine.options import Options
 from vecenv.engine.placement import split
-from vecenv.validation import MOST_IN_A_SIZE, bounded, positive_seconds
+from vecenv.validation import MOST_IN_A_SIZE, positive_seconds, whole_number
 
 RESERVE_SECONDS = 30.0
 
@@ -29,8 +29,8 @@ class Request:
     def __post_init__(self) -> None:
         for name in ("num_nodes", "cpus_per_node"):
             if getattr(self, name) is not None:
-                setattr(self, name, bounded(name, getattr(self, name), MOST_IN_A_SIZE))
-        self.gpus_per_node = bounded("gpus_per_node", self.gpus_per_node, MOST_IN_A_SIZE, 0)
+                setattr(self, name, whole_number(name, getattr(self, name), 1, MOST_IN_A_SIZE))
+        self.gpus_per_node = whole_number("gpus_per_node", self.gpus_per_node, 0, MOST_IN_A_SIZE)
         self.reserve_timeout = positive_seconds("reserve_timeout", self.reserve_timeout)
 
     def check(self, num_envs: int, options: Options) -> None:

@@ -26,7 +26,7 @@ from vecenv.ray.actions import Actions
 from vecenv.ray.actor import unpacked
 from vecenv.ray.hosts import Surroundings, share_cpus
 from vecenv.ray.link import ASK_STATS, NodeLink
-from vecenv.ray.messages import Answer, Attach, Start
+from vecenv.ray.messages import Answer, NodeAttach, Start
 from vecenv.ray.request import Request
 from vecenv.ray.reservation import Reservation, node_resources
 from vecenv.shm.buffers import Buffers, Plan
@@ -59,7 +59,7 @@ class NodeSupervisor:
         size = request.settle(node_resources(), len(env_fns), config.options)
         shares = request.share_out(*size, len(env_fns), config.options)
         self.links = [NodeLink(index, share) for index, share in enumerate(shares)]
-        self._allowances = [Allowance(config.options.restarts) for _ in shares]
+        self._allowances = [Allowance(config.options.restart_limit) for _ in shares]
         self.reservation = Reservation(request, *size)
         self.waited = self.listened = 0.0
         """How long it has waited for answers, and when it last did."""
@@ -80,14 +80,14 @@ class NodeSupervisor:
     def attach(self, observation_space: Space, action_space: Space) -> None:
         """The caller keeps the same arrays as a node, in private memory, and reads them alike."""
         self._spaces, self.actions = (observation_space, action_space), Actions(action_space)
-        mode, backup = self._config.autoreset_mode, self._options.restarts > 0
+        mode, backup = self._config.autoreset_mode, self._options.restart_limit > 0
         buffers = Buffers(Plan(len(self._recipe.factories), 0, *self._spaces, mode, backup))
         buffers.attach(
             Segment(None, buffers.layout.size), Segment(None, buffers.sparse_layout.size)
         )
         self.reader = ResultReader(buffers, self._ledger.open_part)
         for link in self.links:
-            link.send(dumps(Attach(*self._spaces, None)))
+            link.send(dumps(NodeAttach(*self._spaces, None)))
         while any(link.answers for link in self.links):
             self.listen(None)
         self._running, self.waited = True, 0.0
@@ -119,7 +119,9 @@ class NodeSupervisor:
             )
             orders = [dumps(start)]
             if self._running:
-                orders.append(dumps(Attach(*self._spaces, pack_last_good(self.reader, link.envs))))
+                orders.append(
+                    dumps(NodeAttach(*self._spaces, pack_last_good(self.reader, link.envs)))
+                )
             link.send(*orders)
 
     def _unanswered(self, link: NodeLink) -> list[Sealed]:
@@ -255,7 +257,9 @@ class NodeSupervisor:
         restart = self._allowances[link.index].spend(steps)
         if not (self._running and restart):
             if self._running and self._options.on_failure == "restart":
-                add_advice(error, f"The node has used up max_restarts={self._options.restarts}.")
+                add_advice(
+                    error, f"The node has used up max_restarts={self._options.restart_limit}."
+                )
             elif self._running:
                 add_advice(error, 'Pass on_failure="restart" to carry on.')
             self._ledger.give_up(functools.partial(copy.copy, error))

@@ -7,7 +7,9 @@ import numpy as np
 from vecenv.shm.widths import WORD_FORMAT
 
 TICKET, BANK = 0, 1  # Those of the usual step.
-ANY_REPLY_TICKET = 2  # The ticket of the latest usual step in which some worker used its reply ring.
+ANY_REPLY_TICKET = (
+    2  # The ticket of the latest usual step in which some worker used its reply ring.
+)
 _TARGET = 3
 COUNTS = 4  # One for each worker follows.
 

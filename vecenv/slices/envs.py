@@ -16,7 +16,7 @@ from vecenv.shm.channel import ACTIVITY, BUILD, CALL, CLOSE, RESET, activity
 from vecenv.shm.failures import capture
 from vecenv.shm.messages import Call, Report
 from vecenv.simulators import SIMULATORS
-from vecenv.slices.mishaps import Mishaps
+from vecenv.slices.failures import FailureHandler
 from vecenv.slices.protocol import Context
 from vecenv.slices.replaying import Replayer
 from vecenv.slices.settings import EARLIER_RESTARTS, note, noted
@@ -36,7 +36,7 @@ class Envs:
         self._context, self._job, self._words = context, context.job, context.words
         self._ids, self._make, self._outbox = ids, make, context.outbox
         self._seal: Callable[[Any], Sealed] = seal if context.in_worker else Kept
-        self._mishaps, self._generators = Mishaps(context, self._seal), context.generators
+        self._failures, self._generators = FailureHandler(context, self._seal), context.generators
         self.fresh_seeds: dict[int, int | None] = {}
         """For each rebuilt env, the seed of its first episode."""
         self._started: set[int] = set()
@@ -44,7 +44,7 @@ class Envs:
     def build(self, describe: Callable[[], Report]) -> None:
         """The first worker reports its envs, or its first failure. A replacement keeps trying."""
         owners: dict[int, int] = {}
-        self._mishaps.pause(self._job.pause)
+        self._failures.pause(self._job.pause)
         for env in self._ids:
             try:
                 self._build(env)
@@ -81,12 +81,12 @@ class Envs:
             self.replayers[env] = Replayer(instance, env, self._generators)
         if job.log_dir:
             start: Any = self.replayers[env].start if job.checkpoints else dict
-            path, complain = log.path_of(job.log_dir, env), self._mishaps.disk_failed
+            path, complain = log.path_of(job.log_dir, env), self._failures.disk_failed
             self.runners[env] = log.Recorder(instance, path, settings, start, complain)
         for call in settings.values():
             function, arguments = unseal(call)
             function(instance, *arguments)
-        if self._mishaps.restarts:
+        if self._failures.restarts:
             self.start_afresh(env, self._restarts_of(env))
 
     def start_afresh(self, env: int, number: int) -> None:
@@ -96,7 +96,7 @@ class Envs:
 
     def _restarts_of(self, env: int) -> int:
         """Its worker's, counted on from those that a checkpoint told of."""
-        return self._mishaps.restarts + (noted(self._job.settings[env], EARLIER_RESTARTS) or 0)
+        return self._failures.restarts + (noted(self._job.settings[env], EARLIER_RESTARTS) or 0)
 
     def save_seeds(self, env: int) -> tuple[int | None, list[int | None], int]:
         fresh = [self.fresh_seeds[env]] if env in self.fresh_seeds else []
@@ -112,7 +112,7 @@ class Envs:
         if fresh:
             (self.fresh_seeds[env],) = fresh
             self._started.discard(env)
-        earlier = seal(restarts - self._mishaps.restarts)
+        earlier = seal(restarts - self._failures.restarts)
         self._job.settings[env][EARLIER_RESTARTS] = seal((note, (earlier,)))
 
     def instance(self, env: int) -> Any:
@@ -177,17 +177,17 @@ class Envs:
                     job.settings[env][message.setting] = call
 
     def fail(self, env: int, operation: int, error: BaseException) -> None:
-        failure = self._mishaps.describe(env, operation, error, self.runners.get(env))
+        failure = self._failures.describe(env, operation, error, self.runners.get(env))
         self._outbox.open().failures.append(failure)
 
     def recover(self, env: int, operation: int, error: Exception) -> bool:
         """Rebuild an env that raised, if restarts are left. Otherwise report the error."""
-        mishaps, misuse = self._mishaps, isinstance(error, gymnasium.error.ResetNeeded)
-        while not misuse and (restart := mishaps.spend_restart(env)):
-            failure = mishaps.describe(env, operation, error, self.runners.get(env))
-            mishaps.announce(restart, failure)
+        failures, misuse = self._failures, isinstance(error, gymnasium.error.ResetNeeded)
+        while not misuse and (restart := failures.spend_restart(env)):
+            failure = failures.describe(env, operation, error, self.runners.get(env))
+            failures.announce(restart, failure)
             self._discard(env)
-            mishaps.pause(restart.pause)
+            failures.pause(restart.pause)
             try:
                 self._rebuild(env)
             except Exception as again:

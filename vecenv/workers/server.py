@@ -12,7 +12,7 @@ from vecenv.mirror import arrival
 from vecenv.mirror.store import Address
 from vecenv.pickling import Kept, seal, seal_or_keep, unseal
 from vecenv.shm import channel as ch
-from vecenv.shm.board import BANK, ANY_REPLY_TICKET, TICKET
+from vecenv.shm.board import ANY_REPLY_TICKET, BANK, TICKET
 from vecenv.shm.buffers import Buffers
 from vecenv.shm.channel import ACTIVITY, BUSY_NS, COMMAND, IDLE, REPLIED, REPLY, SERVED
 from vecenv.shm.failures import capture

@@ -10,7 +10,7 @@ from vecenv.slices.joint import make_joint
 from vecenv.tools.checking.findings import Finding, Findings
 from vecenv.tools.checking.probe import Breakdown, Event, Probe, probing, step_for_real
 from vecenv.tools.checking.resumption import judge_resumption
-from vecenv.validation import MOST_REPEATS, bounded, positive_seconds
+from vecenv.validation import MOST_REPEATS, positive_seconds, whole_number
 
 _SEED, _OTHER_SEED = 1, 2
 _EPISODES = 10  # About this many short ones follow the first, since state often leaks at a reset.
@@ -43,7 +43,7 @@ def check(env_fn: Callable[[], Env], *, steps: int = 300, timeout: float = 60.0)
         raise TypeError(f"env_fn must be a function that builds an env; found {env_fn!r}.")
     env_fn = functools.partial(make_joint, env_fn, required=False)
     return _Check(
-        env_fn, bounded("steps", steps, MOST_REPEATS, 2), positive_seconds("timeout", timeout)
+        env_fn, whole_number("steps", steps, 2, MOST_REPEATS), positive_seconds("timeout", timeout)
     ).run()
 
 

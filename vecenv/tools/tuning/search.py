@@ -23,7 +23,7 @@ from vecenv.tools.rounds import (
 )
 from vecenv.tools.tuning.configs import Candidates, Config
 from vecenv.tools.tuning.results import Trial, Tuning
-from vecenv.validation import MOST_ENVS, bounded, positive_seconds
+from vecenv.validation import MOST_ENVS, positive_seconds, whole_number
 from vecenv.vector import AsyncVectorEnv
 
 _FINALISTS = 4
@@ -62,7 +62,7 @@ def tune(
         raise TypeError(f"policy must be a function of the observations; found {policy!r}.")
     if policy is not None and policy_seconds is not None:
         raise ValueError("policy_seconds stands in for a policy: give only one of the two.")
-    count = None if num_envs is None else bounded("num_envs", num_envs, MOST_ENVS)
+    count = None if num_envs is None else whole_number("num_envs", num_envs, 1, MOST_ENVS)
     thinking = 0.0 if policy_seconds is None else positive_seconds("policy_seconds", policy_seconds)
     budget = positive_seconds("seconds", seconds)
     with progress_bar(budget) as show, warnings.catch_warnings(), contextlib.ExitStack() as stack:

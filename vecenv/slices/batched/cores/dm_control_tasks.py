@@ -17,7 +17,7 @@ _X_Z = slice(0, 3, 2)
 _TENTH_AT_MARGIN = np.sqrt(-2 * np.log(0.1))
 
 
-class Task:
+class SuiteTask:
     """Reads its parameters from `task`, which stands for those of all the slice's envs."""
 
     def __init__(self, task: Any) -> None:
@@ -67,7 +67,7 @@ def _fields(state: ndarray, *names: str) -> dict[str, ndarray]:
     return {name: state[name] for name in names}
 
 
-class Cheetah(Task):
+class Cheetah(SuiteTask):
     def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
         return _joints(data, 1) | _speed(data)
 
@@ -76,7 +76,7 @@ class Cheetah(Task):
         return _fields(state, "position", "velocity"), _ramp(state["speed"], goal, goal, 1)
 
 
-class Walker(Task):
+class Walker(SuiteTask):
     def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
         torso = data.body("torso")
         upper = {"height": torso.xpos[2, ...], "upright": torso.xmat[_ZZ, ...]}
@@ -92,7 +92,7 @@ class Walker(Task):
         return {"orientations": orientations} | _fields(state, "height", "velocity"), rewards
 
 
-class Cartpole(Task):
+class Cartpole(SuiteTask):
     def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
         cart = {"cart": data.joint("slider").qpos[0, ...], "control": data.ctrl[0, ...]}
         return cart | {"poles": data.xmat[2:], "velocity": data.qvel}
@@ -113,7 +113,7 @@ class Cartpole(Task):
         return {"position": position, "velocity": velocity}, rewards
 
 
-class FingerSpin(Task):
+class FingerSpin(SuiteTask):
     _SENSORS = (
         "proximal", "distal", "proximal_velocity", "distal_velocity", "hinge_velocity",
         "touchtop", "touchbottom", "tip", "target", "spinner",
@@ -146,7 +146,7 @@ class FingerTurn(FingerSpin):
         return observations, _within(distance, -inf, 0)
 
 
-class Reacher(Task):
+class Reacher(SuiteTask):
     def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
         parts = _joints(data)
         for name in ("target", "finger"):
@@ -161,7 +161,7 @@ class Reacher(Task):
         return observations | _fields(state, "velocity"), rewards
 
 
-class BallInCup(Task):
+class BallInCup(SuiteTask):
     def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
         places = {"cup": data.site("target").xpos, "ball": data.body("ball").xpos}
         sizes = {"cup_size": model.site("target").size, "radius": model.geom("ball").size[:1]}
@@ -172,7 +172,7 @@ class BallInCup(Task):
         return _fields(state, "position", "velocity"), (inside[:, 0] & inside[:, 2]).astype(float)
 
 
-class Hopper(Task):
+class Hopper(SuiteTask):
     def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
         heights = {name: data.body(name).xipos[2, ...] for name in ("torso", "foot")}
         touches = {name: data.sensor(f"touch_{name}").data for name in ("toe", "heel")}
@@ -189,7 +189,7 @@ class Hopper(Task):
         return _fields(state, "position", "velocity") | {"touch": touch}, rewards
 
 
-class Acrobot(Task):
+class Acrobot(SuiteTask):
     def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
         arms = {name: data.body(f"{name}_arm").xmat for name in ("upper", "lower")}
         sites = {name: data.site(name).xpos for name in ("target", "tip")}
@@ -205,7 +205,7 @@ class Acrobot(Task):
         return {"orientations": np.array(parts).T.copy()} | _fields(state, "velocity"), rewards
 
 
-class Pendulum(Task):
+class Pendulum(SuiteTask):
     def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
         return {"pole": data.body("pole").xmat, "velocity": data.joint("hinge").qvel}
 
@@ -215,7 +215,7 @@ class Pendulum(Task):
         return {"orientation": orientation} | _fields(state, "velocity"), rewards
 
 
-class PointMass(Task):
+class PointMass(SuiteTask):
     def parts(self, data: Any, model: Any) -> dict[str, ndarray]:
         places = {name: data.geom(name).xpos for name in ("target", "pointmass")}
         radius = model.geom("target").size[0, ...]
@@ -228,7 +228,7 @@ class PointMass(Task):
         return _fields(state, "position", "velocity"), rewards
 
 
-TASKS: dict[str, tuple[type[Task], str]] = {
+TASKS: dict[str, tuple[type[SuiteTask], str]] = {
     "dm_control.suite.cheetah.Cheetah": (Cheetah, "532ef9dd"),
     "dm_control.suite.walker.PlanarWalker": (Walker, "4b988f2a"),
     "dm_control.suite.cartpole.Balance": (Cartpole, "8ad87d75"),

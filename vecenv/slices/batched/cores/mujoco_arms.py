@@ -6,10 +6,10 @@ import numpy as np
 from numpy import ndarray
 
 from vecenv.slices.batched.cores.classic import lengths, scalar_squares
-from vecenv.slices.batched.cores.mujoco_tasks import Outcome, Task, clip
+from vecenv.slices.batched.cores.mujoco_tasks import Outcome, MujocoTask, clip
 
 
-class InvertedPendulum(Task):
+class InvertedPendulum(MujocoTask):
     hidden = 0
 
     def finish(self, state: ndarray, at: ndarray, motion: ndarray, actions: ndarray) -> Outcome:
@@ -23,7 +23,7 @@ class InvertedPendulum(Task):
         return []
 
 
-class InvertedDoublePendulum(Task):
+class InvertedDoublePendulum(MujocoTask):
     hidden = 0
 
     def observed(self, data: Any) -> list[ndarray]:
@@ -51,7 +51,7 @@ class InvertedDoublePendulum(Task):
         return alive - distance - speed, fallen, info
 
 
-class Reacher(Task):
+class Reacher(MujocoTask):
     hidden = 0
 
     def __init__(self, env: Any, version: int) -> None:
@@ -83,7 +83,7 @@ class Reacher(Task):
         return near + control, None, {"reward_dist": near, "reward_ctrl": control}
 
 
-class Pusher(Task):
+class Pusher(MujocoTask):
     hidden = 0
 
     def observed(self, data: Any) -> list[ndarray]:
@@ -99,7 +99,7 @@ class Pusher(Task):
         return placed + control + near, None, info
 
 
-BY_MODULE: dict[str, type[Task]] = {
+BY_MODULE: dict[str, type[MujocoTask]] = {
     "inverted_pendulum": InvertedPendulum,
     "inverted_double_pendulum": InvertedDoublePendulum,
     "reacher": Reacher,

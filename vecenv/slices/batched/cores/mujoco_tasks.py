@@ -19,7 +19,7 @@ _total = np.add.reduce
 _all = np.logical_and.reduce
 
 
-class Task:
+class MujocoTask:
     """Reads its parameters from `env`, which stands for all the envs of the slice.
 
     The slice gathers the `observed` and then the `extra` arrays of each env into one row of
@@ -100,7 +100,7 @@ def _motion(xy: np.ndarray, velocity: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-class HalfCheetah(Task):
+class HalfCheetah(MujocoTask):
     def extra(self, data: Any) -> list[np.ndarray]:
         return []
 
@@ -137,7 +137,7 @@ class Swimmer(HalfCheetah):
         return forward - control, None, info
 
 
-class Walker2d(Task):
+class Walker2d(MujocoTask):
     def __init__(self, env: Any, version: int) -> None:
         super().__init__(env, version)
         # Health is one range for each of some columns, starting with the height.
@@ -175,7 +175,7 @@ class Hopper(Walker2d):
         return [height, both] + [usual] * (self.width + self.skipped - 3)
 
 
-class Ant(Task):
+class Ant(MujocoTask):
     hidden = 2
 
     def __init__(self, env: Any, version: int) -> None:
@@ -223,7 +223,7 @@ _MOMENTS: tuple[Callable[[np.ndarray, np.ndarray], np.ndarray], ...] = (
 )
 
 
-class Humanoid(Task):
+class Humanoid(MujocoTask):
     hidden = 2
     forces = True
 
@@ -280,7 +280,7 @@ class Humanoid(Task):
         return forward + alive - (control + contact), terminated, info
 
 
-BY_MODULE: dict[str, type[Task]] = {
+BY_MODULE: dict[str, type[MujocoTask]] = {
     "half_cheetah": HalfCheetah,
     "swimmer": Swimmer,
     "walker2d": Walker2d,

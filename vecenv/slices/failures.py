@@ -22,7 +22,7 @@ _UNRESOLVED = (ImportError, pickle.UnpicklingError, gymnasium.error.Unregistered
 _SPARE_REPLIES = 4  # What the ring of replies can always take beside the results.
 
 
-class Mishaps:
+class FailureHandler:
     """Each env has its own allowance, or one outage would cost as many restarts as it hit envs."""
 
     def __init__(self, context: Context, seal: Callable[[Any], Sealed]) -> None:
