@@ -32,6 +32,7 @@ tune, check = (functools.partial(tool, CART_POLE) for tool in (vecenv.tune, vece
         (vector, "devices", itertools.count()),
         (vector, "devices", [HUGE]),
         (vector, "fast", "false"),
+        (envpool, "legacy_api", "false"),
         (vector, "record_dir", "a\0b"),
         (tune, "seconds", 10**400),
         (tune, "policy_seconds", 1e12),
@@ -65,6 +66,17 @@ def test_in_a_call_which_then_changes_nothing(front):
             with pytest.raises(ValueError, match="timeout"):
                 method(timeout=timeout)
         assert wait(timeout=10**400)[0][0].tolist() == CART_POLE().reset(seed=0)[0].tolist()
+
+
+def test_in_a_step():
+    with vecenv.Pool([CART_POLE] * 2, num_workers=0) as pool:
+        pool.async_reset(seed=0)
+        pool.recv()
+        for actions in (range(HUGE), itertools.repeat(0)):
+            with pytest.raises(ValueError, match="actions for 2 envs"):
+                pool.send(actions, [0, 1])
+        with pytest.raises(ValueError, match="env_id 2 is out of range"):
+            pool.send([0, 0], range(HUGE))
 
 
 def test_in_an_evaluation():

@@ -64,6 +64,26 @@ def test_all_is_gone_within_three_seconds_of_a_parent_killed_while_envs_are_stuc
     assert not os.listdir("crashes")
 
 
+def test_the_log_of_envs_in_a_killed_caller_is_removed(tmp_path):
+    code = f"""
+        import tempfile, time, vecenv
+        from tests.support.fronts import probes
+
+        tempfile.tempdir = {str(tmp_path)!r}
+        envs = vecenv.AsyncVectorEnv(probes(), num_workers=0, checkpoints=True)
+        print(flush=True)
+        time.sleep(100)
+    """
+    parent = start(script(code))
+    try:
+        parent.stdout.readline()
+        assert list(tmp_path.glob(".live-*"))
+    finally:
+        parent.kill()
+        finish(parent)
+    assert eventually(lambda: not list(tmp_path.glob(".live-*")), 3)
+
+
 @pytest.mark.fresh
 @pytest.mark.parametrize("way", ["close", "terminate", "drop", "drop after a crash"])
 def test_workers_their_children_and_their_files_go_with_the_object(front, way):

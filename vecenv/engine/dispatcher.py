@@ -34,6 +34,7 @@ from vecenv.shm.messages import Report
 from vecenv.shm.results import Results
 from vecenv.shm.waiting import Waiter
 from vecenv.system.clock import running_time
+from vecenv.system.processes import at_fork
 from vecenv.system.semaphores import fence
 from vecenv.system.signals import deferred_interrupts
 
@@ -313,5 +314,4 @@ def _disown_in_child() -> None:
     _open.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_in_child)
+at_fork(after_in_child=_disown_in_child)

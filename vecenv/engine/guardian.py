@@ -17,6 +17,7 @@ import psutil
 
 from vecenv.engine.sweep import GUARDIAN_MODULE, Leader, Sweep, is_alive, markers_in, new_marker
 from vecenv.system.clock import running_time
+from vecenv.system.processes import parent_may_be
 from vecenv.system.signals import ask_to_end
 from vecenv.system.spawning import start_detached
 
@@ -84,9 +85,9 @@ def main(parent: int, session: int | None) -> None:
     reader = threading.Thread(target=_listen, args=(workers, files), daemon=True)
     reader.start()
     # The pipe stays open while a fork of the parent holds it, so the parent is watched as well.
-    while reader.is_alive() and (os.name == "nt" or os.getppid() == parent):
+    while reader.is_alive() and parent_may_be(parent):
         reader.join(0.25)
-    reader.join(0.1)
+    reader.join(0.5)  # For what the parent wrote before it died.
 
     known = workers.copy()
     sweep = Sweep(known, psutil.Process().create_time(), session)

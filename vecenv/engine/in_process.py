@@ -1,12 +1,13 @@
 """`num_workers=0`: the same worker, run in the caller's process as each command is sent."""
 
+import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
+from vecenv.engine.guardian import guarding
 from vecenv.engine.link import Link
 from vecenv.engine.lockstep import Lockstep
 from vecenv.engine.placement import Site
@@ -14,6 +15,7 @@ from vecenv.shm import channel as ch
 from vecenv.shm.mailbox import LocalMailbox
 from vecenv.shm.messages import Recipe
 from vecenv.shm.segment import Segment
+from vecenv.storage import log
 
 if TYPE_CHECKING:
     from vecenv.workers.server import Worker
@@ -40,7 +42,11 @@ class InProcess:
     processes: Sequence[BaseProcess] = ()
 
     def __init__(self, env_fns: Sequence[Callable], checkpoints: bool) -> None:
-        self.log_dir = tempfile.mkdtemp(prefix=".live-") if checkpoints else None
+        self.log_dir = log.new_folder(None, required=True) if checkpoints else None
+        self._held = contextlib.ExitStack()
+        if self.log_dir:
+            self._held.enter_context(guarding([self.log_dir]))
+            self._held.callback(shutil.rmtree, self.log_dir, ignore_errors=True)
         self.site = Site(range(len(env_fns)))
         self.links = [Link(0, self.site.envs)]
         self._env_fns = env_fns
@@ -84,7 +90,6 @@ class InProcess:
 
     def close(self, timeout: float | None = None) -> None:
         worker, self._worker = self._worker, None
-        if self.log_dir:
-            shutil.rmtree(self.log_dir, ignore_errors=True)
+        self._held.close()
         if worker is not None:
             worker.close()

@@ -18,8 +18,9 @@ from vecenv.shm.channel import ACTIVITY, START, Channel, activity, channel_bytes
 from vecenv.shm.mailbox import Mailbox
 from vecenv.shm.segment import Segment, naming_the_folder, no_room
 from vecenv.system.cpus import BINDING_VARIABLES, allowed_cpus
-from vecenv.system.deleted import Semaphore, put_back, semaphore_path
-from vecenv.system.files import SEGMENT, SEMAPHORE, SHM_DIR, ScratchFile, spare_descriptors
+from vecenv.system.deleted import Semaphore, recreate_if_missing
+from vecenv.system.files import ScratchFile, spare_descriptors
+from vecenv.system.shared import removables, shared_paths
 from vecenv.system.signals import handled_signals
 from vecenv.system.spawning import Interpreter, Process
 from vecenv.workers import boot
@@ -48,32 +49,14 @@ def new_semaphore(context: Any, value: int = 0) -> Semaphore:
         return Semaphore(value, ctx=context)
 
 
-def shared_paths(*things: Any) -> list[str]:
-    """The files behind segments, given by name, and semaphores."""
-    paths = []
-    for thing in things if SHM_DIR else ():
-        if isinstance(thing, str):
-            paths.append(f"{SHM_DIR}/{thing}")
-        elif name := getattr(getattr(thing, "_semlock", None), "name", None):
-            paths.append(semaphore_path(name))
-    return paths
-
-
-def removables(*things: Any) -> list[str]:
-    """`shared_paths`, or where shared objects are not files, what `unlink` knows them by."""
-    if SHM_DIR or os.name != "posix":
-        return shared_paths(*things)
-    semaphores = [getattr(getattr(thing, "_semlock", None), "name", None) for thing in things]
-    segments = [f"{SEGMENT}/{thing}" for thing in things if isinstance(thing, str)]
-    return segments + [SEMAPHORE + name for name in semaphores if name]
-
-
 def worker_settings(placement: Placement, options: Options) -> list[WorkerSettings]:
     threads = options.threads or 1
     # With MPI's variables, a worker that imports mpi4py takes itself for a rank and hangs.
     environ = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
     # With OpenMP's, all workers would be pinned to the CPU that it has pinned this thread to.
-    bound = [environ.pop(name) for name in BINDING_VARIABLES if name in environ]
+    bound = environ.keys() & BINDING_VARIABLES
+    for name in bound:
+        del environ[name]
     unpinned = tuple(allowed_cpus()) if bound else None
     environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
     # This process's own seed cannot be read. A fixed one gives the same order in every run.
@@ -168,14 +151,9 @@ class WorkerProcess:
     def release(self) -> None:
         """Give everything up, once the process has ended."""
         self._held.close()
-        put_back(shared_paths(*self._semaphores))
+        recreate_if_missing(shared_paths(*self._semaphores))
         self._semaphores = ()
         vars(self).pop("channel", None)
         self._guardian.forget(self.marker)
         if self.process is not None:
             self.process.reap()
-            # Process.close() would make the objects in `envs.processes` unusable. This is the part
-            # of it that closes their pipes.
-            finalizer = getattr(getattr(self.process, "_popen", None), "finalizer", None)
-            if finalizer and self.has_ended():
-                finalizer()

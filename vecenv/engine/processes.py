@@ -26,9 +26,10 @@ from vecenv.shm.segment import Segment
 from vecenv.storage import log
 from vecenv.system.clock import running_time
 from vecenv.system.cpus import read_topology
-from vecenv.system.deleted import put_back
+from vecenv.system.deleted import recreate_if_missing
 from vecenv.system.processes import own_session
 from vecenv.system.semaphores import tokens_of
+from vecenv.system.shared import removables, shared_paths
 from vecenv.system.signals import deferred_interrupts
 from vecenv.system.spawning import start_resource_tracker
 
@@ -83,10 +84,11 @@ class Processes:
             self._gate = launch.new_semaphore(self._context, options.max_concurrency)
             self.gatekeeper = Gatekeeper(self._gate, options.max_concurrency)
         self.wakes = tokens_of(self._wake)
-        self._guardian.watch(self._marker, paths=launch.removables(self._wake, self._gate))
+        self._guardian.watch(self._marker, paths=removables(self._wake, self._gate))
         self._keep_reachable(self._wake, self._gate)
         if options.record_dir is not None or options.checkpoints:
-            self.log_dir = log.new_folder(options.record_dir, required=not self.links[0].restarts)
+            is_first_start = not self.links[0].restarts
+            self.log_dir = log.new_folder(options.record_dir, required=is_first_start)
             self._held.callback(shutil.rmtree, self.log_dir, ignore_errors=True)
             self._guardian.watch(self._marker, paths=[self.log_dir])
         for link in self.links:
@@ -105,7 +107,7 @@ class Processes:
 
     def new_segment(self, size: int) -> Segment:
         name = new_marker(self._marker)
-        self._guardian.watch(self._marker, paths=launch.removables(name))
+        self._guardian.watch(self._marker, paths=removables(name))
         segment = Segment(name, size, create=True)
         self._held.callback(segment.unlink)
         self._keep_reachable(name)
@@ -113,7 +115,7 @@ class Processes:
 
     def _keep_reachable(self, *things: Any) -> None:
         """For replacements, should the files of these segments or semaphores be deleted."""
-        for path in launch.shared_paths(*things):
+        for path in shared_paths(*things):
             self._held.callback(os.close, os.open(path, os.O_RDONLY))
 
     def wake(self) -> None:
@@ -198,7 +200,7 @@ class Processes:
                 sweep.finish(path for worker in workers for path in worker.leftovers)
                 for worker in workers:
                     worker.release()
-                put_back(launch.shared_paths(self._wake, self._gate))
+                recreate_if_missing(shared_paths(self._wake, self._gate))
                 self._wake = self._gate = self.gatekeeper = None
         if cut_short:
             warnings.warn(

@@ -13,7 +13,7 @@ import psutil
 from vecenv.simulators import SIMULATORS
 from vecenv.system.clock import running_time
 from vecenv.system.files import unlink
-from vecenv.system.processes import holds_marker, is_detached, process_group, reserve_pid
+from vecenv.system.processes import is_detached, markers_held, process_group, reserve_pid
 
 MARKER_PREFIX = "vecenv_"
 GUARDIAN_MODULE = "vecenv.engine.guardian"
@@ -93,7 +93,7 @@ class Sweep:
         return [process for process in self._found if is_alive(process)]
 
     def _marks(self, process: psutil.Process) -> bool:
-        marks = holds_marker(process.pid, MARKER_PREFIX)
+        marks = markers_held(process.pid, MARKER_PREFIX)
         with contextlib.suppress(psutil.Error, OSError):
             marks.update(markers_in(process.environ()))
         return any(mark.startswith(self._markers) for mark in marks)

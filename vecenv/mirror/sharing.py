@@ -20,7 +20,7 @@ import numpy as np
 from vecenv.errors import VecEnvError
 from vecenv.mirror import store
 from vecenv.mirror.store import Region, Store
-from vecenv.system.files import map_file
+from vecenv.system.files import POSIX, map_file
 from vecenv.system.mappings import Mapping, Mappings, descriptor_path
 from vecenv.system.spawning import pickling_for
 
@@ -121,7 +121,7 @@ class Sharing:
         return region, address - mapping.start
 
     def _primitive(self, value: Any) -> Any:
-        if self._remote or os.name != "posix":
+        if self._remote or not POSIX:
             raise _refusal(value, "it is shared with this process, and would be a copy")
         if getattr(getattr(value, "_semlock", None), "name", "") is None:
             raise _refusal(value, 'it comes from the "fork" context, and not from "spawn"')
@@ -130,7 +130,7 @@ class Sharing:
             return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
     def _inherit(self, value: Any) -> int:
-        if self._remote or self.started or os.name != "posix":
+        if self._remote or self.started or not POSIX:
             raise _refusal(value, "its descriptor means nothing in the worker")
         self.descriptors.append(os.dup(value.fileno()))
         return self.descriptors[-1]

@@ -4,8 +4,9 @@ A slot has room for eight bytes an element whatever it holds, and a tag that say
 a change of dtype never reaches into a neighbouring slot that is in flight.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -134,10 +135,12 @@ def checked_batch(leaf: Leaf, actions: Any, count: int, check_shape: bool) -> An
             batch = iterate(batched, batch)
     if not isinstance(batch, Iterable) or getattr(batch, "ndim", 1) == 0:
         raise TypeError(f"{name} must hold one action for each of {count} envs; found {batch!r}.")
-    if type(batch) is not np.ndarray:
-        batch = [item if leaf.dtype is None else _tensor_row(item) for item in batch]
+    if not isinstance(batch, Sized):
+        batch = list(itertools.islice(batch, 2 * count))  # It may be endless.
     if len(batch) != count:
         raise ValueError(f"{name} holds {len(batch)} actions for {count} envs. None was sent.")
+    if type(batch) is not np.ndarray:
+        batch = [item if leaf.dtype is None else _tensor_row(item) for item in batch]
     if check_shape and leaf.dtype is not None:
         for item in batch[:1] if type(batch) is np.ndarray and batch.dtype != object else batch:
             if not same_but_for_unit_axes(np.shape(item), leaf.shape):

@@ -1,7 +1,6 @@
 """Lends the caller whole banks of large observations, which spares a copy."""
 
 import mmap
-import os
 import threading
 import weakref
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from vecenv.shm.buffers import HOME, Buffers
 from vecenv.system.files import make_private
+from vecenv.system.processes import at_fork
 
 _lenders: "weakref.WeakSet[Loans]" = weakref.WeakSet()
 _forking = threading.local()
@@ -67,5 +67,4 @@ def _in_child() -> None:
         make_private(pages.ctypes.data, contents)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,11 +1,9 @@
 """Named blocks of shared memory, and arrays laid out in them."""
 
 import contextlib
-import ctypes
 import errno
 import math
 import mmap
-import os
 import shutil
 from collections.abc import Iterator
 from multiprocessing.shared_memory import SharedMemory
@@ -15,8 +13,9 @@ import numpy as np
 
 from vecenv.errors import VecEnvError
 from vecenv.shm.widths import WORD, check_fits
-from vecenv.system.deleted import put_back, reachable
-from vecenv.system.files import SHM_DIR, map_descriptor, map_file, reserve
+from vecenv.system.deleted import reachable, recreate_if_missing
+from vecenv.system.files import SHM_DIR, reserve
+from vecenv.system.shared import map_segment
 
 CACHE_LINE = 64
 _FOLDER_ERRORS = (errno.ENOSPC, errno.EROFS, errno.EACCES, errno.ENOENT, errno.ENOSYS)
@@ -67,25 +66,8 @@ class Segment:
             mapping: Any = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         else:
             with naming_the_folder():
-                mapping = self._map(name, size, create)
+                mapping, self._shared = map_segment(name, size, create)
         self.memory = np.frombuffer(mapping, np.uint8)
-
-    def _map(self, name: str, size: int, create: bool) -> Any:
-        # Views of `SharedMemory.buf` itself would dangle, or make its close() fail.
-        if self._path:
-            if create:
-                self._shared = SharedMemory(name, True, size)
-                self._shared.close()
-            return map_file(reachable(self._path), size)
-        self._shared = shared = SharedMemory(name, create, size)
-        if os.name == "posix":
-            with contextlib.closing(shared):
-                return map_descriptor(shared._fd, size)  # type: ignore[attr-defined]
-        assert shared.buf is not None
-        address = ctypes.addressof(ctypes.c_ubyte.from_buffer(shared.buf))
-        mapping: Any = (ctypes.c_ubyte * size).from_address(address)
-        mapping.owner = shared
-        return mapping
 
     def reserve(self, offset: int, size: int) -> None:
         """Claim the pages of a range. They are placed on the NUMA node of the caller."""
@@ -98,7 +80,7 @@ class Segment:
     def unlink(self) -> None:
         shared, self._shared = self._shared, None
         if shared is not None:
-            put_back([self._path] if self._path else [])
+            recreate_if_missing([self._path] if self._path else [])
             with contextlib.suppress(FileNotFoundError):
                 shared.unlink()
 

@@ -23,6 +23,8 @@ def check_fits(what: str, size: int, width: np.dtype) -> None:
 
 def checked_ids(ids: Any, num_envs: int) -> np.ndarray:
     """Turn a caller's env ids into an index array, checking them before they are narrowed."""
+    if isinstance(ids, range):
+        ids = ids[: num_envs + 1]  # If it is longer, one of these is out of range.
     try:
         array = np.asarray(ids)
     except ValueError:  # Ragged.

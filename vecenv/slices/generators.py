@@ -13,7 +13,6 @@ within a worker.
 """
 
 import functools
-import os
 import random
 import sys
 import warnings
@@ -23,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.shm.channel import ACTIVITY, read_activity
+from vecenv.system.processes import at_fork
 
 Step = Callable[[Sequence[int], Sequence[Any]], None]
 
@@ -88,8 +88,8 @@ class Generators:
         if words is not None:
             self._add(random, _Generator("random", random.getstate, random.setstate, random.seed))
             self._add(np.random, _numpys())
-            if hasattr(os, "register_at_fork"):  # An env's child must not follow the worker's note.
-                os.register_at_fork(after_in_child=lambda: setattr(self, "_words", None))
+            # An env's child must not follow the worker's note.
+            at_fork(after_in_child=lambda: setattr(self, "_words", None))
 
     def _add(self, module: Any, generator: _Generator) -> None:
         self._all[generator.name] = generator

@@ -27,7 +27,7 @@ def reachable(path: str) -> str:
     return path
 
 
-def put_back(paths: Iterable[str]) -> None:
+def recreate_if_missing(paths: Iterable[str]) -> None:
     """Just before multiprocessing removes these files: it complains of any that are missing."""
     for path in paths:
         with contextlib.suppress(OSError):

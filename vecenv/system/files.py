@@ -13,11 +13,11 @@ from typing import Any
 if sys.platform == "win32":
     from vecenv.system import windows
 
-LINUX = sys.platform == "linux"
+LINUX, POSIX = sys.platform == "linux", os.name == "posix"
 SHM_DIR = "/dev/shm" if LINUX else None
 SEGMENT, SEMAPHORE = "shm:", "sem:"  # Before the name of one that is not a file, as on macOS.
 
-if os.name == "posix":
+if POSIX:
     _libc = ctypes.CDLL(None, use_errno=True)
     _libc.mmap.restype = ctypes.c_void_p
     _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
@@ -50,7 +50,7 @@ def map_file(path: str, size: int, offset: int = 0, access: int = mmap.ACCESS_WR
     against `ulimit -n` and outlive `close()` for as long as the caller keeps an observation.
     """
     with open(path, "r+b" if access == mmap.ACCESS_WRITE else "rb", buffering=0) as file:
-        if os.name != "posix":
+        if not POSIX:
             return mmap.mmap(file.fileno(), size, offset=offset, access=access)
         return map_descriptor(file.fileno(), size, offset, access)
 

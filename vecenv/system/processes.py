@@ -4,11 +4,19 @@ import contextlib
 import os
 import signal
 import sys
+from collections.abc import Callable
 
 from vecenv.system.files import memory_file
 
 if sys.platform == "win32":
     from vecenv.system import windows
+
+at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **_: None)
+
+
+def parent_may_be(pid: int) -> bool:
+    """False once that parent has died, except on Windows, where an orphan keeps the number."""
+    return os.name == "nt" or os.getppid() == pid
 
 
 def may_have_children() -> bool:
@@ -71,11 +79,11 @@ def reserve_pid(pid: int, owner: object) -> bool:
 
 
 def hold_marker(marker: str) -> None:
-    """Open a descriptor by which `holds_marker` knows this process's forks."""
+    """Open a descriptor by which `markers_held` knows this process's forks."""
     memory_file(marker)
 
 
-def holds_marker(pid: int, prefix: str) -> set[str]:
+def markers_held(pid: int, prefix: str) -> set[str]:
     """The markers starting with `prefix` that a process holds."""
     found = set()
     with contextlib.suppress(OSError):

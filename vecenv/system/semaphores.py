@@ -3,7 +3,6 @@
 import _multiprocessing
 import contextlib
 import math
-import os
 import queue
 import sys
 import threading
@@ -12,6 +11,7 @@ from itertools import accumulate, compress, repeat, starmap
 from time import monotonic
 from typing import Any
 
+from vecenv.system.processes import at_fork
 from vecenv.system.signals import blocked_signals
 
 _WINDOWS = sys.platform == "win32"
@@ -128,5 +128,4 @@ def _forget_alarms() -> None:
 
 
 _alarms = _Alarms()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_alarms)
+at_fork(after_in_child=_forget_alarms)

@@ -125,5 +125,6 @@ def deferred_interrupts() -> Iterator[None]:
         holding = False
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        for number, frame in caught:
-            handlers[number](number, frame)
+        with contextlib.ExitStack() as stack:  # All are run, even if one raises.
+            for number, frame in reversed(caught):
+                stack.callback(handlers[number], number, frame)

@@ -21,6 +21,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from vecenv.system.processes import at_fork
 from vecenv.system.signals import ask_to_end, blocked_signals
 
 _MAIN = """
@@ -100,6 +101,11 @@ class Process(multiprocessing.process.BaseProcess):
         is_lost = self.has_ended() and self._code is None
         if not is_lost and self.exitcode is None:
             self.join(0.5)
+        # `close()` would make the objects in `envs.processes` unusable. This is the part of it that
+        # closes their pipes.
+        finalizer = getattr(self._popen, "finalizer", None)
+        if finalizer and self.has_ended():
+            finalizer()
 
     def exit_code(self) -> int | None:
         """That of a process that has ended, unless it is lost."""
@@ -264,5 +270,4 @@ def _unlock_in_child() -> None:
     _starting = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_in_child)
+at_fork(after_in_child=_unlock_in_child)

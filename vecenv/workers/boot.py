@@ -19,6 +19,7 @@ from vecenv.system.signals import (
     END_SIGNAL,
     JOB_SIGNALS,
     STACK_SIGNAL,
+    ask_to_end,
     die_of,
     hear_requests,
     outlives,
@@ -97,8 +98,8 @@ class _Signals:
 
     def _hear_unraisable(self, lost: sys.UnraisableHookArgs) -> None:
         """Python drops what a finalizer raises, so a signal that landed in one is sent again."""
-        if lost.exc_type is Terminated and END_SIGNAL is not None:
-            threading.Timer(0.01, os.kill, (self._worker, END_SIGNAL)).start()
+        if lost.exc_type is Terminated:
+            threading.Timer(0.01, ask_to_end, (self._worker,)).start()
         else:
             self._show_unraisable(lost)
 

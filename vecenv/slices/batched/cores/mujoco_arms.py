@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from vecenv.slices.batched.cores.classic import lengths, scalar_squares
-from vecenv.slices.batched.cores.mujoco_tasks import Outcome, MujocoTask, clip
+from vecenv.slices.batched.cores.mujoco_tasks import MujocoTask, Outcome, clip
 
 
 class InvertedPendulum(MujocoTask):
