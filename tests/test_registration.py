@@ -80,7 +80,7 @@ def test_gymnasiums_own_make_vec_can_be_redirected(monkeypatch):
     [
         ({"id": 3}, gym.error.Error, "string or an EnvSpec"),
         ({"id": "CartPol-v1"}, gym.error.NameNotFound, "CartPole"),
-        ({"num_envs": 0}, ValueError, "num_envs must be an integer of at least 1"),
+        ({"num_envs": 0}, ValueError, "num_envs must be an integer from 1 to"),
         ({"vectorization_mode": "parallel"}, ValueError, "vectorization_mode must be one of"),
         ({"vectorization_mode": "sync", "num_workers": 2}, ValueError, "num_workers must be 0"),
         ({"num_workers": 1, "vector_kwargs": {"num_workers": 2}}, TypeError, "given twice"),

@@ -20,7 +20,7 @@ from tests.support.envs import Echo, echoes
         ({"num_workers": -1}, ValueError, "num_workers must be an integer of at least 0"),
         ({"num_workers": 1.5}, ValueError, "num_workers must be an integer"),
         ({"num_workers": True}, ValueError, "num_workers must be an integer"),
-        ({"threads": 0}, ValueError, "threads must be an integer of at least 1"),
+        ({"threads": 0}, ValueError, "threads must be an integer from 1 to"),
         ({"nice": 20}, ValueError, "nice must be an integer from -20 to 19"),
         ({"affinity": "all"}, ValueError, "affinity must be"),
         ({"affinity": []}, ValueError, "affinity must be"),

@@ -125,7 +125,7 @@ def test_fingerprints_follow_contents_and_not_addresses():
     ("arguments", "error", "message"),
     [
         ({"env_fn": "CartPole-v1"}, TypeError, "env_fn must be a function"),
-        ({"steps": 1}, ValueError, "steps must be an integer of at least 2"),
+        ({"steps": 1}, ValueError, "steps must be an integer from 2 to"),
         ({"timeout": 0}, ValueError, "timeout must be a positive number"),
     ],
 )

@@ -165,7 +165,7 @@ def test_a_stated_policy_time_is_spent_on_every_batch(config):
     ("arguments", "error", "message"),
     [
         ({"env_fn": "CartPole-v1"}, TypeError, "env_fn must be a function"),
-        ({"num_envs": 0}, ValueError, "num_envs must be an integer of at least 1"),
+        ({"num_envs": 0}, ValueError, "num_envs must be an integer from 1 to"),
         ({"seconds": float("inf")}, ValueError, "seconds must be a positive number"),
         ({"policy": 0.1}, TypeError, "policy must be a function"),
         ({"policy_seconds": -1}, ValueError, "policy_seconds must be a positive number"),
