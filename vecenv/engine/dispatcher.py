@@ -264,6 +264,7 @@ class Dispatcher:
     def _review(self) -> None:
         with self._lock:
             self._require_open()
+            self._lockstep.hand_back()
             for link in self._links:
                 link.channel.to_worker.trim(link.answered)
         if self._observer:

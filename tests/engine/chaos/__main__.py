@@ -5,12 +5,14 @@ import warnings
 
 import vecenv
 from tests.engine.chaos.drivers import DRIVERS
+from tests.engine.chaos.envs import shorten_pauses
 from tests.engine.chaos.faults import KINDS, Saboteur
 
 
 def main(front, mode, context, faults, seed, *kinds):
     logging.getLogger("vecenv").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", vecenv.StallWarning)
+    shorten_pauses()
     saboteur = Saboteur(kinds or KINDS, int(faults), int(seed), slow_restarts=context != "fork")
     print(json.dumps(DRIVERS[front](saboteur, mode, context, int(seed)).run()))
 

@@ -9,10 +9,13 @@ import numpy as np
 from tests.support.faults import FAULTS, POISON, Probe
 from vecenv.shm import restarts
 
-restarts._LONGEST_PAUSE = restarts._FIRST_PAUSE = 0.01  # Faults come faster than in any real run.
-
 FUSED = ("segfault", "raise")
 _endings = []  # Of this process, since the last call into an env.
+
+
+def shorten_pauses():
+    """Faults come faster than in any real run. Not on import, which other tests would feel."""
+    restarts._LONGEST_PAUSE = restarts._FIRST_PAUSE = 0.01
 
 
 @functools.cache
@@ -34,6 +37,7 @@ def light_fuse(phase):
 
 class Victim(Probe):
     def __init__(self, name=0):
+        shorten_pauses()
         self.over = False
         super().__init__(name)
 
