@@ -28,7 +28,8 @@ QUICK = [
     "gone_within_three_seconds and group or guardian_was_killed_too or ctrl_c_in_a_terminal",
 ]
 # Without Linux's marks, nothing shows whose a fork of a forked worker is once that worker is dead.
-ALL = "not fork-everyone"
+# Without `os.waitid`, a worker must search for its children.
+ALL = "not fork-everyone and not does_not_search_the_machine"
 
 
 @pytest.fixture
