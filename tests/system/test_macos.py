@@ -29,7 +29,7 @@ QUICK = [
 ]
 # Without Linux's marks, nothing shows whose a fork of a forked worker is once that worker is dead.
 # Without `os.waitid`, a worker must search for its children.
-ALL = "not fork-everyone and not does_not_search_the_machine"
+ALL = "not (fork-everyone or envs_children_and_ends_them[pool] or does_not_search_the_machine)"
 
 
 @pytest.fixture
