@@ -40,7 +40,7 @@ def main():
     draw(right, "envpool", over_envpool, "From EnvPool")
     machine = next(iter(load("gymnasium").values()))[0]["machine"]
     figure.supxlabel(
-        f"Steps a second after changing the import, on {machine['cores']} cores "
+        f"Steps per second after changing the import, on {machine['cores']} cores "
         f"({machine['processor']}). Each side has its own logarithmic scale.",
         fontsize="medium",
     )
