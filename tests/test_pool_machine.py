@@ -29,9 +29,9 @@ class PoolMachine(RuleBasedStateMachine):
 
     @initialize(data=st.data(), mode=st.sampled_from(MODES), ordered=st.booleans())
     def start(self, data, mode, ordered):
-        n = data.draw(st.integers(1, 7), "envs")
-        size = data.draw(st.integers(1, n), "batch size")
-        options = quick(data.draw(st.sampled_from(self.worker_counts), "workers"))
+        n = data.draw(st.integers(1, 7), label="envs")
+        size = data.draw(st.integers(1, n), label="batch size")
+        options = quick(data.draw(st.sampled_from(self.worker_counts), label="workers"))
         self.pool = vecenv.Pool(
             echoes(n, LENGTH), size, ordered=ordered, autoreset_mode=mode, **options
         )
