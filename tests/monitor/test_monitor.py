@@ -34,7 +34,7 @@ class Run:
         monkeypatch.setattr(stalls, "read_one", lambda pid: self.read_usage([pid])[pid])
         monkeypatch.setattr(stalls, "monotonic", lambda: self.now)
         monkeypatch.setattr(stalls, "thread_time", lambda: 0.0)
-        self.monitor = stalls.Monitor(self.read)
+        self.monitor = stalls.StallMonitor(self.read)
 
     def read_usage(self, pids):
         return {pid: Usage(self.cpu[pid], self.queued[pid]) for pid in pids}

@@ -116,8 +116,8 @@ class WorkerProcess:
         self.channel = Channel(segment, len(settings.envs), (go, done), mailboxes)
         self.channel.words[ACTIVITY] = activity(START)
         handles = Handles(self.marker, go, done, *shared, *(file.path for file in files))
-        environ = {**settings.environ, self.marker: "1"}
-        fresh = Interpreter(environ, files[2].path, self.package.descriptors)
+        settings = settings._replace(environ={**settings.environ, self.marker: "1"})
+        fresh = Interpreter(settings.environ, files[2].path, self.package.descriptors)
         process = Process(
             boot.main, (settings, handles, inherited), name, None if inherited else fresh
         )

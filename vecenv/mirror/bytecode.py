@@ -10,7 +10,7 @@ _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "set
 _ENDS_OF_A_TARGET = ("STORE_", "CALL", "POP_", "RETURN_", "JUMP", "FOR_ITER")
 
 
-class Usage(NamedTuple):
+class GlobalsUsage(NamedTuple):
     names: frozenset[str]
     """The globals that it mentions."""
     changed: frozenset[str]
@@ -24,7 +24,7 @@ class Usage(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def usage(code: types.CodeType) -> Usage:
+def usage(code: types.CodeType) -> GlobalsUsage:
     names, changed, cached = set(), set(), set()
     for inner in _nested(code):
         instructions = list(dis.get_instructions(inner))
@@ -39,7 +39,7 @@ def usage(code: types.CodeType) -> Usage:
                 names.add(name)
                 if operation != "LOAD_GLOBAL" or _is_target(instructions[at + 1 : at + 12]):
                     changed.add(name)
-    return Usage(frozenset(names), frozenset(changed), frozenset(cached))
+    return GlobalsUsage(frozenset(names), frozenset(changed), frozenset(cached))
 
 
 def names_in_functions(module: types.CodeType) -> set[str]:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from vecenv.errors import VecEnvError
 from vecenv.mirror import store
-from vecenv.mirror.bytecode import Usage
+from vecenv.mirror.bytecode import GlobalsUsage
 
 _IN_A_CLASS = re.compile(r"\w\.(?!<locals>)")
 _ABOUT = ("__name__", "__file__", "__package__", "__doc__")
@@ -72,7 +72,7 @@ class _Script:
         self.unfetched = list(outline.simple)
         stand_in(self.module, "__main__", outline)
 
-    def note(self, qualified_name: str, usage: Usage) -> bool:
+    def note(self, qualified_name: str, usage: GlobalsUsage) -> bool:
         """Whether this function must have the globals of `__main__`."""
         is_method = bool(_IN_A_CLASS.search(qualified_name))
         self.uses[qualified_name] = usage.names
@@ -97,7 +97,7 @@ def install(outline: Outline) -> None:
 
 
 def make_function(
-    make: Callable, arguments: tuple, qualified_name: str, usage: Usage, in_factory: bool
+    make: Callable, arguments: tuple, qualified_name: str, usage: GlobalsUsage, in_factory: bool
 ) -> Any:
     code, own_globals, *rest = arguments
     if in_factory and _script.first is None:

@@ -19,7 +19,7 @@ import numpy as np
 
 from vecenv.errors import VecEnvError
 from vecenv.mirror import store
-from vecenv.mirror.store import Region, Store
+from vecenv.mirror.store import SharedSpan, Store
 from vecenv.system.files import POSIX, map_file
 from vecenv.system.mappings import Mapping, Mappings, descriptor_path
 from vecenv.system.spawning import pickling_for
@@ -97,7 +97,7 @@ class Sharing:
 
     def _place(
         self, value: object, address: int, shared: bool = False
-    ) -> tuple[Region, int] | None:
+    ) -> tuple[SharedSpan, int] | None:
         mapping = self.mappings.at(address)
         if mapping is None:
             if not self.mappings.known and (shared or _looks_shared(_owner(value))):
@@ -114,7 +114,7 @@ class Sharing:
                     raise _refusal(value, "it is shared memory with no file behind it")
                 self._opened[mapping] = descriptor
             path = descriptor_path(self._opened[mapping])
-        region = Region(path, mapping.offset, mapping.stop - mapping.start, mapping.writable)
+        region = SharedSpan(path, mapping.offset, mapping.stop - mapping.start, mapping.writable)
         if mapping.transient:
             self._store.publish(region.key, region)
         self._kept.append(value)
@@ -187,12 +187,12 @@ def _refusal(value: object, reason: str) -> Exception:
     return pickle.PicklingError(f"cannot pickle {type(value).__name__!r} object: {reason}")
 
 
-def _attach(region: Region) -> memoryview:
+def _attach(region: SharedSpan) -> memoryview:
     return _map(store.reader(), region)
 
 
 @functools.cache
-def _map(source: store.Reader, region: Region) -> memoryview:
+def _map(source: store.Reader, region: SharedSpan) -> memoryview:
     if copy := source.entries.get(("copy", *region.key)):
         return source.map([copy])[0]
     access = mmap.ACCESS_WRITE if source.live else mmap.ACCESS_COPY  # A replay writes to no file.
@@ -203,7 +203,7 @@ def _map(source: store.Reader, region: Region) -> memoryview:
     return memoryview(memory).cast("B")
 
 
-def _array(kind: Any, region: Region, offset: int, *layout: Any) -> np.ndarray:
+def _array(kind: Any, region: SharedSpan, offset: int, *layout: Any) -> np.ndarray:
     shape, dtype, strides, writable, about = layout
     array = np.ndarray.__new__(kind, shape, dtype, _attach(region), offset, strides)
     array.flags.writeable = writable
@@ -211,7 +211,7 @@ def _array(kind: Any, region: Region, offset: int, *layout: Any) -> np.ndarray:
     return array
 
 
-def _c_data(kind: Any, length: int | None, region: Region, offset: int) -> Any:
+def _c_data(kind: Any, length: int | None, region: SharedSpan, offset: int) -> Any:
     return (kind if length is None else kind * length).from_buffer(_attach(region), offset)
 
 

@@ -32,7 +32,7 @@ class Address(NamedTuple):
     """None for a copy, which nobody adds to."""
 
 
-class Region(NamedTuple):
+class SharedSpan(NamedTuple):
     """Memory that the parent shares, as a part of the file behind it."""
 
     path: str
@@ -133,7 +133,7 @@ def reader() -> Reader:
 
 def freeze(address: Address) -> bytes:
     """A copy of a store, with the present contents of the shared memory that no file outlasts."""
-    regions = [value for value in Reader(address).entries.values() if isinstance(value, Region)]
+    regions = [value for value in Reader(address).entries.values() if isinstance(value, SharedSpan)]
     with open(address.data, "rb") as file:
         copy = io.BytesIO(file.read())
     for region in regions:

@@ -8,7 +8,7 @@ import numpy as np
 
 from vecenv.monitor.openmp import OpenMPParking
 from vecenv.monitor.readings import Readings, WorkerReading
-from vecenv.monitor.stalls import Monitor
+from vecenv.monitor.stalls import StallMonitor
 from vecenv.monitor.stats import Stats, summarise
 from vecenv.shm.waiting import Waiter
 
@@ -51,7 +51,7 @@ class Observer:
 
     def __init__(self, meter: Meter, waiter: Waiter, node: str | None) -> None:
         self._meter, self._waiter = meter, waiter
-        self._monitor = Monitor(meter.read, node)
+        self._monitor = StallMonitor(meter.read, node)
         processes = 0 if meter.in_process else len(meter.read_workers())
         self._parking = OpenMPParking(processes, meter.has_paused)
         self._busy, self._served = 0.0, 0

@@ -56,7 +56,7 @@ class Mark(NamedTuple):
     usage: Usage
 
 
-class Monitor:
+class StallMonitor:
     """`node` names the machine, where it is one of several."""
 
     def __init__(self, read: Callable[[], Readings], node: str | None = None) -> None:

@@ -95,7 +95,7 @@ class Stats:
 
 
 def summarise(readings: Readings, origins: Mapping[int, Mark] | None = None) -> Stats:
-    """`origins` is `Monitor.origins`. Without it, the CPU time of starting up counts as busy."""
+    """`origins` is `StallMonitor.origins`. Without it, CPU time in starting counts as busy."""
     usage = read_usage([worker.pid for worker in readings.workers])
     start = Mark(0.0, 0.0, 0.0, 0.0, Usage())
     return Stats(

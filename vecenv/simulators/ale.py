@@ -8,14 +8,13 @@ restored emulator do the same. It does so in a fork, since those frames cannot b
 
 import contextlib
 import math
-import os
 import sys
-import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vecenv.simulators.base import Simulator
+from vecenv.system.processes import run_in_a_fork
 
 _UNLIKELY = 1e-6  # That all the frames played ahead repeat the last action.
 _NOOP = 0
@@ -51,7 +50,7 @@ class ALE(Simulator):
         try:
             with contextlib.suppress(OSError):  # Each env then tries by itself, and is named.
                 if emulators:
-                    lines = _in_a_fork(lambda: b"\n".join(map(_find_last_action, emulators)))
+                    lines = run_in_a_fork(lambda: b"\n".join(map(_find_last_action, emulators)))
                     self._probed.update(zip(map(id, emulators), lines.split(b"\n"), strict=False))
             yield
         finally:
@@ -59,7 +58,7 @@ class ALE(Simulator):
                 self._probed.pop(id(emulator), None)
 
     def save_native(self, native: Any) -> Any:
-        found = self._probed.get(id(native)) or _in_a_fork(lambda: _find_last_action(native))
+        found = self._probed.get(id(native)) or run_in_a_fork(lambda: _find_last_action(native))
         if not found:
             raise ValueError("no restored emulator plays the next frames as this one does")
         return native.cloneState(include_rng=True), *map(int, found.split())
@@ -106,23 +105,3 @@ def _play_ahead(ale: Any) -> int:
 def _frames_to_stick(ale: Any) -> int:
     repeat = ale.getFloat("repeat_action_probability")
     return math.ceil(math.log(_UNLIKELY, repeat)) if 0 < repeat < 1 else 0
-
-
-def _in_a_fork(function: Callable[[], bytes]) -> bytes:
-    """What the function returns, or nothing if it fails."""
-    if not hasattr(os, "fork"):
-        raise OSError("an emulator is saved in a fork, which this system lacks")
-    reading, writing = os.pipe()
-    with open(reading, "rb") as pipe:
-        with open(writing, "wb", 0) as answer, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of other threads, whose locks the child never takes.
-            if not (child := os.fork()):
-                try:
-                    answer.write(function())
-                finally:
-                    os._exit(0)
-        try:
-            return pipe.read()
-        finally:
-            with contextlib.suppress(ChildProcessError):  # The program may reap its own.
-                os.waitpid(child, 0)

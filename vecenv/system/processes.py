@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable
 
 from vecenv.system.files import memory_file
@@ -27,6 +28,26 @@ def may_have_children() -> bool:
         except ChildProcessError:
             return False
     return True
+
+
+def run_in_a_fork(function: Callable[[], bytes]) -> bytes:
+    """What the function returns, or nothing if it fails."""
+    if not hasattr(os, "fork"):
+        raise OSError("that needs fork(), which this system lacks")
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe:
+        with open(writing, "wb", 0) as answer, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of other threads, whose locks the child never takes.
+            if not (child := os.fork()):
+                try:
+                    answer.write(function())
+                finally:
+                    os._exit(0)
+        try:
+            return pipe.read()
+        finally:
+            with contextlib.suppress(ChildProcessError):  # The program may reap its own.
+                os.waitpid(child, 0)
 
 
 def set_priority(nice: int) -> None:

@@ -126,7 +126,7 @@ class _Signals:
 
 def _adopt(settings: WorkerSettings, marker: str) -> None:
     os.environ.clear()
-    os.environ.update({**settings.environ, marker: "1"})
+    os.environ.update(settings.environ)
     hold_marker(marker)
     os.chdir(settings.cwd)
     sys.path[:] = settings.sys_path
