@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -216,6 +217,25 @@ class TerminatedInAFinalizer(Probe):
 
 def test_a_sigterm_that_lands_in_a_finalizer_still_ends_the_worker(front, capfd):
     with front([TerminatedInAFinalizer] * 2) as envs:
+        envs.reset(seed=0)
+        with pytest.raises(vecenv.WorkerCrashed, match="died of SIGTERM"):
+            envs.step([0, 1])
+    assert not capfd.readouterr().err
+
+
+class TerminatedTwice(Probe):
+    def step(self, action):
+        if action:
+            sys.stdout = self  # A worker flushes that as its last act.
+            signal.raise_signal(signal.SIGTERM)
+        return super().step(action)
+
+    def flush(self):
+        signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_second_sigterm_does_not_change_how_a_worker_ends(front, capfd):
+    with front([TerminatedTwice] * 2) as envs:
         envs.reset(seed=0)
         with pytest.raises(vecenv.WorkerCrashed, match="died of SIGTERM"):
             envs.step([0, 1])

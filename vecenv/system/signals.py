@@ -107,13 +107,15 @@ def deferred_interrupts() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    caught: list[tuple[int, Any]] = []
+    # Not their frames, which would put off the work's finalizers until handlers can raise again.
+    # Python drops what is raised in a finalizer, and a Ctrl-C would be lost.
+    caught: list[int] = []
     handlers = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
     holding = True
 
     def hold(number: int, frame: Any) -> None:
         if holding:
-            caught.append((number, frame))
+            caught.append(number)
         else:  # A handler that was put back first has raised, and this one never was.
             handlers[number](number, frame)
 
@@ -126,5 +128,5 @@ def deferred_interrupts() -> Iterator[None]:
         for number, handler in handlers.items():
             signal.signal(number, handler)
         with contextlib.ExitStack() as stack:  # All are run, even if one raises.
-            for number, frame in reversed(caught):
-                stack.callback(handlers[number], number, frame)
+            for number in reversed(caught):
+                stack.callback(handlers[number], number, sys._getframe())

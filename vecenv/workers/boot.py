@@ -47,8 +47,10 @@ def main(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callabl
             gc.enable()
         run(settings, handles, inherited)
     except Terminated:
+        signals.exiting = True
         _die_of(signal.SIGTERM)
     except BaseException as error:  # Most likely sys.exit() in an env.
+        signals.exiting = True
         stack.write(traceback.format_exc().encode())
         code = error.code if isinstance(error, SystemExit) else 1
         _flush_output()
@@ -62,6 +64,8 @@ class _Signals:
     """A worker outlives the signals that its parent does, since a scheduler sends them to both."""
 
     def __init__(self, stack: io.FileIO, handled: frozenset[int]) -> None:
+        self.exiting = False
+        """Whether nothing is left to catch `Terminated`."""
         self._stack, self._handled = stack, handled
         self._worker, self._parent = os.getpid(), os.getppid()
         self._endings = {signal.SIGTERM, END_SIGNAL}
@@ -91,10 +95,12 @@ class _Signals:
         elif number != END_SIGNAL and self._parent_outlives(number):
             if number == signal.SIGTERM:  # Or a later crash would be reported with this stack.
                 self._stack.truncate(self._stack.seek(0))
-        elif number in self._endings:
-            raise Terminated
-        else:
+        elif number not in self._endings:
             _die_of(number)
+        elif self.exiting:
+            die_of(signal.SIGTERM)
+        else:
+            raise Terminated
 
     def _hear_unraisable(self, lost: sys.UnraisableHookArgs) -> None:
         """Python drops what a finalizer raises, so a signal that landed in one is sent again."""
