@@ -6,6 +6,7 @@ from tests.envpool.compare import (
     IN_PROCESS,
     assert_plays_as_envpool,
     assert_same,
+    assert_same_space,
     assert_specified_as_in_envpool,
     each_id,
 )
@@ -37,3 +38,16 @@ def test_each_reset_draws_a_goal_from_the_envs_own_seed():
         assert_same(envs.step(np.zeros((3, 4)))[0][:, 36:], second)
     assert_same(first[0], first[1])
     assert (first[0] != first[2]).all() and (first != second).all()
+
+
+def test_pixels_have_envpools_form_and_follow_the_hand():
+    task_id = "MetaWorld/Reach-v3"
+    options = {"from_pixels": True, "frame_stack": 2, "render_width": 48}
+    expected = real_envpool("make_spec", task_id, **options).observation_space
+    with envpool.make_gym(task_id, **options, **IN_PROCESS) as envs:
+        assert_same_space(envs.observation_space, expected)
+        first = envs.reset()[0][0]
+        second, third = (envs.step(np.ones((1, 4)))[0][0] for _ in range(2))
+    assert expected.contains(first) and first.std() > 1
+    assert_same(third[:3], second[3:])
+    assert (third[3:] != first[3:]).any()
