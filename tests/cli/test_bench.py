@@ -43,7 +43,8 @@ def test_every_contender_but_the_limit_sleeps_for_the_policy(capsys, tmp_path):
     assert main(["bench", *SHORT, *options, "--json=out"]) == 0
     report = json.loads((tmp_path / "out").read_text())
     assert report["policy_seconds"] == 0.05
-    assert "limit: a bare loop" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "limit: a bare loop" in printed and "vecenv batched: make_vec" in printed
     fastest = {name: max(result["rounds"]) for name, result in report["results"].items()}
     assert fastest.pop("limit") > 4 / 0.05
     for name, rate in fastest.items():

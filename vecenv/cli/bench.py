@@ -21,10 +21,15 @@ from vecenv.tools.bench import (
     summarise,
 )
 
-_LIMIT = """\
-limit: a bare loop on each core steps its share of the envs, with no policy, no
+_LEGEND = {
+    "vecenv batched": """\
+make_vec with the env's id. For MuJoCo that is the path which the
+first row takes too; for classic control it hosts Gymnasium's own vector env.""",
+    "limit": """\
+a bare loop on each core steps its share of the envs, with no policy, no
 waiting and no results to deliver. It is the most that these cores can do one env
-at a time, so only envs that are stepped as a batch can pass it."""
+at a time, so only envs that are stepped as a batch can pass it.""",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,8 +81,9 @@ def run(args: argparse.Namespace) -> int:
     }
     if args.json != "-":
         Console().print(*_tables(report))
-        if "limit" in rates:
-            print(_LIMIT)
+        for name in rates:
+            if name in _LEGEND:
+                print(f"{name}: {_LEGEND[name]}")
     if args.json:
         text = json.dumps(report, indent=1, default=repr)
         print(text) if args.json == "-" else Path(args.json).write_text(text + "\n")
