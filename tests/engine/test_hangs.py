@@ -18,7 +18,7 @@ from tests.support.fronts import poisoned, probes, takes
 from tests.support.leaks import is_running
 
 ZEROS = np.zeros(4, np.int64)
-STUCK_IN = {"hang": "sleep_for_ever", "deadlock": "hold_the_gil", "stop": "<lambda>"}
+STUCK_IN = {"hang": "sleep_for_ever", "deadlock": "hold_the_gil", "stop": "stop_itself"}
 
 
 @pytest.mark.parametrize(

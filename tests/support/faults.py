@@ -36,6 +36,11 @@ def hold_the_gil():
     libc.pthread_mutex_lock(mutex)
 
 
+def stop_itself():
+    os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(0.5)  # Another thread may take the request for a stack, while this one runs on.
+
+
 def raise_an_error():
     raise ArithmeticError("the simulation diverged")
 
@@ -46,7 +51,7 @@ FAULTS = {
     "os._exit": lambda: os._exit(3),
     "sys.exit": lambda: sys.exit(4),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "stop": stop_itself,
     "hang": sleep_for_ever,
     "deadlock": hold_the_gil,
     "raise": raise_an_error,
