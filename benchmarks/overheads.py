@@ -121,7 +121,7 @@ def stats():
 
         with mock.patch.object(server, "_SAMPLE_NS", math.inf):
             envs = vecenv.AsyncVectorEnv([cartpole] * 64, context="fork")
-        envs._engine._backend._meter.next_review = math.inf
+        envs._engine._backend._backend._meter.next_review = math.inf
         return stepping(envs)
 
     def usual():

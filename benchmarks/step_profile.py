@@ -15,7 +15,7 @@ def profile(envs, seconds):
     """Nanoseconds of each step: the mean worker's, the slowest's beyond that, and the rest."""
     envs.reset(seed=0)
     actions = random_actions(envs.single_action_space, envs.num_envs)
-    links = envs._engine._backend._links
+    links = envs._engine._backend._backend._links
     end = perf_counter_ns() + seconds * 1e9
     while perf_counter_ns() < end:
         before = [link.words[BUSY_NS] for link in links]

@@ -39,6 +39,10 @@ class StepTimeout(WorkerLost):
     timeout: float = 0.0
 
 
+class Deadlock(StepTimeout):
+    """Every thread of a worker waited for another, so no timeout was needed to end it."""
+
+
 class SlotOwnershipError(VecEnvError):
     """A call needs envs that the caller doesn't hold, or results that are not in flight."""
 

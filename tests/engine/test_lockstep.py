@@ -40,7 +40,7 @@ def test_a_usual_step_uses_neither_ring():
     with vecenv.AsyncVectorEnv(CHATTY, **quick(2)) as envs:
         envs.reset()
         envs.step(ALL + 1)
-        channels = [link.channel for link in envs._engine._backend._links]
+        channels = [link.channel for link in envs._engine._backend._backend._links]
         before = [bytes(channel.buffer[channel.commands_at :]) for channel in channels]
         for _ in range(300):  # Several times round the rings.
             assert_answers(envs.step(ALL + 1), ALL + 1)

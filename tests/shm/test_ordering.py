@@ -57,8 +57,8 @@ def test_an_exception_at_any_line_leaves_one_token_for_each_entry(batch_size):
             with raising_at_line(line) as raised:
                 pool.step(ids, ids)
             pool.drain()
-            pool._engine._backend._lockstep.hand_back()
-            for link in pool._engine._backend._links:
+            pool._engine._backend._backend._lockstep.hand_back()
+            for link in pool._engine._backend._backend._links:
                 assert link.done.count() == link.seen >= link.sent
                 assert link.channel.go.count() == 0  # A token too many would be left, or served.
             if not raised:

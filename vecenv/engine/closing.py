@@ -83,7 +83,6 @@ def _wait(workers: Workers, seconds: float, per_env: float) -> None:
             return
         _, worker = running[0]  # One at a time: Windows cannot wait for more than 63.
         assert worker.process is not None
-        worker.package.answer()  # An env's close() may import a module.
         multiprocessing.connection.wait([worker.process.sentinel], 0.02)
 
 

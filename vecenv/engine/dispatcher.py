@@ -5,22 +5,20 @@ import multiprocessing.util
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
-from vecenv.engine import packing
 from vecenv.engine.closing import closed_error
 from vecenv.engine.in_process import InProcess
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.link import Link
 from vecenv.engine.lockstep import Lockstep
 from vecenv.engine.orders import Orders
-from vecenv.engine.placement import Site
 from vecenv.engine.processes import Processes
 from vecenv.engine.protocol import EngineConfig, Submission, WorkerInfo
 from vecenv.engine.supervisor import Supervisor
@@ -29,7 +27,7 @@ from vecenv.monitor.observer import Meter, Observer
 from vecenv.monitor.stats import Stats
 from vecenv.shm import transfer
 from vecenv.shm.buffers import HOME
-from vecenv.shm.channel import FINISHED, SERVED
+from vecenv.shm.channel import FINISHED
 from vecenv.shm.messages import Report
 from vecenv.shm.results import Results
 from vecenv.shm.waiting import Waiter
@@ -40,24 +38,8 @@ from vecenv.system.signals import deferred_interrupts
 
 POLL_SECONDS = 0.05
 """How long the parent sleeps between looks at its workers' health."""
-_BUILD_POLL_SECONDS = 0.005  # Workers ask about the script as they import, and wait for answers.
 
 _open: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
-
-
-def open_dispatcher(
-    env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
-) -> "Dispatcher":
-    options = config.options
-    if options.num_workers == 0:
-        return Dispatcher(InProcess(env_fns, options.checkpoints), config, ledger)
-    package = packing.pack(env_fns, options)
-    try:
-        group = Processes(Site(range(len(env_fns))), options, package, env_fns)
-    except BaseException:
-        package.close()
-        raise
-    return Dispatcher(group, config, ledger)
 
 
 class Dispatcher:
@@ -96,24 +78,21 @@ class Dispatcher:
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        links = [] if self.in_process else self._links
-        return [WorkerInfo(k.pid, k.cpus, k.envs, k.kind, k.restarts) for k in links]
+        if not isinstance(self._group, Processes):
+            return []
+        start = self._group.origin.method, self._group.origin.reason
+        return [WorkerInfo(k.pid, k.cpus, k.envs, k.kind, k.restarts, *start) for k in self._links]
 
     @property
     def processes(self) -> list[BaseProcess]:
         return list(self._group.processes)
 
     def build(self) -> list[Report]:
-        with deferred_interrupts():
+        with self._lock, deferred_interrupts():
+            self._require_open()
             self._group.start()
         for link in self._links:
             self._supervisor.post_build(link)
-        group, links = self._group, self._links
-        while isinstance(group, Processes) and any(k.words[SERVED] < k.sent for k in links):
-            sleep(_BUILD_POLL_SECONDS)
-            group.answer()
-            if monotonic() > self._next_look:
-                self._look()
         self.wait(None)
         return [report for _, report in sorted(self._supervisor.reports.items())]
 

@@ -15,8 +15,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import psutil
 
-from vecenv.engine.sweep import GUARDIAN_MODULE, Leader, Sweep, is_alive, markers_in, new_marker
+from vecenv.engine.inventory import Inventory
+from vecenv.engine.sweep import GUARDIAN_MODULE, Leader, Sweep, markers_in, new_marker
 from vecenv.system.clock import running_time
+from vecenv.system.health import is_alive
 from vecenv.system.processes import parent_may_be
 from vecenv.system.signals import ask_to_end
 from vecenv.system.spawning import start_detached
@@ -28,10 +30,12 @@ _YIELD_SECONDS = 1.0  # Its imports would take a core from the workers while the
 class Guardian:
     """The parent's end. What is watched is listed under a marker, and forgotten by it.
 
-    `session` is as for `Sweep`.
+    `session` is as for `Sweep`. The files are also listed in an `Inventory`, in case the guardian
+    is killed together with the parent.
     """
 
     def __init__(self, session: int | None) -> None:
+        self._inventory = Inventory()
         code = (
             f"import sys, time; time.sleep({_YIELD_SECONDS}); sys.path[:] = sys.argv[1:]; "
             f"import {GUARDIAN_MODULE} as guardian; guardian.main({os.getpid()}, {session})"
@@ -43,6 +47,7 @@ class Guardian:
             stdout=subprocess.DEVNULL,
             bufsize=0,
         )
+        self.watch(new_marker(), paths=self._inventory.own_paths)
 
     @property
     def born(self) -> float:
@@ -53,7 +58,9 @@ class Guardian:
             return 0.0
 
     def watch(self, marker: str, leader: Leader | None = None, paths: Iterable[str] = ()) -> None:
-        self._tell([marker, leader and (leader.pid, leader.born), list(paths)])
+        paths = list(paths)
+        self._inventory.add(paths)
+        self._tell([marker, leader and (leader.pid, leader.born), paths])
 
     def forget(self, marker: str) -> None:
         self._tell([marker, None, None])
@@ -66,6 +73,7 @@ class Guardian:
     def dismiss(self) -> None:
         self._process.kill()
         self._process.communicate()
+        self._inventory.close()
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vecenv.engine.guardian import guarding
 from vecenv.engine.link import Link
@@ -16,9 +16,8 @@ from vecenv.shm.mailbox import LocalMailbox
 from vecenv.shm.messages import Recipe
 from vecenv.shm.segment import Segment
 from vecenv.storage import log
-
-if TYPE_CHECKING:
-    from vecenv.workers.server import Worker
+from vecenv.workers.script import Script
+from vecenv.workers.server import Worker
 
 
 class _Semaphore:
@@ -53,8 +52,6 @@ class InProcess:
         self._worker: Worker | None = None
 
     def start(self) -> None:
-        from vecenv.workers.server import Worker  # It brings every slice, which others don't need.
-
         (link,) = self.links
         size = len(link.envs)
         semaphores: Any = _Semaphore(self._serve), _Semaphore()
@@ -62,7 +59,7 @@ class InProcess:
         channel = ch.Channel(segment, size, semaphores, (LocalMailbox(), LocalMailbox()))
         channel.done.count = self._serve  # In case an exception kept `go` from doing so.
         link.connect(channel, os.getpid())
-        self._worker = Worker(channel, link.envs, self._env_fns)
+        self._worker = Worker(channel, link.envs, Script(self._env_fns))
 
     def _serve(self) -> int:
         """Run the commands that are waiting, and return the number of replies so far."""

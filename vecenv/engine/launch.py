@@ -1,25 +1,26 @@
-"""Starts worker processes, clean and without running the user's script again."""
+"""Starts one worker process, with its channel and its settings."""
 
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from vecenv.engine.guardian import Guardian
 from vecenv.engine.options import Options
-from vecenv.engine.packing import Package
+from vecenv.engine.origin import Origin
 from vecenv.engine.placement import Placement, with_device
 from vecenv.engine.sweep import Leader
-from vecenv.errors import VecEnvError
 from vecenv.shm.channel import ACTIVITY, START, Channel, activity, channel_bytes
 from vecenv.shm.mailbox import Mailbox
 from vecenv.shm.segment import Segment, naming_the_folder, no_room
 from vecenv.system.cpus import BINDING_VARIABLES, allowed_cpus
 from vecenv.system.deleted import Semaphore, recreate_if_missing
 from vecenv.system.files import ScratchFile, spare_descriptors
+from vecenv.system.health import DeadlockDetector
+from vecenv.system.limits import spare_memory, spare_processes
 from vecenv.system.shared import removables, shared_paths
 from vecenv.system.signals import handled_signals
 from vecenv.system.spawning import Interpreter, Process
@@ -32,27 +33,49 @@ _THREAD_VARIABLES = (
 )  # fmt: skip
 _DESCRIPTORS_EACH = 5  # Three scratch files, and multiprocessing's two pipes.
 _DESCRIPTORS_BESIDES = 20
+_BYTES_EACH = 4 << 20  # The least that a fork comes to hold of its own.
 
 
-def require_descriptors(workers: int) -> None:
-    """Refuse beforehand: a process that has run out of descriptors cannot even clear up."""
+def shortage(workers: int) -> str | None:
+    """Why this many workers cannot be had. Ask first: a process that runs out cannot clear up."""
     needed, spare = _DESCRIPTORS_EACH * workers + _DESCRIPTORS_BESIDES, spare_descriptors()
     if needed > spare:
-        raise VecEnvError(
+        return (
             f"{workers} workers need {needed} file descriptors, and this process may open only "
-            f"{spare} more. Raise `ulimit -n`, or lower num_workers."
+            f"{spare} more (`ulimit -n`)"
         )
+    if (needed := _BYTES_EACH * workers) > (spare := spare_memory()):
+        return f"{workers} workers need at least {needed:,} bytes of memory, and {spare:,} are free"
+    if workers > (spare := spare_processes()):
+        return f"{workers} workers are needed, and only {spare} more processes are allowed"
+    return None
 
 
-def new_semaphore(context: Any, value: int = 0) -> Semaphore:
+def new_semaphore(value: int = 0) -> Semaphore:
+    """It has a name, by which a worker opens it: the template was forked before it was made."""
     with naming_the_folder():
-        return Semaphore(value, ctx=context)
+        return Semaphore(value, ctx=multiprocessing.get_context("spawn"))
 
 
-def worker_settings(placement: Placement, options: Options) -> list[WorkerSettings]:
+class Surroundings(NamedTuple):
+    """What every worker takes over from the trainer, as it was when the envs were built."""
+
+    environ: dict[str, str]
+    cwd: str
+    sys_path: list[str]
+    handled_signals: frozenset[int]
+
+    @classmethod
+    def now(cls) -> Surroundings:
+        return cls(dict(os.environ), os.getcwd(), list(sys.path), handled_signals())
+
+
+def worker_settings(
+    placement: Placement, options: Options, surroundings: Surroundings
+) -> list[WorkerSettings]:
     threads = options.threads or 1
     # With MPI's variables, a worker that imports mpi4py takes itself for a rank and hangs.
-    environ = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
+    environ = {k: v for k, v in surroundings.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
     # With OpenMP's, all workers would be pinned to the CPU that it has pinned this thread to.
     bound = environ.keys() & BINDING_VARIABLES
     for name in bound:
@@ -71,9 +94,10 @@ def worker_settings(placement: Placement, options: Options) -> list[WorkerSettin
             threads,
             options.nice,
             devices[index % len(devices)],
-            os.getcwd(),
-            list(sys.path),
-            handled_signals(),
+            surroundings.cwd,
+            surroundings.sys_path,
+            surroundings.handled_signals,
+            os.getpid(),
         )
         for index, assignment in enumerate(placement.assignments)
     ]
@@ -82,27 +106,23 @@ def worker_settings(placement: Placement, options: Options) -> list[WorkerSettin
 class WorkerProcess:
     """One process and all that the parent holds for it. A replacement gets a new one of each."""
 
-    def __init__(self, marker: str, guardian: Guardian, package: Package) -> None:
-        self.marker, self.package = marker, package
+    def __init__(self, marker: str, guardian: Guardian) -> None:
+        self.marker = marker
         self.leftovers: list[str] = []
         self.process: Process | None = None
         self.leader: Leader | None = None
         self.channel: Channel
+        self.deadlock: DeadlockDetector
         self._guardian = guardian
         self._held = contextlib.ExitStack()
         self._semaphores: tuple[Any, ...] = ()
 
     def start(
-        self,
-        context: Any,
-        name: str,
-        settings: WorkerSettings,
-        shared: tuple[Any, Any],
-        inherited: Sequence[Callable] | None,
+        self, origin: Origin, name: str, settings: WorkerSettings, shared: tuple[Any, Any]
     ) -> None:
         files = [self._held.enter_context(contextlib.closing(ScratchFile())) for _ in range(3)]
         self._stack = files[2].file
-        self._semaphores = go, done = new_semaphore(context), new_semaphore(context)
+        self._semaphores = go, done = new_semaphore(), new_semaphore()
         on_disk = [file.path for file in files if file.on_disk]
         self._guardian.watch(self.marker, paths=removables(self.marker, go, done) + on_disk)
         size = channel_bytes(len(settings.envs))
@@ -117,13 +137,11 @@ class WorkerProcess:
         self.channel.words[ACTIVITY] = activity(START)
         handles = Handles(self.marker, go, done, *shared, *(file.path for file in files))
         settings = settings._replace(environ={**settings.environ, self.marker: "1"})
-        fresh = Interpreter(settings.environ, files[2].path, self.package.descriptors)
-        process = Process(
-            boot.main, (settings, handles, inherited), name, None if inherited else fresh
-        )
-        process.start()
+        fresh = Interpreter(settings.environ, files[2].path, origin.package.descriptors)
+        process = origin.start(boot.main, (settings, handles), name, fresh)
         assert process.pid is not None
         self.process, self.leader = process, Leader(process.pid)
+        self.deadlock = DeadlockDetector(process.pid)
         self._guardian.watch(self.marker, self.leader)
 
     def has_ended(self) -> bool:

@@ -1,11 +1,10 @@
 """The worker processes of one engine: starting, watching, replacing and ending them."""
 
 import contextlib
-import multiprocessing
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -14,10 +13,10 @@ from vecenv.engine.closing import end_in_good_order, end_stuck
 from vecenv.engine.guardian import Guardian
 from vecenv.engine.link import Link
 from vecenv.engine.options import Options
-from vecenv.engine.packing import Package
+from vecenv.engine.origin import Origin
 from vecenv.engine.placement import Assignment, Placement, Site, place
 from vecenv.engine.sweep import Leader, Sweep, new_marker, remove
-from vecenv.errors import WorkerLost
+from vecenv.errors import VecEnvError, WorkerLost
 from vecenv.monitor.diagnosis import name_envs
 from vecenv.monitor.stalls import callers_level
 from vecenv.shm import channel as ch
@@ -35,34 +34,24 @@ from vecenv.system.spawning import start_resource_tracker
 
 
 class Processes:
-    """Nothing exists until `start`, and `close` clears up however far that got.
-
-    `env_fns` are needed only where `method` is "fork".
-    """
+    """Nothing exists until `start`, and `close` clears up however far that got."""
 
     def __init__(
-        self,
-        site: Site,
-        options: Options,
-        package: Package,
-        env_fns: Sequence[Callable] = (),
+        self, site: Site, options: Options, origin: Origin, surroundings: launch.Surroundings
     ) -> None:
-        self.site, self.recipe, self.method = site, package.recipe, package.method
-        self._package = package
+        self.site, self.origin, self.recipe = site, origin, origin.package.recipe
         shares, self.spin = place(
             read_topology(), len(site.envs), options.num_workers, options.affinity
         )
         shares = [Assignment(site.envs[envs.start : envs.stop], cpus) for envs, cpus in shares]
         self.links = [Link(index, *share) for index, share in enumerate(shares)]
         self.log_dir: str | None = None
-        self._settings = launch.worker_settings(Placement(shares, self.spin), options)
-        self._env_fns, self._options = env_fns, options
-        self._context = multiprocessing.get_context(self.method)
+        self._settings = launch.worker_settings(Placement(shares, self.spin), options, surroundings)
+        self._options = options
         self._marker, self._session = new_marker(), own_session()
         self._workers: dict[int, launch.WorkerProcess] = {}
         self._watched: dict[int, tuple[tuple[int, ...], float]] = {}
         self._held = contextlib.ExitStack()
-        self._held.callback(package.close)
         self._wake: Any = None
         self._gate: Any = None
         self.gatekeeper: Gatekeeper | None = None
@@ -74,14 +63,15 @@ class Processes:
 
     def start(self) -> None:
         options = self._options
-        launch.require_descriptors(len(self.links))
+        if shortage := launch.shortage(len(self.links)):
+            raise VecEnvError(f"{shortage}. Raise that limit, or lower num_workers.")
         self._guardian = Guardian(self._session if options.keep_daemons else None)
         self._held.callback(self._guardian.dismiss)
-        self._guardian.watch(self._marker, paths=self._package.paths_on_disk)
+        self._guardian.watch(self._marker, paths=self.origin.package.paths_on_disk)
         start_resource_tracker()
-        self._wake = launch.new_semaphore(self._context)
+        self._wake = launch.new_semaphore()
         if options.max_concurrency and options.max_concurrency < len(self.links):
-            self._gate = launch.new_semaphore(self._context, options.max_concurrency)
+            self._gate = launch.new_semaphore(options.max_concurrency)
             self.gatekeeper = Gatekeeper(self._gate, options.max_concurrency)
         self.wakes = tokens_of(self._wake)
         self._guardian.watch(self._marker, paths=removables(self._wake, self._gate))
@@ -95,12 +85,16 @@ class Processes:
             self.start_worker(link)
 
     def start_worker(self, link: Link) -> None:
-        worker = launch.WorkerProcess(new_marker(self._marker), self._guardian, self._package)
+        worker = launch.WorkerProcess(new_marker(self._marker), self._guardian)
         self._workers[link.index] = worker
-        forked = self.method == "fork"
-        inherited = self._env_fns[link.envs.start : link.envs.stop] if forked else None
         name, shared = f"vecenv-worker-{link.index}", (self._wake, self._gate)
-        worker.start(self._context, name, self._settings[link.index], shared, inherited)
+        try:
+            worker.start(self.origin, name, self._settings[link.index], shared)
+        except BlockingIOError as error:
+            raise VecEnvError(
+                f"The system allows no process for worker {link.index} of {len(self.links)}. Raise "
+                "`ulimit -u`, or lower num_workers."
+            ) from error
         assert worker.leader is not None
         link.connect(worker.channel, worker.leader.pid)
         self._watched.pop(link.index, None)
@@ -126,11 +120,6 @@ class Processes:
     def note_leftovers(self, link: Link, paths: list[str]) -> None:
         self._workers[link.index].note_leftovers(paths)
 
-    def answer(self) -> None:
-        """Tell workers what they have asked about the script."""
-        if self._package.answer():
-            self._watched.clear()  # The time that they waited for this is not theirs.
-
     def inspect(self, link: Link) -> WorkerLost | None:
         """The error, if this worker is dead or has spent too long on one piece of work."""
         worker, words = self._workers[link.index], link.words
@@ -144,6 +133,8 @@ class Processes:
         if progress[0] == link.sent:
             self._watched.pop(link.index, None)
             return None
+        if not words[ch.TIMERS] and worker.deadlock.is_deadlocked():
+            return reports.deadlock(link, worker, self.site, now - since)
         # A call or a turn at the gate may take any time, as long as the worker is running.
         untimed = operation in (ch.CALL, ch.WAITING)
         if seen != progress or (untimed and not (worker.leader and worker.leader.is_stopped())):
@@ -157,6 +148,12 @@ class Processes:
         if not worker.is_there():
             return reports.crash(link, worker, self.site)
         return reports.timeout(link, worker, self.site, option, limit, progress[2])
+
+    def interrupt(self) -> None:
+        """Have the workers that are busy drop their work, and close their envs."""
+        for link, worker in zip(self.links, self._workers.values(), strict=False):
+            if link.words[ch.SERVED] < link.sent and worker.process:
+                worker.process.terminate()
 
     def kill(self, link: Link) -> None:
         """End a worker and its descendants. Its replies can still be read until `release`."""

@@ -10,6 +10,8 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.engine.description import ObservationMode
 from vecenv.engine.options import Options
+from vecenv.engine.remedies import Remedies
+from vecenv.isolation.randomness import Randomness
 from vecenv.monitor.stats import Stats
 from vecenv.shm.messages import Report
 from vecenv.shm.results import Results
@@ -38,6 +40,9 @@ class EngineConfig(NamedTuple):
     """With False, the envs' action spaces may have different bounds."""
     hosted: bool = False
     """Whether a factory builds one `VectorEnv` for a whole slice."""
+    randomness: Randomness | None = None
+    remedies: Remedies = Remedies()
+    """The backend fills in these two for its workers."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -68,6 +73,9 @@ class WorkerInfo(NamedTuple):
     kind: str
     """How it steps its slice."""
     restarts: int
+    start_method: str
+    """ "fork" or "spawn"."""
+    start_reason: str
 
 
 class Backend(Protocol):

@@ -8,7 +8,7 @@ import time
 from vecenv.engine.launch import WorkerProcess
 from vecenv.engine.link import Link
 from vecenv.engine.placement import Site
-from vecenv.errors import StepTimeout, WorkerCrashed, WorkerLost
+from vecenv.errors import Deadlock, StepTimeout, WorkerCrashed, WorkerLost
 from vecenv.shm.channel import ACTIVITY, OPERATION_NAMES, read_activity
 from vecenv.system.signals import ask_for_stack
 
@@ -52,6 +52,17 @@ def timeout(
     ask_for_stack(pid)
     _await_stack(worker)
     _describe(error, link, worker, site, f"exceeded {option}={seconds:g} s", hint, note)
+    return error
+
+
+def deadlock(link: Link, worker: WorkerProcess, site: Site, seconds: float) -> StepTimeout:
+    """Describe a worker whose threads all wait for each other."""
+    assert worker.leader is not None
+    error, note = Deadlock(), link.words[ACTIVITY]
+    error.timeout = seconds
+    ask_for_stack(worker.leader.pid)
+    _await_stack(worker)
+    _describe(error, link, worker, site, "deadlocked", "", note)
     return error
 
 

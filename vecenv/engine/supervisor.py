@@ -1,9 +1,11 @@
 """Sets workers up, takes in their replies, and replaces those that are lost."""
 
+import contextlib
 import copy
 import functools
 import logging
 import os
+from collections.abc import Iterator
 
 import numpy as np
 from gymnasium import Space
@@ -15,12 +17,14 @@ from vecenv.engine.link import Command, Link
 from vecenv.engine.orders import share_of
 from vecenv.engine.processes import Processes
 from vecenv.engine.protocol import EngineConfig
-from vecenv.engine.reports import add_advice
-from vecenv.errors import VecEnvError, WorkerLost
+from vecenv.engine.remedies import PASS_SPAWN, StartAgain, is_refusal_of_a_fork
+from vecenv.engine.reports import add_advice, name_moment
+from vecenv.engine.siblings import WaitsForSiblings, warn_of_wait
+from vecenv.errors import Deadlock, VecEnvError, WorkerLost
 from vecenv.pickling import unseal
 from vecenv.shm import channel as ch
 from vecenv.shm.buffers import Buffers, Plan
-from vecenv.shm.failures import as_exception
+from vecenv.shm.failures import Failure, as_exception
 from vecenv.shm.messages import Attach, Build, Reply, Report, Step
 from vecenv.shm.restarts import Allowance, Restart
 from vecenv.shm.results import ResultReader
@@ -48,6 +52,9 @@ class Supervisor:
         self._options = config.options
         self._allowances = [Allowance(self._options.restart_limit) for _ in group.links]
         self._warned_of_disk = False
+        self._remedies = config.remedies
+        self._forked = isinstance(group, Processes) and group.origin.method == "fork"
+        self._waits = WaitsForSiblings()
 
     def post_build(self, link: Link, pause: float = 0.0) -> None:
         group, options = self._group, self._options
@@ -64,6 +71,8 @@ class Supervisor:
             self._config.hosted,
             options.fast,
             options.checkpoints,
+            self._config.randomness,
+            self._remedies.one_per_env,
         )
         link.post(Command(ch.BUILD, message=job))
 
@@ -128,15 +137,19 @@ class Supervisor:
             link.names = self.reports[link.index].names
         if reply.kind:
             link.kind, link.reason = reply.kind, reply.reason
+        with self._interrupting_the_others():
+            self._consider_starting_again(link, reply)
         if reply.unrecorded:
             self._warn_of_disk(reply.unrecorded)
         for count, restart, failure in reply.recovered:
             if count > link.restarts:
                 link.restarts = link.words[ch.LOGGED] = count
                 saved = failure.recording and f"To repeat it: vecenv replay {failure.recording}"
-                cause = f"{failure}\n{failure.traceback}{saved or ''}"
+                cause = (
+                    f"{failure}\n{failure.traceback}{self._located(failure).advice}{saved or ''}"
+                )
                 self._log_restart(link, "the env", restart, cause)
-        failures = [failure._replace(node=group.site.node) for failure in reply.failures]
+        failures = [self._located(failure) for failure in reply.failures]
         if command.operation == ch.CALL:
             ledger.note_returns(command.message, reply.returns | {f.env: f for f in failures})
         elif command.operation in (ch.RESET, ch.STEP):
@@ -148,6 +161,34 @@ class Supervisor:
             advice = self._advice_on_building(link, failures[0].env, failures[0].unresolved)
             ledger.give_up(functools.partial(as_exception, failures, advice))
 
+    def _located(self, failure: Failure) -> Failure:
+        advice = PASS_SPAWN if self._forked and is_refusal_of_a_fork(failure.summary) else ""
+        return failure._replace(node=self._group.site.node, advice=advice)
+
+    def _consider_starting_again(self, link: Link, reply: Reply) -> None:
+        if reply.sign:
+            self._remedies.found_shared_state(reply.sign)
+        for failure in (*reply.failures, *(failure for _, _, failure in reply.recovered)):
+            if is_refusal_of_a_fork(failure.summary):
+                self._remedies.fork_failed(str(failure).partition("\n")[0])
+            if not failure.unresolved and self._is_second_to_be_built(link, failure.env):
+                self._remedies.suspect_sharing(
+                    f"env {failure.env} failed to be built beside another"
+                )
+
+    def _is_second_to_be_built(self, link: Link, env: int | None) -> bool:
+        return env == link.envs.start + 1 and not self.running
+
+    @contextlib.contextmanager
+    def _interrupting_the_others(self) -> Iterator[None]:
+        """Workers that are about to be replaced need not finish building their envs."""
+        try:
+            yield
+        except StartAgain:
+            if isinstance(self._group, Processes):
+                self._group.interrupt()
+            raise
+
     def look(self) -> None:
         """Take every reply, and deal with dead or stuck workers."""
         group = self._group
@@ -155,14 +196,25 @@ class Supervisor:
             link.drain(self.absorb)
         if isinstance(group, Processes):
             # An exception could otherwise lose an exit code, or leave a worker half replaced.
-            with deferred_interrupts():
-                group.answer()
+            with deferred_interrupts(), self._interrupting_the_others():
                 for link in group.links:
                     if error := group.inspect(link):
+                        self._consider_loss(link, error)
                         restart = self._end(group, link, error)
                         self._replace(group, link, error, restart)
                 if group.gatekeeper:
                     group.gatekeeper.recount([link.words for link in group.links])
+                if waiting := self._waits.find(group.links):
+                    self._remedies.suspect_sharing(waiting)
+            if waiting:
+                warn_of_wait(waiting)
+
+    def _consider_loss(self, link: Link, error: WorkerLost) -> None:
+        if isinstance(error, Deadlock) and self._forked:
+            self._remedies.fork_failed(f"a forked worker deadlocked {name_moment(error.operation)}")
+            add_advice(error, PASS_SPAWN)
+        elif self._is_second_to_be_built(link, error.env_id):
+            self._remedies.suspect_sharing(f"env {error.env_id} failed to be built beside another")
 
     def _end(self, group: Processes, link: Link, error: WorkerLost) -> Restart:
         """End a lost worker, and give up unless it may be replaced."""
@@ -239,7 +291,7 @@ class Supervisor:
             return ""
         if unresolved and group.site.node:
             return "Each node needs the env's packages and files."
-        if not unresolved and env == link.envs.start + 1 and not self.running:
+        if not unresolved and self._is_second_to_be_built(link, env):
             return (
                 f"Env {link.envs.start} was built in the same process just before. If a process "
                 "can hold only one of these envs, pass num_workers equal to the number of envs."

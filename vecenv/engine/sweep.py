@@ -13,6 +13,7 @@ import psutil
 from vecenv.simulators import SIMULATORS
 from vecenv.system.clock import running_time
 from vecenv.system.files import unlink
+from vecenv.system.health import is_alive
 from vecenv.system.processes import is_detached, markers_held, process_group, reserve_pid
 
 MARKER_PREFIX = "vecenv_"
@@ -165,13 +166,3 @@ def remove(paths: Iterable[str]) -> None:
             shutil.rmtree(path, ignore_errors=True)
         with contextlib.suppress(OSError):
             unlink(path)
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        # A zombie leader may have threads that are still running.
-        return process.is_running() and (
-            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        )
-    except psutil.Error:
-        return False

@@ -11,8 +11,8 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
 from vecenv.engine.core import Calls, Engine
-from vecenv.engine.dispatcher import open_dispatcher
 from vecenv.engine.ledger import Ledger
+from vecenv.engine.local import open_backend
 from vecenv.engine.orders import sealer
 from vecenv.engine.protocol import Backend, EngineConfig, WorkerInfo
 from vecenv.errors import VecEnvError
@@ -47,11 +47,11 @@ class Front:
     def _open_backend(
         self, env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
     ) -> Backend:
-        return open_dispatcher(env_fns, config, ledger)
+        return open_backend(env_fns, config, ledger)
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        """Each worker's `pid`, `cpus`, `env_ids`, `kind` and `restarts`."""
+        """Each worker's `pid`, `cpus`, `env_ids`, `kind`, `restarts`, and how it was started."""
         return self._engine.workers
 
     def stats(self) -> Stats:

@@ -94,7 +94,7 @@ class Node:
         with self._turn, warnings.catch_warnings(record=True) as caught:
             self._turn.notify_all()
             if self._service is not None:
-                self._service.dispatcher.close(timeout)
+                self._service.close(timeout)
         return [each.message for each in caught]
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import multiprocessing.util
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
 from time import monotonic
 from typing import Any
@@ -22,7 +22,7 @@ from vecenv.ray.link import ASK_STATS, MAX_CALLS, NodeInfo, NodeLink
 from vecenv.ray.messages import Order
 from vecenv.ray.request import Request
 from vecenv.ray.reservation import Reservation
-from vecenv.ray.supervisor import POLL_SECONDS, NodeSupervisor
+from vecenv.ray.supervisor import POLL_SECONDS, NodeSupervisor, ScriptCopy
 from vecenv.shm.buffers import HOME
 from vecenv.shm.messages import Call, Report
 from vecenv.shm.results import Results
@@ -39,9 +39,9 @@ class Cluster:
     in_process = False
 
     def __init__(
-        self, request: Request, env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
+        self, request: Request, script: ScriptCopy, config: EngineConfig, ledger: Ledger
     ) -> None:
-        self._supervisor = supervisor = NodeSupervisor(request, env_fns, config, ledger)
+        self._supervisor = supervisor = NodeSupervisor(request, script, config, ledger)
         self._links, self._all = supervisor.links, ledger.slots.everyone
         self._owners = np.repeat(range(len(self._links)), [len(k.envs) for k in self._links])
         self._copy = config.copy

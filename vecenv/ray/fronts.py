@@ -7,10 +7,37 @@ from gymnasium import Env
 
 from vecenv import pool, vector
 from vecenv.engine.ledger import Ledger
+from vecenv.engine.packing import pack_for_nodes
 from vecenv.engine.protocol import EngineConfig
+from vecenv.engine.trial import Trial
+from vecenv.isolation.randomness import Randomness
 from vecenv.ray.cluster import Cluster
+from vecenv.ray.hosts import Surroundings
 from vecenv.ray.link import NodeInfo
 from vecenv.ray.request import RESERVE_SECONDS, Request
+from vecenv.ray.supervisor import ScriptCopy
+
+
+class _Launcher:
+    """A `Launcher`, which documents the methods."""
+
+    def __init__(self, request: Request, env_fns: Sequence[Callable]) -> None:
+        self._request = request
+        self._script = ScriptCopy(pack_for_nodes(env_fns), Surroundings.of_this_process())
+
+    def open(self, config: EngineConfig, ledger: Ledger) -> Cluster:
+        config.remedies.fresh = False
+        self.cluster = Cluster(self._request, self._script, config, ledger)
+        return self.cluster
+
+    def shortage(self, workers: int) -> None:
+        """Each node refuses for itself."""
+
+    def stop_forking(self, reason: str, script_is_unchanged: bool) -> None:
+        """No node forks."""
+
+    def close(self) -> None:
+        """The recipe holds nothing open."""
 
 
 class _OnRay:
@@ -29,14 +56,16 @@ class _OnRay:
 
     def _open_backend(
         self, env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
-    ) -> Cluster:
-        self._cluster = Cluster(self._request, env_fns, config, ledger)
-        return self._cluster
+    ) -> Trial:
+        self._request.check(len(env_fns), config.options)
+        self._launcher = _Launcher(self._request, env_fns)
+        config = config._replace(randomness=Randomness.of_the_script(env_fns))
+        return Trial(self._launcher, len(env_fns), config, ledger)
 
     @property
     def nodes(self) -> list[NodeInfo]:
         """Each node's `node_id`, `address`, `env_ids`, and its `actor` with that one's `pid`."""
-        return self._cluster.nodes
+        return self._launcher.cluster.nodes
 
 
 class AsyncVectorEnv(_OnRay, vector.AsyncVectorEnv):  # type: ignore[misc]

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from vecenv.engine.dispatcher import Dispatcher
+from vecenv.engine.launch import Surroundings
 from vecenv.engine.ledger import Ledger
+from vecenv.engine.origin import Origin
 from vecenv.engine.packing import unpack_on_a_node
 from vecenv.engine.processes import Processes
 from vecenv.engine.protocol import Submission, WorkerInfo
@@ -56,7 +58,8 @@ class Service:
         self.notices = Notices()
         self.ledger = Ledger(start.num_envs, options)
         self.ledger.seeds, self.ledger.settings = start.seeds, start.settings
-        group = Processes(start.site, options, unpack_on_a_node(start.recipe))
+        self._origin = Origin("spawn", "it runs on Ray", unpack_on_a_node(start.recipe))
+        group = Processes(start.site, options, self._origin, Surroundings.now())
         for link, restarts in zip(group.links, start.restarts, strict=False):
             link.restarts, link.names = restarts, start.names  # As if it had crashed.
         # Results are always picked by id, so nothing is to be lent or held back for a batch.
@@ -76,10 +79,18 @@ class Service:
         submission = Submission(kind, ticket, None if kind == "step" else content, envs)
         if not self._slots.in_flight():
             self._ship_by = monotonic() + _LINGER_SECONDS
+        if kind == "step":
+            self._start.config.remedies.close()
         self.dispatcher.prepare(submission, content)
         self.ledger.enter(submission)
         self.dispatcher.send(submission)
         self._pending = submission if envs is None else None
+
+    def close(self, timeout: float | None) -> None:
+        try:
+            self.dispatcher.close(timeout)
+        finally:
+            self._origin.close()
 
     @property
     def _busy(self) -> bool:

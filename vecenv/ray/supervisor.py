@@ -4,14 +4,12 @@ import copy
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
 from time import monotonic, perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from gymnasium import Space
 
-from vecenv.engine import packing
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.orders import share_of
 from vecenv.engine.placement import Site
@@ -30,7 +28,7 @@ from vecenv.ray.messages import Answer, NodeAttach, Start
 from vecenv.ray.request import Request
 from vecenv.ray.reservation import Reservation, node_resources
 from vecenv.shm.buffers import Buffers, Plan
-from vecenv.shm.messages import Report
+from vecenv.shm.messages import Recipe, Report
 from vecenv.shm.restarts import Allowance
 from vecenv.shm.results import ResultReader
 from vecenv.shm.segment import Segment
@@ -43,6 +41,13 @@ _QUIET_SECONDS = 0.5  # A node that has owed an answer for this long is watched.
 _LAUNCH_SECONDS = 60.0  # For Ray to start an actor in a bundle that is already reserved.
 
 
+class ScriptCopy(NamedTuple):
+    """All that nodes get of the script, as it was when the envs were built."""
+
+    recipe: Recipe
+    surroundings: Surroundings
+
+
 class NodeSupervisor:
     """`reader` and `actions` exist from `attach` on."""
 
@@ -50,14 +55,13 @@ class NodeSupervisor:
     actions: Actions
 
     def __init__(
-        self, request: Request, env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
+        self, request: Request, script: ScriptCopy, config: EngineConfig, ledger: Ledger
     ) -> None:
         self._config, self._options, self._ledger = config, config.options, ledger
-        request.check(len(env_fns), config.options)
-        self._recipe = packing.pack_for_nodes(env_fns)
-        self._surroundings = Surroundings.of_this_process()
-        size = request.settle(node_resources(), len(env_fns), config.options)
-        shares = request.share_out(*size, len(env_fns), config.options)
+        self._recipe, self._surroundings = script
+        num_envs = len(script.recipe.factories)
+        size = request.settle(node_resources(), num_envs, config.options)
+        shares = request.share_out(*size, num_envs, config.options)
         self.links = [NodeLink(index, share) for index, share in enumerate(shares)]
         self._allowances = [Allowance(config.options.restart_limit) for _ in shares]
         self.reservation = Reservation(request, *size)

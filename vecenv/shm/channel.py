@@ -36,6 +36,7 @@ REPLY_TICKET = _LINE + 4  # The ticket of the latest usual step in which it used
 # Written by the worker before each call into an env, and so kept on a line of their own.
 ACTIVITY = 2 * _LINE  # See `activity`.
 PERMIT = 2 * _LINE + 1  # Whether it has one of those permits. See gate.py.
+TIMERS = 2 * _LINE + 2  # How many timers its envs have set, whose signals may end a wait.
 _RINGS = 3 * CACHE_LINE
 
 COMMAND = struct.Struct(8 * WORD_FORMAT)

@@ -32,6 +32,7 @@ class Failure(NamedTuple):
     node: Location | None = None
     unresolved: bool = False
     """Whether the worker lacks a module or a name, which the caller's process may have."""
+    advice: str = ""
 
     def __str__(self) -> str:
         return f"env {self.env} raised in {self.operation}: {self.summary}"
@@ -84,7 +85,7 @@ def as_exception(failures: Sequence[Failure], remedy: str = "") -> BaseException
     if first.node:
         notes.append(f"Env {first.env} is on {first.node}.")
     error = _rebuild(first)
-    annotate(error, " ".join([*notes, remedy]).strip())
+    annotate(error, " ".join(filter(None, [*notes, first.advice, remedy])))
     with contextlib.suppress(AttributeError):  # A frozen dataclass.
         error.env_id = first.env  # type: ignore[attr-defined]
         if first.recording:

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from gymnasium import spaces
 
+from vecenv.isolation.randomness import Randomness
 from vecenv.mirror.store import Address
 from vecenv.pickling import Sealed
 from vecenv.shm.buffers import Plan
@@ -45,6 +46,10 @@ class Build(NamedTuple):
     """Whether the factory builds one `VectorEnv` for the whole slice."""
     fast: bool
     checkpoints: bool
+    randomness: Randomness | None
+    """None in the caller's process, whose own generators the envs use."""
+    watch: bool
+    """Whether to look for signs that the envs cannot share a process."""
 
 
 class Attach(NamedTuple):
@@ -108,4 +113,6 @@ class Reply:
     """How the slice is stepped, if that may have changed."""
     reason: str = ""
     """If that is "plain": why it is not batched."""
+    sign: str | None = None
+    """That the envs keep state in their process."""
     leftovers: list[str] = dataclasses.field(default_factory=list)

@@ -4,23 +4,27 @@ A generator holds one env's state at a time. Until it is seen to be in use, noth
 the first use is noticed in one of three ways:
 
 - The functions of `random` and `np.random` are wrapped, and swap in the running env's state first.
-- torch's, and whatever goes round those functions as SciPy does, cannot be wrapped. So a worker's
-  first envs are given their state regardless, up to their first few steps.
+- torch's, and whatever goes round those functions as SciPy does, cannot be wrapped. They are
+  `expect`ed if the env's code names them. A worker's first envs are also given their state
+  regardless, up to their first few steps.
 - Later, a look now and then finds any other use. That is after the fact, and gives a warning.
 
 Once one is in use, the worker steps its envs one by one. The generators of torch's GPUs are shared
 within a worker.
 """
 
+import contextlib
 import functools
 import random
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from vecenv.isolation.interception import intercepted, is_importing
+from vecenv.isolation.randomness import Randomness, numpy_state, torch_state
 from vecenv.shm.channel import ACTIVITY, read_activity
 from vecenv.system.processes import at_fork
 
@@ -73,19 +77,21 @@ class _Generator:
 
 
 class Generators:
-    """With `words=None`, in the caller's process, the generators are left alone."""
+    """Without `randomness`, in the caller's process, the generators are left alone."""
 
-    def __init__(self, ids: range, words: Any) -> None:
+    def __init__(self, ids: range, words: Any, randomness: Randomness | None) -> None:
         self._ids, self._words = ids, words
         self._all: dict[str, _Generator] = {}
         self._seeds: dict[int, int] = {}
-        self._unseeded = random.SystemRandom().getrandbits(31)  # Or forks would all draw alike.
-        self._building = True
+        self._start = randomness or Randomness(0, {})
+        self._expected: set[str] = set()
+        self._building = False
         self._trial_steps = _TRIAL_STEPS
         self._env: int | None = None
-        self.one_by_one = words is not None and len(ids) > 1
+        self._wrappers = contextlib.ExitStack()
+        self.one_by_one = randomness is not None and len(ids) > 1
         """Whether steps must go through `step_each`."""
-        if words is not None:
+        if randomness is not None:
             self._add(random, _Generator("random", random.getstate, random.setstate, random.seed))
             self._add(np.random, _numpys())
             # An env's child must not follow the worker's note.
@@ -94,10 +100,13 @@ class Generators:
     def _add(self, module: Any, generator: _Generator) -> None:
         self._all[generator.name] = generator
         # Numba knows these functions by their identity, from when it was imported.
-        for name in () if "numba" in sys.modules else module.__all__:
-            function = getattr(module, name)
-            if callable(function) and not isinstance(function, type) and name != "default_rng":
-                setattr(module, name, self._wrapped(function, generator, module.__name__, name))
+        names = () if "numba" in sys.modules else set(module.__all__) - {"default_rng"}
+        wrappers = {
+            name: self._wrapped(function, generator, module.__name__, name)
+            for name in names
+            if callable(function := getattr(module, name)) and not isinstance(function, type)
+        }
+        self._wrappers.enter_context(intercepted(module, wrappers))
 
     def _wrapped(self, function: Callable, generator: _Generator, home: str, name: str) -> Callable:
         @functools.wraps(function)
@@ -106,7 +115,7 @@ class Generators:
             if env is not None:
                 generator.hand_to(env, self._seed_of(env))
                 generator.was_called = True
-                if name == "seed" and self._building and not _is_importing():
+                if name == "seed" and self._building and not is_importing():
                     generator.seeded_itself.add(env)
             return function(*args, **kwargs)
 
@@ -114,7 +123,7 @@ class Generators:
         return for_the_running_env
 
     def _seed_of(self, env: int) -> int:
-        return self._seeds.get(env, self._unseeded + env)
+        return self._seeds.get(env, self._start.seed + env)
 
     def _find_torch(self) -> None:
         torch = sys.modules.get("torch")
@@ -131,13 +140,41 @@ class Generators:
             if generator.in_use or on_trial or len(self._ids) == 1:
                 generator.hand_to(env, self._seed_of(env))
 
+    @contextlib.contextmanager
+    def building(self, env: int, again: bool) -> Iterator[None]:
+        """Surrounds a factory's call, which draws from the states that the script left.
+
+        An env that is built `again` gets the same draws, and others afterwards, or it would repeat
+        its episodes.
+        """
+        self._find_torch()
+        self._seeds.pop(env, None)
+        for name, generator in self._all.items():
+            generator.forget(env)
+            if name in self._start.states:
+                generator.states[env] = self._start.states[name]
+        self.enter(env)
+        self._building, before = True, _torchs_seed()
+        try:
+            yield
+        finally:
+            self._building = False
+        self._find_torch()
+        if _torchs_seed() != before and _torchs_seed() < 2**32 and "torch" in self._all:
+            self._all["torch"].seeded_itself.add(env)
+        if again:
+            self.seed(env, random.SystemRandom().getrandbits(31))
+
+    def expect(self, names: Iterable[str]) -> None:
+        """The envs may draw from these generators at any time, with no wrapper to notice it."""
+        self._expected.update(names)
+
     def end_construction(self) -> None:
         """Imports and constructors often draw, which is no reason to slow every step."""
         self._find_torch()
-        self._building = False
-        for generator in self._all.values():
+        for name, generator in self._all.items():
             generator.take_back()
-            generator.in_use = False
+            generator.in_use = name in self._expected
 
     def seed(self, env: int, seed: int) -> None:
         """For `reset(seed=)`. A generator that the env's factory seeded goes on from that."""
@@ -201,32 +238,27 @@ class Generators:
 
 
 def _numpys() -> _Generator:
-    module: Any = np.random
-    get_state, set_state, seed = module.get_state, module.set_state, module.seed
-
-    def get() -> tuple:
-        name, key, *rest = get_state()
-        return name, key.tobytes(), *rest
+    own: Any = np.random.mtrand._rand
 
     def put(state: Any) -> None:
-        set_state((state[0], memoryview(state[1]).cast("I").tolist(), *state[2:]))
+        own.set_state((state[0], memoryview(state[1]).cast("I").tolist(), *state[2:]))
 
-    return _Generator("np.random", get, put, lambda number: seed(number % 2**32))
+    if type(np.random.get_bit_generator()) is not np.random.MT19937:  # The script's choice.
+        return _Generator("np.random", lambda: own.get_state(False), own.set_state, np.random.seed)
+    return _Generator("np.random", numpy_state, put, lambda number: own.seed(number % 2**32))
 
 
 def _torchs(torch: Any) -> _Generator:
     own = torch.default_generator
     return _Generator(
         "torch",
-        lambda: own.get_state().numpy().tobytes(),
+        lambda: torch_state(torch),
         lambda state: own.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
         lambda number: own.manual_seed(number % 2**63),
     )
 
 
-def _is_importing() -> bool:
-    """Only a worker's first env runs an import, so what that does cannot count as the env's."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_name != "_call_with_frames_removed":
-        frame = frame.f_back
-    return frame is not None
+def _torchs_seed() -> int:
+    """That which torch's generator was last given, or -1 if torch is not loaded."""
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    return generator.initial_seed() if generator else -1

@@ -69,11 +69,11 @@ def _openmp_places() -> list[set[int]]:
 
 def machine_id() -> str:
     """The same for processes that share CPUs, even from different containers."""
-    return _text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
+    return text_of(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
 
 
 def processor_name() -> str:
-    names = (line for line in _text(Path("/proc/cpuinfo")).splitlines() if "model name" in line)
+    names = (line for line in text_of(Path("/proc/cpuinfo")).splitlines() if "model name" in line)
     return next(names, "").partition(":")[2].strip() or platform.processor()
 
 
@@ -85,33 +85,35 @@ def read_topology(root: Path = Path("/")) -> Topology:
 def _read_cpu(root: Path, cpu: int) -> Cpu:
     folder = root / f"sys/devices/system/cpu/cpu{cpu}"
     node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
-    siblings = _text(folder / "topology/thread_siblings_list").replace("-", ",")
+    siblings = text_of(folder / "topology/thread_siblings_list").replace("-", ",")
     return Cpu(node, int(siblings.split(",")[0] or cpu), cpu)
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The limit of this process's cgroup and of each above it, in cgroup v1 or v2."""
+    for folder in cgroups("cpu", root):
+        first_version = [text_of(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        with contextlib.suppress(ValueError):  # No such file, or "max".
+            quota, period = map(int, text_of(folder / "cpu.max").split() or first_version)
+            if quota > 0:
+                yield quota / period
+
+
+def cgroups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
+    """The folders of this process's cgroup and of each above it, in cgroup v1 or v2."""
     mounts = root / "sys/fs/cgroup"
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in text_of(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        # A container may see its own group as the root of the mount, which the last turn reads.
+        # "cpu" is usually, but not always, there as a link to "cpu,cpuacct".
+        is_linked = controllers and (mounts / controller).is_dir()
+        mount = mounts / (controller if is_linked else controllers)
+        # A container may see its own group as the root of the mount, which comes last.
         group = PurePosixPath(path.lstrip("/"))
-        for level in (group, *group.parents):
-            if controllers:
-                # "cpu" is usually, but not always, there as a link to "cpu,cpuacct".
-                folder = mounts / ("cpu" if (mounts / "cpu").is_dir() else controllers) / level
-                limit = [_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            else:
-                limit = _text(mounts / level / "cpu.max").split()
-            with contextlib.suppress(ValueError):  # No such file, or "max".
-                quota, period = map(int, limit)
-                if quota > 0:
-                    yield quota / period
+        yield from (mount / level for level in (group, *group.parents))
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

@@ -1,7 +1,7 @@
 """Going on after the files in /dev/shm were deleted, as systemd's `RemoveIPC` does at a logout.
 
-Processes that have mapped one notice nothing. A new worker reaches it through a descriptor that its
-parent has kept.
+Processes that have mapped one notice nothing. A new worker reaches it through a descriptor that the
+trainer, which is its parent or its parent's parent, has kept.
 """
 
 import contextlib
@@ -16,10 +16,12 @@ from vecenv.system.files import SHM_DIR, map_file
 
 
 def reachable(path: str) -> str:
-    """A path to a shared file, even a deleted one, if this process or its parent has it open."""
+    """A path to a shared file, even a deleted one that this process or its trainer has open."""
     if not os.path.exists(path):
         deleted = f"{os.path.realpath(path)} (deleted)"
-        for pid in (os.getpid(), os.getppid()):
+        import psutil  # Workers otherwise have no use for it.
+
+        for pid in (os.getpid(), *(each.pid for each in psutil.Process().parents()[:2])):
             for link in glob.glob(f"/proc/{pid}/fd/*"):
                 with contextlib.suppress(OSError):
                     if os.readlink(link) == deleted:

@@ -39,6 +39,18 @@ except Exception:
 _starting = threading.Lock()
 
 
+@contextlib.contextmanager
+def starting() -> Iterator[None]:
+    """Surrounds the start of any process, which begins with its signals blocked."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise RuntimeError(
+            "multiprocessing is running the script again, to start a process that is not "
+            "vecenv's. Put the script's work under `if __name__ == \"__main__\":`."
+        )
+    with _starting, blocked_signals():
+        yield
+
+
 class Interpreter(NamedTuple):
     """What a fresh interpreter is started with."""
 
@@ -65,13 +77,8 @@ class Process(multiprocessing.process.BaseProcess):
         self._code: int | None = None
 
     def start(self) -> None:
-        if getattr(multiprocessing.current_process(), "_inheriting", False):
-            raise RuntimeError(
-                "multiprocessing is running the script again, to start a process that is not "
-                "vecenv's. Put the script's work under `if __name__ == \"__main__\":`."
-            )
         interpreter = vars(self).pop("_interpreter")
-        with _starting, blocked_signals():
+        with starting():
             self._popen = _Fresh(self, interpreter) if interpreter else _fork(self)
         self._sentinel = self._popen.sentinel
         self._args = ()  # Its semaphores last as long as they are referenced.
@@ -121,7 +128,7 @@ def start_detached(
     if sys.platform == "win32":
         keywords["creationflags"] = subprocess.CREATE_NO_WINDOW  # A console of its own.
     command = [_direct(sys.executable, environ), *arguments]
-    with _starting, blocked_signals():
+    with starting():
         return subprocess.Popen(command, env=environ, start_new_session=True, **keywords)
 
 

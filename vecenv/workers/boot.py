@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from vecenv.errors import Terminated
 from vecenv.system.processes import hold_marker, lead_process_group, set_priority
@@ -25,16 +25,19 @@ from vecenv.system.signals import (
     outlives,
     unblock_signals,
 )
-from vecenv.system.spawning import unlock_resource_tracker
 from vecenv.workers.settings import Handles, WorkerSettings
 
+if TYPE_CHECKING:
+    from vecenv.workers.script import Script
 
-def main(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable] | None) -> None:
+
+def main(settings: WorkerSettings, handles: Handles, script: Script | None = None) -> None:
+    """Only a fork has `script`."""
+    handlers = {number: signal.getsignal(number) for number in settings.handled_signals}
     stack = open(handles.stack, "r+b", buffering=0)  # noqa: SIM115
-    signals = _Signals(stack, settings.handled_signals)
+    signals = _Signals(stack, settings.handled_signals, settings.trainer)
     try:
         lead_process_group()
-        unlock_resource_tracker()
         signals.watch()
         _adopt(settings, handles.marker)
         # Imports make objects that last, and collecting among them is a tenth of a start's time.
@@ -45,7 +48,7 @@ def main(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callabl
         gc.freeze()
         if collecting:
             gc.enable()
-        run(settings, handles, inherited)
+        run(settings, handles, script, {n: h for n, h in handlers.items() if callable(h)})
     except Terminated:
         signals.exiting = True
         _die_of(signal.SIGTERM)
@@ -61,12 +64,12 @@ def main(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callabl
 
 
 class _Signals:
-    """A worker outlives the signals that its parent does, since a scheduler sends them to both."""
+    """A worker outlives the signals that the trainer does, since a scheduler sends them to both."""
 
-    def __init__(self, stack: io.FileIO, handled: frozenset[int]) -> None:
+    def __init__(self, stack: io.FileIO, handled: frozenset[int], trainer: int) -> None:
         self.exiting = False
         """Whether nothing is left to catch `Terminated`."""
-        self._stack, self._handled = stack, handled
+        self._stack, self._handled, self._trainer = stack, handled, trainer
         self._worker, self._parent = os.getpid(), os.getppid()
         self._endings = {signal.SIGTERM, END_SIGNAL}
         heeded = {n for n in JOB_SIGNALS | handled if signal.getsignal(n) != signal.SIG_IGN}
@@ -92,7 +95,7 @@ class _Signals:
     def _receive(self, number: int, _: object) -> None:
         if os.getpid() != self._worker:  # A process that an env has only just forked.
             _die_of(number)
-        elif number != END_SIGNAL and self._parent_outlives(number):
+        elif number != END_SIGNAL and self._trainer_outlives(number):
             if number == signal.SIGTERM:  # Or a later crash would be reported with this stack.
                 self._stack.truncate(self._stack.seek(0))
         elif number not in self._endings:
@@ -109,10 +112,10 @@ class _Signals:
         else:
             self._show_unraisable(lost)
 
-    def _parent_outlives(self, number: int) -> bool:
+    def _trainer_outlives(self, number: int) -> bool:
         # Asked now as well, since trainers often set their handlers after building the envs.
         alive = os.getppid() == self._parent
-        return alive and (number in self._handled or outlives(self._parent, number))
+        return alive and (number in self._handled or outlives(self._trainer, number))
 
     def _restore_in_child(self) -> None:
         """Or the stack of an env's child would be reported as the worker's."""

@@ -1,9 +1,7 @@
 """The life of a worker process, once `boot` has set it up: wait, serve, and in the end close."""
 
 import contextlib
-import multiprocessing
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 
 from vecenv.errors import Terminated
 from vecenv.shm import channel as ch
@@ -12,14 +10,19 @@ from vecenv.shm.mailbox import Mailbox
 from vecenv.shm.segment import Segment
 from vecenv.shm.waiting import Waiter
 from vecenv.simulators import SIMULATORS
-from vecenv.workers.process_state import limit_threads
+from vecenv.workers import timers
+from vecenv.workers.script import Script
 from vecenv.workers.server import Worker
 from vecenv.workers.settings import Handles, WorkerSettings
 
 
-def run(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable] | None) -> None:
-    parent_pid, parent = os.getppid(), multiprocessing.parent_process()
-    limit_threads(settings.threads, fresh=inherited is None)
+def run(
+    settings: WorkerSettings,
+    handles: Handles,
+    script: Script | None,
+    handlers: Mapping[int, timers.Handler],
+) -> None:
+    """`handlers` are the script's signal handlers."""
     for simulator in SIMULATORS:
         simulator.before_construction()
     size = len(settings.envs)
@@ -27,15 +30,16 @@ def run(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable
         segment = Segment(handles.marker, ch.channel_bytes(size))
         mailboxes = (Mailbox(inbox), Mailbox(outbox))
         channel = ch.Channel(segment, size, (handles.go, handles.done), mailboxes)
-        worker = Worker(channel, settings.envs, inherited, settings, handles)
+        worker = Worker(channel, settings.envs, script, settings, handles)
         wait, go, words = Waiter(settings.spin).wait, channel.go, channel.words
         try:
-            while True:
-                if wait(go, words[SERVED], 2.0):
-                    if not worker.serve():
-                        break
-                elif not (os.getppid() == parent_pid and parent and parent.is_alive()):
-                    break  # The guardian was killed with the parent.
+            with timers.running_handlers(handlers, words):
+                while True:
+                    if wait(go, words[SERVED], 2.0):
+                        if not worker.serve():
+                            break
+                    elif not _is_alive(settings.trainer):
+                        break  # The guardian was killed with it.
         except Terminated:
             # The note of what was running is for the crash report, and closing would replace it.
             note = channel.words[ACTIVITY]
@@ -44,3 +48,11 @@ def run(settings: WorkerSettings, handles: Handles, inherited: Sequence[Callable
             channel.words[ACTIVITY] = note
             raise
         worker.close()
+
+
+def _is_alive(trainer: int) -> bool:
+    from vecenv.system.health import (
+        is_alive_and_older,  # It brings psutil, which would slow a start.
+    )
+
+    return is_alive_and_older(trainer)

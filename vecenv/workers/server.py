@@ -29,8 +29,10 @@ from vecenv.slices.plain import PlainSlice
 from vecenv.slices.protocol import Context, Outbox, Slice
 from vecenv.system.semaphores import fence
 from vecenv.workers import registry
-from vecenv.workers.process_state import limit_threads
+from vecenv.workers.factories import Factories, StateInProcess
+from vecenv.workers.script import Script
 from vecenv.workers.settings import Handles, WorkerSettings
+from vecenv.workers.threads import restore_limit
 
 # First-ready results are published in pieces of about this much work: each env by itself unless
 # it is so cheap that a reply, or a batched slice's NumPy calls, would cost more than the wait.
@@ -62,12 +64,13 @@ class Worker:
         self,
         channel: ch.Channel,
         ids: range,
-        inherited: Sequence[Callable] | None,
+        script: Script | None,
         settings: WorkerSettings | None = None,
         handles: Handles | None = None,
     ) -> None:
         self._channel, self._words = channel, channel.words
-        self._ids, self._inherited, self._settings = ids, inherited, settings
+        self._ids, self._script, self._settings = ids, script, settings
+        self._factories: Factories | None = None
         self._wake: Any = handles.wake if handles else None
         self._gate: Any = handles.gate if handles else None
         self._outbox = Outbox(lambda reply: self._send(reply, 0, 0, False))
@@ -124,25 +127,31 @@ class Worker:
         return True
 
     def _build(self, job: Build, _: bool) -> None:
-        settings = self._settings
-        if settings is not None and self._inherited is None:
+        settings, script = self._settings, self._script
+        if script is None:
             self._words[ACTIVITY] = ch.activity(ch.START)
             assert isinstance(job.recipe.store, Address)
             arrival.install(job.recipe.store)
             registry.install(job.recipe.registrations)
-        in_worker = settings is not None
-        self._generators = Generators(
-            self._ids[:1] if job.hosted else self._ids, self._words if in_worker else None
-        )
+        ids = self._ids[:1] if job.hosted else self._ids
+        self._generators = generators = Generators(ids, self._words, job.randomness)
+        if settings is not None:
+            self._factories = Factories(ids, job, script, generators)
+        factories = self._factories or (script and script.env_fns)
         context = Context(
-            self._ids, job, self._inherited, in_worker, self._words, self._outbox, self._generators
+            self._ids, job, factories, settings is not None, self._words, self._outbox, generators
         )
         kind = HostedSlice if job.hosted else BatchedSlice if job.fast else PlainSlice
         self._slice, self._built = kind(context), True
-        self._slice.build()
-        self._generators.end_construction()
+        try:
+            self._slice.build()
+            if self._factories:
+                self._factories.look()
+        except StateInProcess as sign:
+            self._tell_of(sign)
+        generators.end_construction()
         if settings is not None:
-            limit_threads(settings.threads, fresh=self._inherited is None)
+            restore_limit(settings.threads)
         self._publish()
 
     def _attach(self, message: Attach, _: bool) -> None:
@@ -177,6 +186,7 @@ class Worker:
             self._next_sample = began + max(_SAMPLE_NS, len(ids) * _SAMPLE_NS_PER_ENV)
             step = self._slice.step_timed
             self._generators.review()
+            self._tell_of(self._factories and self._factories.review())
             self._channel.to_parent.trim(self._replies_read)
         if self._generators.one_by_one:
             step = functools.partial(self._generators.step_each, step)
@@ -226,6 +236,11 @@ class Worker:
         start = perf_counter_ns()
         self._slice.reset(arguments)
         self._words[BUSY_NS] += perf_counter_ns() - start
+        self._tell_of(self._factories and self._factories.after_reset(arguments))
+
+    def _tell_of(self, sign: object) -> None:
+        if sign:
+            self._outbox.open().sign = str(sign)
 
     def _call(self, message: Call, _: bool) -> None:
         if message.purpose == "call":

@@ -15,6 +15,8 @@ class WorkerSettings(NamedTuple):
     cwd: str
     sys_path: list[str]
     handled_signals: frozenset[int]
+    trainer: int
+    """The pid of the process that steps the envs. A template may be the worker's parent."""
 
 
 class Handles(NamedTuple):

@@ -21,6 +21,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.engine.sweep import GUARDIAN_MODULE, Leader, Sweep, markers_in
 from vecenv.errors import WorkerCrashed
+from vecenv.isolation.randomness import Randomness
 from vecenv.pickling import dumps
 from vecenv.simulators import SIMULATORS
 from vecenv.slices.batched.stack import describe_path
@@ -131,7 +132,9 @@ class _Stage(gymnasium.Env):
     def __init__(self, env_fn: Callable[[], gymnasium.Env]) -> None:
         self._env_fn = env_fn
         self._players: list[_Player] = []
-        self._generators = Generators(range(2), collections.defaultdict(int))
+        self._generators = Generators(
+            range(2), collections.defaultdict(int), Randomness.of_the_script([])
+        )
         """Each player has its own, as each env of a worker has."""
 
     def attempt(self, operation: str, *arguments: Any) -> Any:

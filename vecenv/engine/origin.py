@@ -1,0 +1,156 @@
+"""Where an engine's workers come from: forks of the script as it was, or fresh interpreters."""
+
+import multiprocessing
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from vecenv.engine.options import Options
+from vecenv.engine.packing import Package, Unpicklable, pack
+from vecenv.engine.remedies import StartFresh
+from vecenv.errors import VecEnvError
+from vecenv.monitor.stalls import callers_level
+from vecenv.shm.messages import Recipe
+from vecenv.system import opengl
+from vecenv.system.files import LINUX
+from vecenv.system.spawning import Interpreter, Process, start_resource_tracker
+from vecenv.system.template import Template, TemplateLost
+from vecenv.workers.script import Script
+from vecenv.workers.threads import limit_threads, use_thread_pools
+
+_PROBE_SECONDS = 5.0  # An OpenMP that was told to spin never shows as a deadlock.
+
+
+class Origin(NamedTuple):
+    method: str
+    """ "fork" or "spawn"."""
+    reason: str
+    package: Package
+    """For fresh workers and for recordings."""
+    template: Template | None = None
+    """It starts the workers, if there is one. Fresh ones then take its package."""
+
+    def start(self, target: Callable, arguments: tuple, name: str, fresh: Interpreter) -> Process:
+        interpreter = None if self.method == "fork" else fresh
+        if self.template:
+            return self.template.start(target, arguments, name, interpreter)
+        process = Process(target, arguments, name, interpreter)
+        process.start()
+        return process
+
+    def close(self) -> None:
+        self.package.close()
+        if self.template:
+            self.template.close()
+
+
+def choose(env_fns: Sequence[Callable], options: Options) -> Origin:
+    """Fork, unless a fork is known not to serve.
+
+    Copying a script's state into a fresh interpreter is never complete, and what it misses is
+    silent. What a fork gets wrong is a deadlock or an error, and `Trial` then starts again.
+
+    "forkserver" starts fresh interpreters too. The server is the caller's, so it may have run the
+    script, and a signal to the whole job would end it.
+    """
+    start_resource_tracker()  # Or each fork would start its own.
+    recorded = options.record_dir is not None
+    reason = f'context="{options.context}"' if options.context else _reason_not_to_fork(options)
+    try:
+        if reason and options.context != "fork":
+            return Origin("spawn", reason, pack(env_fns, fresh=True, recorded=recorded))
+        package = pack(env_fns, fresh=False, recorded=True) if recorded else Package(Recipe({}, {}))
+    except Unpicklable as problem:
+        _allow_a_fork(problem, options)
+        reason, package = f"{reason}, but a factory cannot be pickled", Package(Recipe({}, {}))
+    try:
+        return Origin("fork", reason or "the default on Linux", package, Template(Script(env_fns)))
+    except BaseException:
+        package.close()
+        raise
+
+
+def _reason_not_to_fork(options: Options) -> str | None:
+    if not LINUX:
+        return "the default on this system"
+    if options.devices:
+        return "devices= is given"
+    if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+        return "the script has started JAX"
+    if opengl.has_started():
+        return "the script has started OpenGL"
+    if (options.threads or 1) > 1 and not _threads_run_in_a_fork(options.threads or 1):
+        return "the script has started a pool of threads, and threads= is above 1"
+    return None
+
+
+def _threads_run_in_a_fork(threads: int) -> bool:
+    """No library tells whether it has started its pool, so a fork tries them."""
+    fork = Template(threads)
+    try:
+        fork.run(limit_threads, timeout=_PROBE_SECONDS)
+        fork.run(use_thread_pools, timeout=_PROBE_SECONDS)
+    except TemplateLost:
+        return False
+    finally:
+        fork.close()
+    return True
+
+
+def _allow_a_fork(problem: Unpicklable, options: Options) -> None:
+    if options.record_dir is not None:
+        raise ValueError(f"{problem}, and record_dir= has to store it.") from problem.__cause__
+    can_fork = "fork" in multiprocessing.get_all_start_methods()
+    remedy = "Create that object inside the factory"
+    if can_fork:
+        remedy += ', or pass context="fork"'
+    if options.context or not can_fork:
+        raise ValueError(f"{problem}. {remedy}.") from problem.__cause__
+    if not LINUX:
+        message = f"{problem}, so the workers are forked, which is unsafe on this system. {remedy}."
+        warnings.warn(message, stacklevel=callers_level())
+
+
+def prepare_forks(origin: Origin, options: Options, shared: bool, strict: bool) -> str | None:
+    """Have the template do what each fork would. Returns a sign if captures cannot be copied.
+
+    `shared` says whether any worker hosts several envs, and `strict` is as for `Copies`.
+    """
+    assert origin.template is not None
+    try:
+        origin.template.run(Script.limit_threads, options.threads or 1)
+        if shared or options.restart_limit:
+            sign = origin.template.run(Script.copy_captures, strict or not shared)
+            return sign if shared else None
+    except TemplateLost as problem:
+        if options.context is None:
+            raise StartFresh(str(problem)) from None
+        raise VecEnvError(f'The envs cannot start: {problem}. Pass context="spawn".') from None
+    return None
+
+
+def fresh_instead(
+    origin: Origin, reason: str, env_fns: Sequence[Callable] | None, options: Options
+) -> Origin:
+    """Without `env_fns`, the script may have changed, and the template packs it as it was."""
+    recorded = options.record_dir is not None
+    try:
+        if env_fns is not None:
+            origin.close()
+            return Origin("spawn", reason, pack(env_fns, fresh=True, recorded=recorded))
+        assert origin.template is not None
+        origin.package.close()
+        package = Package(*origin.template.run(_pack_in_the_template, recorded))
+        return Origin("spawn", reason, package, origin.template)
+    except (Unpicklable, TemplateLost) as problem:
+        raise VecEnvError(
+            f"The envs cannot run in forks of your script: {reason}. Fresh workers could not be "
+            f'started in their place. {problem}. Pass context="spawn", and create such objects '
+            "inside the factory."
+        ) from None
+
+
+def _pack_in_the_template(script: Script, recorded: bool) -> tuple:
+    script.kept_open = package = pack(script.env_fns, fresh=True, recorded=recorded)
+    return package.recipe, package.descriptors, package.paths_on_disk

@@ -1,0 +1,42 @@
+"""Puts a function of ours in place of one that an env may call, by whatever name it knows that."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+
+from vecenv.isolation.ownership import attributes, own_modules
+
+
+@contextlib.contextmanager
+def intercepted(home: types.ModuleType, replacements: Mapping[str, Callable]) -> Iterator[None]:
+    """Replace functions of a module, and the names that `from home import name` has made."""
+    swaps = {id(getattr(home, name)): new for name, new in replacements.items()}
+    names = [
+        (module, name, value)
+        for module in (home, *own_modules())
+        for name, value in list(attributes(module).items())
+        if id(value) in swaps
+    ]
+    for module, name, original in names:
+        setattr(module, name, swaps[id(original)])
+    try:
+        yield
+    finally:
+        for module, name, original in names:
+            if attributes(module).get(name) is swaps[id(original)]:
+                setattr(module, name, original)
+
+
+def is_importing() -> bool:
+    """Only a worker's first env runs an import, so what that does cannot count as the env's.
+
+    The search ends at the worker's own frames. Those of a fork go on into the script, which may
+    have built its envs while it was itself being imported.
+    """
+    frame: types.FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "vecenv.workers.loop":
+        if frame.f_code.co_name == "_call_with_frames_removed":
+            return True
+        frame = frame.f_back
+    return False

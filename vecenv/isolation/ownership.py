@@ -1,0 +1,106 @@
+"""Tells the user's code and data from those of libraries, and walks through that data."""
+
+import argparse
+import collections
+import functools
+import gc
+import os
+import sys
+import types
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import gymnasium
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), object})
+CONTAINERS = (list, dict, set, collections.deque, bytearray)
+"""The mutable ones."""
+
+# Known to keep no env's state in the process, wherever they are installed.
+_TRUSTED = frozenset({"gymnasium", "gym", "vecenv", "numpy", "torch", "builtins"})
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_CACHE = type(functools.cache(int))
+_MOST_WALKED = 2000
+
+
+def is_own(module: object, packages: Collection[str] = ()) -> bool:
+    """Whether the module of this name is the user's, or belongs to one of these packages."""
+    if not isinstance(module, str) or (package := module.partition(".")[0]) in _TRUSTED:
+        return False
+    file = attributes(sys.modules.get(module)).get("__file__")
+    if isinstance(file, str) and "-packages" + os.sep in file:
+        return package in packages
+    if isinstance(file, str):
+        return not file.startswith(_STANDARD_LIBRARY)
+    return package not in sys.stdlib_module_names and (package == module or package in packages)
+
+
+def env_classes() -> list[type]:
+    """Every env and wrapper class that has been defined."""
+    classes: list[type] = [gymnasium.Env]
+    for cls in classes:
+        classes += type.__subclasses__(cls)
+    return classes
+
+
+def own_modules() -> list[types.ModuleType]:
+    """The user's modules, and those of any package that defines an env."""
+    with_envs = {cls.__module__ for cls in env_classes()}
+    packages = {name.partition(".")[0] for name in with_envs}
+    modules = sys.modules.copy().items()
+    return [m for name, m in modules if is_own(name, packages if name in with_envs else ())]
+
+
+def attributes(value: object) -> Mapping[str, Any]:
+    """An object's `__dict__`, without running any of its code, as a lazy module or a proxy has."""
+    if issubclass(type(value), type):
+        return vars(value)
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+
+
+def walk(value: object, packages: Collection[str] = ()) -> Iterator[Any]:
+    """A value and what it holds, the nearest first, up to a limit.
+
+    This goes through containers, partial functions, caches and instances of the user's classes. It
+    does not enter modules, classes, functions or a library's objects.
+    """
+    queue, seen = [value], {id(value)}
+    for item in queue:
+        yield item
+        if type(item) in ATOMS:
+            continue
+        for part in _parts(item, packages):
+            if len(queue) >= _MOST_WALKED:
+                break
+            if type(part) in ATOMS or id(part) not in seen:
+                seen.add(id(part))
+                queue.append(part)
+
+
+def _parts(value: Any, packages: Collection[str]) -> Iterable[object]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return (part for pair in dict.items(value) for part in pair)
+    for container in (list, tuple, set, frozenset, collections.deque):
+        if issubclass(kind, container):
+            return container.__iter__(value)  # type: ignore[attr-defined]
+    if issubclass(kind, functools.partial):
+        return value.func, value.args, value.keywords
+    if kind is types.MethodType:
+        return value.__func__, value.__self__
+    if kind is staticmethod or kind is classmethod:
+        return (value.__func__,)
+    if kind is property:
+        return value.fget, value.fset
+    if kind is _CACHE:  # Its function, keys and results.
+        return gc.get_referents(value)
+    if issubclass(kind, (type, types.ModuleType)):
+        return ()
+    if issubclass(kind, _NAMESPACES) or is_own(kind.__module__, packages):
+        slots = (each for each in vars(kind).values() if type(each) is types.MemberDescriptorType)
+        return *attributes(value).values(), *(getattr(value, s.__name__, None) for s in slots)
+    return ()

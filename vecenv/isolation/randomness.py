@@ -1,0 +1,148 @@
+"""Where each env's random streams start: the script's seeds hold, and unseeded streams differ.
+
+A fork copies every generator's state, so all envs would draw alike from one that nobody seeded. A
+fresh worker has none of the script's seeds. What either needs is read in the script, and sent.
+"""
+
+import collections
+import hashlib
+import itertools
+import random
+import re
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv.isolation.ownership import attributes, is_own, own_modules, walk
+from vecenv.isolation.reach import Reach, enclosed
+
+# NumPy takes 128 bits from the system, and torch 53 or more. People write shorter seeds.
+_LONGEST_NUMPY_SEED, _LONGEST_TORCH_SEED = 96, 32
+_DRAWING_WORD = re.compile(
+    "rand(?!om$)|sample|multinomial|bernoulli|normal_?$|uniform|poisson|exponential|dropout|rvs",
+    re.IGNORECASE,
+)
+_DRAWS_FROM = {"torch": "torch", "scipy": "np.random"}
+
+_batches = itertools.count()
+
+
+class Randomness(NamedTuple):
+    """What the envs inherit of the script's generators."""
+
+    seed: int
+    """Env `i` starts the global generators from `seed + i`, other than those in `states`."""
+    states: dict[str, Any]
+    """The states of NumPy's and torch's, by name, if the script has seeded them."""
+    unseeded: frozenset[int] = frozenset()
+    """The entropy of each other NumPy generator that envs have in common, and nobody seeded."""
+
+    @classmethod
+    def of_the_script(cls, env_fns: Sequence[Callable]) -> "Randomness":
+        states, torch = {}, sys.modules.get("torch")
+        numpys = np.random.get_bit_generator()
+        if type(numpys) is np.random.MT19937 and _entropy(numpys) is None:
+            states["np.random"] = numpy_state()
+        generator = getattr(torch, "default_generator", None)
+        if generator and generator.initial_seed().bit_length() <= _LONGEST_TORCH_SEED:
+            states["torch"] = torch_state(torch)
+        # Python's generator does not tell whether it was seeded, so its state is the seed either
+        # way. Unless the script seeds others, two batches that it builds in a row must differ.
+        source = random.getstate(), 0 if states else next(_batches)
+        seed = int.from_bytes(hashlib.sha256(repr(source).encode()).digest()[:4], "little") >> 1
+        return cls(seed, states, _unseeded(env_fns))
+
+    def set_apart(self, values: Iterable[object], env: int) -> None:
+        """Give the unseeded generators among these values streams that are this env's own."""
+        for generator in _bit_generators(values) if self.unseeded else ():
+            if (entropy := _entropy(generator)) in self.unseeded:
+                sequence = np.random.SeedSequence(entropy, spawn_key=(self.seed, env))
+                generator.state = type(generator)(sequence).state
+
+
+def numpy_state() -> tuple:
+    """That of `np.random`, in a form that can be compared."""
+    name, key, *rest = np.random.mtrand._rand.get_state()
+    return name, key.tobytes(), *rest  # type: ignore[attr-defined]
+
+
+def torch_state(torch: Any) -> bytes:
+    return torch.default_generator.get_state().numpy().tobytes()
+
+
+def global_generator_of(value: object) -> str | None:
+    """The name of the global generator that this is, or is a method of."""
+    torch = getattr(sys.modules.get("torch"), "default_generator", random)
+    names = {
+        id(vars(random)["_inst"]): "random",
+        id(np.random.mtrand._rand): "np.random",
+        id(np.random.mtrand._rand._bit_generator): "np.random",
+        id(torch): None if torch is random else "torch",
+    }
+    is_method = "method" in type(value).__name__
+    return names.get(id(getattr(value, "__self__", None) if is_method else value))
+
+
+def global_generators_in(reach: Reach) -> set[str]:
+    """Those from which an env may draw without calling a function of `random` or `np.random`."""
+    names = set(filter(None, map(global_generator_of, reach.foreign.values())))
+    if any(map(_DRAWING_WORD.search, reach.words)):
+        libraries = set(map(_library_of, reach.foreign.values()))
+        names.update(name for library, name in _DRAWS_FROM.items() if library in libraries)
+    return names
+
+
+def _library_of(value: object) -> str:
+    about = attributes(value)
+    name = about.get("__package__") or about.get("__module__") or getattr(value, "__module__", "")
+    return str(name).partition(".")[0]
+
+
+def module_values() -> Iterator[object]:
+    """The globals and class attributes of the user's modules, and of those that define envs."""
+    for module in own_modules():
+        for name, value in list(attributes(module).items()):
+            if issubclass(type(value), type):
+                is_at_home = value.__module__ == attributes(module).get("__name__")
+                yield from list(vars(value).values()) if is_at_home else ()
+            elif not str(name).startswith("__"):
+                yield value
+
+
+def factory_values(factory: Callable) -> Iterator[object]:
+    """What a factory captures."""
+    for part in walk(factory):
+        if type(part) is types.FunctionType:
+            yield from (*enclosed(part).values(), *(part.__defaults__ or ()))
+            if is_own(part.__globals__.get("__name__")):
+                yield from map(part.__globals__.get, part.__code__.co_names)
+    yield factory
+
+
+def _unseeded(env_fns: Sequence[Callable]) -> frozenset[int]:
+    values = list(module_values())
+    holders = collections.Counter(dict.fromkeys(map(_entropy, _bit_generators(values)), 2))
+    factories = {id(factory): factory for factory in env_fns}
+    for key, count in collections.Counter(map(id, env_fns)).items():
+        captured = _bit_generators(factory_values(factories[key]))
+        holders.update(dict.fromkeys(map(_entropy, captured), count))
+    written = {value for value in values if type(value) is int}  # A long seed in a constant.
+    return frozenset(each for each, count in holders.items() if each and count > 1) - written
+
+
+def _bit_generators(values: Iterable[object]) -> Iterator[np.random.BitGenerator]:
+    for part in (part for value in values for part in walk(value)):
+        if type(part) in (np.random.Generator, np.random.RandomState):
+            part = part.bit_generator if type(part) is np.random.Generator else part._bit_generator
+        if issubclass(type(part), np.random.BitGenerator) and not global_generator_of(part):
+            yield part
+
+
+def _entropy(generator: np.random.BitGenerator) -> int | None:
+    """What the system gave a generator that nobody seeded, and None for any other."""
+    sequence = getattr(generator, "_seed_seq", None)
+    entropy = None if getattr(sequence, "spawn_key", ()) else getattr(sequence, "entropy", None)
+    return entropy if type(entropy) is int and entropy.bit_length() > _LONGEST_NUMPY_SEED else None

@@ -1,0 +1,233 @@
+"""Follows an env's own code to all that it names, and that other envs in the process would share.
+
+No code of the env's is run: names are looked up in the dicts of modules, classes and instances.
+"""
+
+import contextlib
+import sys
+import types
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from vecenv.isolation.bytecode import Access, accesses
+from vecenv.isolation.ownership import ATOMS, CONTAINERS, attributes, is_own, walk
+
+_MISSING: Any = object()
+_MUTATORS = {
+    "add", "append", "appendleft", "clear", "discard", "extend", "fill", "insert", "pop", "popitem",
+    "popleft", "remove", "setdefault", "sort", "update",
+}  # fmt: skip
+_INNER_ENVS = ("env", "aec_env", "gym_env", "_env")
+
+
+class Named(NamedTuple):
+    name: str
+    value: Any
+
+
+class _AnyInstance(NamedTuple):
+    """Stands for `self` in the methods of a class of which no instance is at hand."""
+
+    cls: type
+
+
+def layers_of(env: object) -> list[Any]:
+    """The wrappers from the outermost in, and the env, whichever library's they are."""
+    layers = {id(env): env}
+    while True:
+        inner = (attributes(env).get(name) for name in _INNER_ENVS)
+        env = next((each for each in inner if hasattr(type(each), "step")), env)
+        if id(env) in layers:
+            return list(layers.values())
+        layers[id(env)] = env
+
+
+class Reach:
+    """Own code is the user's, and that of `packages`. The code of other libraries is not read.
+
+    With `before_copying`, a global that only a factory names is not shared: it will be copied.
+    """
+
+    def __init__(self, packages: Collection[str] = (), before_copying: bool = False) -> None:
+        self.packages, self._before_copying = packages, before_copying
+        self.shared: dict[int, Named] = {}
+        """By id, the globals, class attributes and enclosed variables that the code names."""
+        self.defaults: list[Named] = []
+        """The default arguments that all envs' calls share."""
+        self.foreign: dict[int, Any] = {}
+        """By id, the libraries' modules, functions and objects that were reached."""
+        self.words: set[str] = set()
+        """Every global and attribute that the code mentions."""
+        self._parts_of_shared: set[int] = set()
+        self._assigned: list[Named] = []
+        self._changed_if_shared: list[Named] = []
+        self._seen: dict[tuple[int, ...], object] = {}
+        self._unread: list[tuple[types.FunctionType, object, bool]] = []
+
+    def add(self, values: Iterable[object] = (), layers: Iterable[object] = ()) -> None:
+        """Read the methods of envs and wrappers, and the code in values such as a factory."""
+        for layer in layers:
+            self._add_class(type(layer), layer)
+        for value in values:
+            self._add_value(value, shared=False)
+        while self._unread:
+            self._read(*self._unread.pop())
+
+    def is_shared(self, value: object) -> bool:
+        """Whether this is one of the `shared` values, or lies inside one."""
+        return id(value) in self._parts_of_shared
+
+    def changed(self) -> Iterator[Named]:
+        """The shared things that the code assigns, or changes in place."""
+        yield from self._assigned
+        yield from (each for each in self._changed_if_shared if self.is_shared(each.value))
+
+    def _is_new(self, *key: object) -> bool:
+        ids = tuple(map(id, key))
+        return self._seen.setdefault(ids, key) is key
+
+    def _add_value(self, value: object, shared: bool, first_argument: object = _MISSING) -> None:
+        if type(value) in ATOMS or not self._is_new(value, shared, first_argument):
+            return
+        for part in walk(value, self.packages):
+            if (kind := type(part)) in ATOMS:
+                continue
+            if shared:
+                self._parts_of_shared.add(id(part))
+            cls = part if issubclass(kind, type) else kind
+            if kind is types.FunctionType:
+                self._unread.append((part, first_argument, shared))
+            elif is_own(cls.__module__, self.packages):
+                self._add_class(cls)
+            else:
+                self.foreign[id(part)] = part
+
+    def _add_class(self, cls: type, instance: object = _MISSING) -> None:
+        if not self._is_new(cls) and instance is _MISSING:
+            return
+        instance = _AnyInstance(cls) if instance is _MISSING else instance
+        for base in (base for base in cls.__mro__ if is_own(base.__module__, self.packages)):
+            self._parts_of_shared.add(id(base))
+            for name, member in list(vars(base).items()):
+                if name == "__init_subclass__":  # It runs at an import, and never for an env.
+                    continue
+                if type(member) is classmethod or name == "__new__":
+                    self._add_value(member, True, cls)
+                elif type(member) is staticmethod:
+                    self._add_value(member, True)
+                elif callable(member) or type(member) is property:
+                    self._add_value(member, True, instance)
+
+    def _read(self, function: types.FunctionType, first_argument: object, shared: bool) -> None:
+        """A function that is not `shared` is the env's own copy, with what it encloses."""
+        cells, module = enclosed(function), function.__globals__.get("__name__")
+        if not is_own(module, self.packages):  # A library's decorator or factory, round own code.
+            for value in cells.values():
+                if callable(value) or not shared:
+                    self._add_value(value, shared, first_argument)
+            return
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            self._add_value(default, shared)
+            if shared and type(default) not in ATOMS:
+                self.defaults.append(Named(f"a default of {function.__qualname__}", default))
+        self.words.update(function.__code__.co_names)
+        real_globals = {} if self._before_copying else attributes(sys.modules.get(str(module)))
+        for access in accesses(function.__code__):
+            self.words.update(access.path)
+            name = access.path[0]
+            if access.change == "name" and len(access.path) == 1:
+                if shared or access.root == "global":
+                    self._assigned.append(Named(name, None))
+            elif access.root == "global":
+                value = function.__globals__.get(name, _MISSING)
+                self._follow(access, value, shared or real_globals.get(name, _MISSING) is value)
+            elif access.root == "cell":
+                self._follow(access, cells.get(name, _MISSING), shared)
+            elif access.root == "module":
+                self._follow(access, sys.modules.get(name, _MISSING), True)
+            else:
+                self._follow(access, first_argument, False)
+
+    def _follow(self, access: Access, value: Any, shared: bool) -> None:
+        """Look up each part of a dotted name in turn, from the value of the first."""
+        whole = ".".join(access.path)
+        path = access.path[:-1] if access.change == "name" else access.path
+        # Gymnasium's own envs write to their class's metadata, on which no result depends.
+        if "metadata" in path:
+            return
+        last, in_library = None, False
+        for depth, key in enumerate(path):
+            if depth:
+                value, is_classes = _look_up(value, key)
+                shared = shared or is_classes
+            if value is _MISSING:
+                break
+            in_library = in_library or _is_library(value, self.packages)
+            last = Named(".".join(path[: depth + 1]), value)
+            if in_library:
+                self.foreign[id(value)] = value
+            elif isinstance(value, types.ModuleType):
+                shared = True
+                self._parts_of_shared.add(id(value))
+            elif shared or access.root != "self":
+                self._add_value(value, shared)
+                if shared and type(value) not in ATOMS:
+                    self.shared.setdefault(id(value), last)
+        if last is None or in_library:
+            return
+        if access.change == "name":
+            self._changed_if_shared.append(last._replace(name=whole))
+        elif access.change or _is_changed_by(last.value, path[-1]):
+            self._changed_if_shared.append(last)
+
+
+def enclosed(function: types.FunctionType) -> dict[str, Any]:
+    """The variables of enclosing functions that a function uses, and that have a value."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            values[name] = cell.cell_contents
+    return values
+
+
+def _look_up(value: Any, key: str) -> tuple[Any, bool]:
+    """An attribute that is stored and not computed, and whether it is a class's."""
+    cls = value.cls if type(value) is _AnyInstance else type(value)
+    if key == "__class__":
+        return cls, True
+    if issubclass(cls, type) and type(value) is not _AnyInstance:
+        cls = value
+    elif key in attributes(value):
+        return attributes(value)[key], False
+    elif _is_set_on_instances(cls, key):
+        return _MISSING, False
+    found = next((vars(base)[key] for base in cls.__mro__ if key in vars(base)), _MISSING)
+    return _MISSING if hasattr(type(found), "__get__") else found, True
+
+
+def _is_set_on_instances(cls: type, key: str) -> bool:
+    """Whether a class attribute is only a default, in place of which `self` gets its own."""
+    if not any(key in vars(base) and not callable(vars(base)[key]) for base in cls.__mro__):
+        return False
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    return any(
+        access.root == "self" and access.path[1:] == (key,) and access.change == "name"
+        for member in members
+        if type(member) is types.FunctionType and member.__name__ in ("__init__", "reset")
+        for access in accesses(member.__code__)
+    )
+
+
+def _is_library(value: Any, packages: Collection[str]) -> bool:
+    if issubclass(type(value), types.ModuleType):
+        return not is_own(attributes(value).get("__name__"), packages)
+    return issubclass(type(value), type) and not is_own(value.__module__, packages)
+
+
+def _is_changed_by(value: object, method: str) -> bool:
+    if issubclass(type(value), Space):
+        return method == "sample"
+    return method in _MUTATORS and issubclass(type(value), (*CONTAINERS, np.ndarray))

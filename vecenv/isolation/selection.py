@@ -1,0 +1,98 @@
+"""Which of the objects that factories capture an env needs its own copy of."""
+
+import enum
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vecenv.isolation.bytecode import accesses
+from vecenv.isolation.common import is_common_to_forks, outermost
+from vecenv.isolation.ownership import ATOMS, attributes, is_own
+from vecenv.isolation.reach import Reach, enclosed
+from vecenv.system.mappings import Mappings
+
+_CONSTANT = (type, types.ModuleType, types.CodeType, enum.Enum, np.dtype, np.generic)
+
+
+class Selection:
+    """Everything is copied, except what cannot change and what has to stay one object.
+
+    The latter includes whatever the envs' classes name. Their methods would not see a change to a
+    copy, so such an object stays shared, and a change to it is one of the `signs`.
+    """
+
+    def __init__(self, factories: Iterable[Callable]) -> None:
+        self._reach = Reach(before_copying=True)
+        self._reach.add([*factories, *_registered_classes()])
+        self._mappings = Mappings()
+        self._functions: dict[types.FunctionType, bool] = {}
+        self._held_by: dict[str, set[int]] = {}
+        self._assigned = {name for name, _ in self._reach.changed()}
+
+    def needs_copy(self, value: Any) -> bool:
+        kind = type(value)
+        if kind in ATOMS or issubclass(kind, _CONSTANT) or self._reach.is_shared(value):
+            return False
+        if kind in (tuple, list, dict, set, frozenset, types.CellType):
+            return True
+        if kind is types.FunctionType:
+            return self._has_state(value)
+        if kind is np.ndarray and not (value.flags.writeable or outermost(value).flags.writeable):
+            return False
+        is_singleton = self._is_in_library(value, kind.__module__)
+        return not (is_singleton or is_common_to_forks(value, self._mappings))
+
+    def globals_to_copy(self, function: types.FunctionType) -> dict[str, Any]:
+        """Those that a function of the user's names, unless it has to see assignments to some."""
+        if not is_own(function.__globals__.get("__name__")):
+            return {}
+        names = [each.path[0] for each in accesses(function.__code__) if each.root == "global"]
+        if not self._assigned.isdisjoint(names):
+            return {}
+        values = {name: function.__globals__.get(name) for name in names}
+        return {name: value for name, value in values.items() if self._can_change(value)}
+
+    def _is_in_library(self, value: object, module: str) -> bool:
+        """As are `os.environ`, absl's `FLAGS` and the generator behind `random.uniform`."""
+        if module not in self._held_by:
+            values = () if is_own(module) else attributes(sys.modules.get(module)).values()
+            self._held_by[module] = set(map(id, values))
+        return id(value) in self._held_by[module]
+
+    def _can_change(self, value: Any) -> bool:
+        if type(value) in (tuple, frozenset):
+            return any(map(self._can_change, value))
+        return self.needs_copy(value)
+
+    def _has_state(self, function: types.FunctionType) -> bool:
+        if function not in self._functions:
+            self._functions[function] = False  # It may call itself.
+            values = list(enclosed(function).values())
+            assigns = False
+            if is_own(function.__globals__.get("__name__")):
+                values += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
+                assigns = any(a.root == "cell" and a.change for a in accesses(function.__code__))
+            elif self._is_in_library(function, function.__module__):
+                return False
+            self._functions[function] = (
+                assigns
+                or any(map(self._can_change, values))
+                or bool(self.globals_to_copy(function))
+            )
+        return self._functions[function]
+
+
+def _registered_classes() -> list[object]:
+    """The user's entry points, which a factory reaches by an id."""
+    found = []
+    for spec in gymnasium.registry.values():
+        entry = spec.entry_point
+        if isinstance(entry, str):
+            module, _, name = entry.partition(":")
+            entry = attributes(sys.modules.get(module)).get(name)  # type: ignore[assignment]
+        found.append(entry)
+    return [each for each in set(found) if is_own(getattr(each, "__module__", None))]

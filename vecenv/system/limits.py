@@ -1,0 +1,36 @@
+"""How much more memory, and how many more processes, the system will give."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import psutil
+
+from vecenv.system.cpus import cgroups, text_of
+
+
+def spare_memory() -> float:
+    """The bytes that all processes together can take. It errs on the high side."""
+    swap = psutil.swap_memory().free
+    limits = [*_numbers("memory", "memory.max"), *_numbers("memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().available, *limits]) + swap
+
+
+def spare_address_space() -> float:
+    """The bytes that this process can still map under `ulimit -v`."""
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return math.inf
+    process = psutil.Process()
+    limit, _ = process.rlimit(psutil.RLIMIT_AS)
+    return math.inf if limit == psutil.RLIM_INFINITY else limit - process.memory_info().vms
+
+
+def spare_processes() -> float:
+    """A container's limit on processes and threads. It errs on the high side."""
+    return min(_numbers("pids", "pids.max"), default=math.inf)
+
+
+def _numbers(controller: str, name: str) -> Iterator[int]:
+    for folder in cgroups(controller):
+        with contextlib.suppress(ValueError):  # No such file, or "max".
+            yield int(text_of(folder / name))
