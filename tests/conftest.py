@@ -57,11 +57,11 @@ def leak_check(tmp_path, monkeypatch):
 def front(request):
     """Each front on two workers.
 
-    In a test marked `fresh`, the vector front's are fresh interpreters, as a user's are. Each way
-    of failing needs such a test. The rest are forked, for a quarter of the CPU time.
+    In a test marked `fresh`, the vector front's are fresh interpreters. Each way of failing needs
+    such a test. The rest are forked, even where an earlier test has started OpenGL.
     """
     fresh = request.param == "vector" and request.node.get_closest_marker("fresh")
-    context = None if fresh else "fork"
+    context = "spawn" if fresh else "fork"
     return functools.partial(FRONTS[request.param], num_workers=2, context=context)
 
 

@@ -5,12 +5,16 @@ import math
 import numbers
 from typing import Any
 
+from vecenv.system.limits import spare_address_space, spare_memory
+
 # Beyond these, a number is a slip: no machine has the memory, or nobody the time.
 MOST_ENVS = 1 << 24
 MOST_IN_A_SIZE = 1 << 16
 """Of threads, CPUs, GPUs, nodes, frames, or pixels along a side."""
 MOST_REPEATS = 10**9
 MOST_SECONDS = 10**9
+
+_BYTES_PER_ENV = 600  # Its places in the rings and in the ledger.
 
 
 def whole_number(name: str, value: Any, lowest: int, highest: float = math.inf) -> int:
@@ -19,6 +23,19 @@ def whole_number(name: str, value: Any, lowest: int, highest: float = math.inf) 
         span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest:,}"
         raise ValueError(f"{name} must be an integer {span}; found {value!r}.")
     return int(value)
+
+
+def env_count(name: str, value: Any, lowest: int = 1) -> int:
+    """A number of envs for which this process has at least room to keep the books."""
+    count = whole_number(name, value, lowest, MOST_ENVS)
+    if count > MOST_IN_A_SIZE:
+        needed, spare = count * _BYTES_PER_ENV, min(spare_memory(), spare_address_space())
+        if needed > spare:
+            raise ValueError(
+                f"{name} is {count:,}. That many envs need at least {needed / 1e9:.1f} GB of "
+                f"memory, and {spare / 1e9:.1f} GB can be had."
+            )
+    return count
 
 
 def positive_seconds(name: str, value: Any, *, finite: bool = True) -> float:

@@ -73,6 +73,7 @@ class Supervisor:
             options.checkpoints,
             self._config.randomness,
             self._remedies.one_per_env,
+            len(group.site.envs),
         )
         link.post(Command(ch.BUILD, message=job))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from vecenv.engine.core import ResetArguments
 from vecenv.shm.widths import ENV_ID, checked_ids
-from vecenv.validation import MOST_ENVS, whole_number
+from vecenv.validation import MOST_ENVS, env_count
 
 
 class EnvIds:
@@ -44,7 +44,7 @@ def factories(env_fns: Iterable[Callable]) -> list[Callable]:
         raise TypeError(
             f"env_fns must be a list of functions, one for each env; found {env_fns!r}."
         )
-    whole_number("The length of env_fns", operator.length_hint(env_fns), 0, MOST_ENVS)
+    env_count("The length of env_fns", operator.length_hint(env_fns), 0)
     listed = list(itertools.islice(env_fns, MOST_ENVS + 1))
     if len(listed) > MOST_ENVS:
         raise ValueError(f"env_fns seems endless: vecenv takes at most {MOST_ENVS:,} envs.")

@@ -1,6 +1,6 @@
 """Finds signs that an env keeps state in its process, where the other envs would meet it.
 
-A false alarm costs only speed. A sign is worded to follow "env 3", as in "changes os.environ".
+A false alarm costs only speed. A sign is worded to follow "an env", as in "changes os.environ".
 """
 
 import contextlib

@@ -18,6 +18,8 @@ NOTHING: Parcel = (0, 0)
 
 LARGE_BYTES = 1 << 16
 """The space of a larger message is given back, and not kept for the next."""
+HUGE_BYTES = 1 << 24
+"""That of a larger one still is given back as soon as it has been read."""
 _PATIENCE = 8  # So many later numbers without another such message show that it was not the rule.
 
 
@@ -42,7 +44,7 @@ class Mailbox:
         data = memoryview(dumps(message))
         offset = self._allocate(len(data), number, first_unread)
         if offset + len(data) > LARGE_BYTES:
-            self._trim_at = number + _PATIENCE
+            self._trim_at = number + (0 if len(data) > HUGE_BYTES else _PATIENCE)
         self._file.seek(offset)
         written = 0
         while written < len(data):

@@ -50,6 +50,7 @@ class Build(NamedTuple):
     """None in the caller's process, whose own generators the envs use."""
     watch: bool
     """Whether to look for signs that the envs cannot share a process."""
+    envs_on_machine: int
 
 
 class Attach(NamedTuple):

@@ -147,6 +147,9 @@ class Generators:
         An env that is built `again` gets the same draws, and others afterwards, or it would repeat
         its episodes.
         """
+        if not self._all:
+            yield
+            return
         self._find_torch()
         self._seeds.pop(env, None)
         for name, generator in self._all.items():
@@ -160,7 +163,7 @@ class Generators:
         finally:
             self._building = False
         self._find_torch()
-        if _torchs_seed() != before and _torchs_seed() < 2**32 and "torch" in self._all:
+        if _torchs_seed() != before and _torchs_seed() < 2**32:
             self._all["torch"].seeded_itself.add(env)
         if again:
             self.seed(env, random.SystemRandom().getrandbits(31))

@@ -9,6 +9,7 @@ from vecenv.isolation.randomness import factory_values, global_generators_in, mo
 from vecenv.isolation.signs import Watch
 from vecenv.shm.messages import Build
 from vecenv.slices.generators import Generators
+from vecenv.workers.room import MemoryForecast, require_room_for_observations
 from vecenv.workers.script import Script
 
 
@@ -17,7 +18,7 @@ class StateInProcess(BaseException):
 
 
 class Factories(Sequence[Callable]):
-    """One for each env in `ids`. A forked worker has `script`, and a fresh one the job's recipe.
+    """One for each env in `ids`. Without `script`, they come from the job's recipe.
 
     The envs are watched for signs that they keep state in the process. That ends with their first
     resets, but for a look now and then.
@@ -27,13 +28,13 @@ class Factories(Sequence[Callable]):
         self, ids: range, job: Build, script: Script | None, generators: Generators
     ) -> None:
         self._ids, self._job, self._script, self._generators = ids, job, script, generators
-        self._watch = Watch()
-        self._watching = job.watch and len(ids) > 1
-        self._built: set[int] = set()
-        self._unreset = set(ids)
+        self._forecast = MemoryForecast(len(ids), job.envs_on_machine)
+        self._watch = Watch() if job.randomness and len(ids) > 1 else None
+        self._wants_signs = job.watch
+        self._built = self._reviews = 0
+        self._reset: set[int] = set()
         self._has_new_code = False
-        self._reviews = 0
-        if self._watching:
+        if self._watch and job.watch:
             self._watch.intercept_calls()
 
     def __len__(self) -> int:
@@ -43,22 +44,22 @@ class Factories(Sequence[Callable]):
         return functools.partial(self._build, self._ids[index])
 
     def _build(self, env: int, *arguments: Any, **keywords: Any) -> Any:
-        is_first = env not in self._built
-        # Here, and not straight after the last env was built: that one is now closed in any case.
-        if is_first and (self._has_new_code or _is_worth_a_look(len(self._built))):
+        job, is_first = self._job, env == self._ids.start + self._built
+        # The env before is judged only now, when the slice holds it and so will close it.
+        if is_first and (self._has_new_code or _is_worth_a_look(self._built)):
             self.look()
-        factory, randomness = self._factory(env, is_first), self._job.randomness
-        assert randomness is not None
-        if randomness.unseeded:
-            randomness.set_apart(
-                [*factory_values(factory), *(() if self._built else module_values())], env
-            )
-        self._built.add(env)
-        with self._generators.building(env, again=not is_first or self._job.restarts > 0):
+        factory = self._factory(env, is_first)
+        if job.randomness and job.randomness.unseeded:
+            in_modules = () if self._built else module_values()
+            job.randomness.set_apart([*factory_values(factory), *in_modules], env)
+        self._built += is_first
+        with self._generators.building(env, again=not is_first or job.restarts > 0):
             instance = factory(*arguments, **keywords)
-        if len(self._ids) > 1 and (reach := self._watch.add(factory, instance)):
+        if self._watch and (reach := self._watch.add(factory, instance)):
             self._generators.expect(global_generators_in(reach))
             self._has_new_code = True
+        if is_first and _is_worth_a_look(self._built) and not (job.restarts or job.hosted):
+            self._require_room(instance)
         return instance
 
     def _factory(self, env: int, is_first: bool) -> Callable:
@@ -68,39 +69,44 @@ class Factories(Sequence[Callable]):
         factory, copies = self._script.env_fns[env], self._script.copies
         return factory if copies is None or (is_first and len(self) == 1) else copies.of(factory)
 
+    def _require_room(self, instance: Any) -> None:
+        try:
+            if self._built == 1:
+                in_worker = self._job.randomness is not None
+                require_room_for_observations(instance, self._job.envs_on_machine, in_worker)
+            self._forecast.check(self._built)
+        except Exception:
+            instance.close()
+            raise
+
     def look(self) -> None:
         """Raises `StateInProcess` if the envs that were built so far give a sign."""
         self._has_new_code = False
-        if sign := self._sign(self._watch.look, f"env {self._ids.start + len(self._built) - 1}"):
+        if sign := self._sign(Watch.look):
             raise StateInProcess(sign)
 
     def after_reset(self, envs: Collection[int]) -> str | None:
         """A sign that these envs' first resets gave."""
-        if not (self._watching and self._unreset):
+        if not (self._watch and self._wants_signs) or self._reset.issuperset(envs):
             return None
-        self._unreset.difference_update(envs)
-        if not self._unreset:
+        self._reset.update(envs)
+        if len(self._reset) == len(self):
             self._watch.stop_intercepting()
-        elif len(envs) <= 1 and not _is_worth_a_look(len(self) - len(self._unreset)):
+        elif len(envs) == 1 and not _is_worth_a_look(len(self._reset)):
             return None
-        return self._sign(self._watch.look, "an env")
+        return self._sign(Watch.look)
 
     def review(self) -> str | None:
         """Call this now and then during steps. It looks for a sign ever more seldom."""
         self._reviews += 1
-        self._watch.stop_intercepting()
-        return (
-            self._sign(self._watch.look_at_values, "an env")
-            if _is_worth_a_look(self._reviews)
-            else None
-        )
+        return self._sign(Watch.look_at_values) if _is_worth_a_look(self._reviews) else None
 
-    def _sign(self, look: Callable[[], str | None], who: str) -> str | None:
-        if not (self._watching and (sign := look())):
+    def _sign(self, look: Callable[[Watch], str | None]) -> str | None:
+        if not (self._watch and self._wants_signs and (sign := look(self._watch))):
             return None
-        self._watching = False
+        self._wants_signs = False
         self._watch.stop_intercepting()
-        return f"{who} {sign}"
+        return f"an env {sign}"
 
 
 def _is_worth_a_look(count: int) -> bool:

@@ -17,7 +17,7 @@ from vecenv.shm.buffers import Buffers
 from vecenv.shm.channel import ACTIVITY, BUSY_NS, COMMAND, IDLE, REPLIED, REPLY, SERVED
 from vecenv.shm.failures import capture
 from vecenv.shm.gate import return_permit, take_permit
-from vecenv.shm.mailbox import NOTHING
+from vecenv.shm.mailbox import HUGE_BYTES, NOTHING
 from vecenv.shm.messages import Attach, Build, Call, Reply, Reset, Step
 from vecenv.shm.segment import Segment
 from vecenv.shm.writer import ResultWriter
@@ -57,6 +57,7 @@ class Worker:
     Its first command is BUILD, which makes `_slice`, and its second ATTACH, which makes `_out`.
     """
 
+    _factories: Factories
     _slice: Slice
     _out: ResultWriter
 
@@ -70,7 +71,6 @@ class Worker:
     ) -> None:
         self._channel, self._words = channel, channel.words
         self._ids, self._script, self._settings = ids, script, settings
-        self._factories: Factories | None = None
         self._wake: Any = handles.wake if handles else None
         self._gate: Any = handles.gate if handles else None
         self._outbox = Outbox(lambda reply: self._send(reply, 0, 0, False))
@@ -114,6 +114,7 @@ class Worker:
         _, operation, bank, ticket, in_pieces, offset, length, self._replies_read = command
         if operation == ch.CLOSE:
             return False
+        channel.to_parent.trim(self._replies_read)
         message = channel.to_worker.get(offset, length) if length else None
         gate = None
         if operation == ch.STEP or operation == ch.RESET:
@@ -135,9 +136,7 @@ class Worker:
             registry.install(job.recipe.registrations)
         ids = self._ids[:1] if job.hosted else self._ids
         self._generators = generators = Generators(ids, self._words, job.randomness)
-        if settings is not None:
-            self._factories = Factories(ids, job, script, generators)
-        factories = self._factories or (script and script.env_fns)
+        self._factories = factories = Factories(ids, job, script, generators)
         context = Context(
             self._ids, job, factories, settings is not None, self._words, self._outbox, generators
         )
@@ -145,10 +144,9 @@ class Worker:
         self._slice, self._built = kind(context), True
         try:
             self._slice.build()
-            if self._factories:
-                self._factories.look()
+            factories.look()
         except StateInProcess as sign:
-            self._tell_of(sign)
+            self._tell_of(str(sign))
         generators.end_construction()
         if settings is not None:
             restore_limit(settings.threads)
@@ -186,8 +184,7 @@ class Worker:
             self._next_sample = began + max(_SAMPLE_NS, len(ids) * _SAMPLE_NS_PER_ENV)
             step = self._slice.step_timed
             self._generators.review()
-            self._tell_of(self._factories and self._factories.review())
-            self._channel.to_parent.trim(self._replies_read)
+            self._tell_of(self._factories.review())
         if self._generators.one_by_one:
             step = functools.partial(self._generators.step_each, step)
         if not in_pieces:
@@ -236,11 +233,11 @@ class Worker:
         start = perf_counter_ns()
         self._slice.reset(arguments)
         self._words[BUSY_NS] += perf_counter_ns() - start
-        self._tell_of(self._factories and self._factories.after_reset(arguments))
+        self._tell_of(self._factories.after_reset(arguments))
 
-    def _tell_of(self, sign: object) -> None:
+    def _tell_of(self, sign: str | None) -> None:
         if sign:
-            self._outbox.open().sign = str(sign)
+            self._outbox.open().sign = sign
 
     def _call(self, message: Call, _: bool) -> None:
         if message.purpose == "call":
@@ -288,6 +285,8 @@ class Worker:
         number, parcel = words[REPLIED], NOTHING
         if reply is not None:
             parcel = channel.to_parent.put(reply, number, self._replies_read)
+            if parcel[1] > HUGE_BYTES:  # The next step then takes the way that trims.
+                self._next_sample = 0
         at = channel.replies_at + number % channel.capacity * REPLY.size
         REPLY.pack_into(channel.buffer, at, start, stop, last, *parcel, perf_counter())
         channel.post_done()
