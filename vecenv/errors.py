@@ -40,7 +40,7 @@ class StepTimeout(WorkerLost):
 
 
 class Deadlock(StepTimeout):
-    """Every thread of a worker waited for another, so no timeout was needed to end it."""
+    """Every thread of a worker waited for another of them."""
 
 
 class SlotOwnershipError(VecEnvError):

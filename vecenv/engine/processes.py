@@ -1,6 +1,7 @@
 """The worker processes of one engine: starting, watching, replacing and ending them."""
 
 import contextlib
+import math
 import os
 import shutil
 import warnings
@@ -16,7 +17,7 @@ from vecenv.engine.options import Options
 from vecenv.engine.origin import Origin
 from vecenv.engine.placement import Assignment, Placement, Site, place
 from vecenv.engine.sweep import Leader, Sweep, new_marker, remove
-from vecenv.errors import VecEnvError, WorkerLost
+from vecenv.errors import Deadlock, StepTimeout, VecEnvError, WorkerLost
 from vecenv.monitor.diagnosis import name_envs
 from vecenv.monitor.stalls import callers_level
 from vecenv.shm import channel as ch
@@ -31,6 +32,8 @@ from vecenv.system.semaphores import tokens_of
 from vecenv.system.shared import removables, shared_paths
 from vecenv.system.signals import deferred_interrupts
 from vecenv.system.spawning import start_resource_tracker
+
+_SHORT_TIMEOUT = 5.0  # A deadlock is reported at once, unless a timeout will do so this soon.
 
 
 class Processes:
@@ -133,21 +136,26 @@ class Processes:
         if progress[0] == link.sent:
             self._watched.pop(link.index, None)
             return None
-        if not words[ch.TIMERS] and worker.deadlock.is_deadlocked():
-            return reports.deadlock(link, worker, self.site, now - since)
-        # A call or a turn at the gate may take any time, as long as the worker is running.
-        untimed = operation in (ch.CALL, ch.WAITING)
-        if seen != progress or (untimed and not (worker.leader and worker.leader.is_stopped())):
-            self._watched[link.index] = progress, now
-            return None
+        if seen != progress:
+            self._watched[link.index], since = (progress, now), now
         starting = operation in (ch.START, ch.BUILD, ch.ATTACH)
         option = "start_timeout" if starting else "step_timeout"
-        limit = getattr(self._options, option)
-        if limit is None or now - since < limit:
+        limit = getattr(self._options, option) or math.inf
+        # A call or a turn at the gate may take any time, as long as the worker is running.
+        is_untimed = operation in (ch.CALL, ch.WAITING)
+        if is_untimed and not (worker.leader and worker.leader.is_stopped()):
+            self._watched[link.index], since, limit = (progress, now), now, math.inf
+        is_deadlocked = worker.deadlock.is_deadlocked() and not words[ch.TIMERS]
+        is_overdue = now - since >= limit
+        if not (is_overdue or (is_deadlocked and limit > _SHORT_TIMEOUT)):
             return None
         if not worker.is_there():
             return reports.crash(link, worker, self.site)
-        return reports.timeout(link, worker, self.site, option, limit, progress[2])
+        error = Deadlock() if is_deadlocked else StepTimeout()
+        error.timeout = limit if is_overdue else now - since
+        return reports.stuck(
+            error, link, worker, self.site, option if is_overdue else None, progress[2]
+        )
 
     def interrupt(self) -> None:
         """Have the workers that are busy drop their work, and close their envs."""

@@ -36,33 +36,22 @@ def crash(link: Link, worker: WorkerProcess, site: Site) -> WorkerCrashed:
     return error
 
 
-def timeout(
-    link: Link, worker: WorkerProcess, site: Site, option: str, seconds: float, note: int
+def stuck(
+    error: StepTimeout, link: Link, worker: WorkerProcess, site: Site, option: str | None, note: int
 ) -> StepTimeout:
-    """Describe a worker that is still alive."""
+    """Describe a worker that is still alive. `option` names any timeout that has run out."""
     assert worker.leader is not None
-    pid = worker.leader.pid
-    error = StepTimeout()
-    error.timeout = seconds
     hint = f"If it is only slow, raise {option}."
     if read_activity(note)[1] in link.envs[:-1]:
         hint += " If it waits for other envs, pass num_workers equal to the number of envs."
+    if isinstance(error, Deadlock):
+        hint = "All the worker's threads were waiting for each other."
     if worker.leader.is_stopped():
         hint = "The worker had been stopped, by SIGSTOP or a debugger."
-    ask_for_stack(pid)
-    _await_stack(worker)
-    _describe(error, link, worker, site, f"exceeded {option}={seconds:g} s", hint, note)
-    return error
-
-
-def deadlock(link: Link, worker: WorkerProcess, site: Site, seconds: float) -> StepTimeout:
-    """Describe a worker whose threads all wait for each other."""
-    assert worker.leader is not None
-    error, note = Deadlock(), link.words[ACTIVITY]
-    error.timeout = seconds
     ask_for_stack(worker.leader.pid)
     _await_stack(worker)
-    _describe(error, link, worker, site, "deadlocked", "", note)
+    what = f"exceeded {option}={error.timeout:g} s" if option else "deadlocked"
+    _describe(error, link, worker, site, what, hint, note)
     return error
 
 

@@ -44,14 +44,15 @@ class DeadlockDetector:
         self._pid = pid
         self._next_look = running_time() + _SECONDS_BETWEEN_LOOKS
         self._waits: list[str] | None = None
+        self._verdict = False
 
     def is_deadlocked(self) -> bool:
         """Call this again and again. It takes two looks, between which no thread has run."""
-        if running_time() < self._next_look:
-            return False
-        self._next_look = running_time() + _SECONDS_BETWEEN_LOOKS
-        before, self._waits = self._waits, _endless_waits(self._pid)
-        return before is not None and before == self._waits
+        if running_time() >= self._next_look:
+            self._next_look = running_time() + _SECONDS_BETWEEN_LOOKS
+            before, self._waits = self._waits, _endless_waits(self._pid)
+            self._verdict = before is not None and before == self._waits
+        return self._verdict
 
 
 def _endless_waits(pid: int) -> list[str] | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tests.engine.chaos.envs import FUSED
 from tests.support.faults import POISON
+from tests.support.leaks import is_running
 
 STEP_TIMEOUT = 0.25
 SIGNALS = {"kill": signal.SIGKILL, "terminate": signal.SIGTERM, "stop": signal.SIGSTOP}
@@ -138,8 +139,8 @@ class Saboteur:
         """Whether there was a living one to signal."""
         workers = self._envs.workers
         for worker in self._dice.sample(workers, len(workers)):
-            with contextlib.suppress(ChildProcessError):
-                if not os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            with contextlib.suppress(ProcessLookupError):
+                if is_running(worker.pid):
                     os.kill(worker.pid, number)
                     return True
         return False
