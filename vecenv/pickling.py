@@ -7,9 +7,12 @@ class also carries its address in the process that defined it, and is looked up 
 
 from __future__ import annotations
 
+import functools
+import gc
 import io
 import marshal
 import pickle
+import pkgutil
 import sys
 import types
 import weakref
@@ -22,6 +25,17 @@ _origins: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 _unfilled: weakref.WeakSet[type] = weakref.WeakSet()
 parent_has_the_script = True
 """False in a worker whose parent is a node of a cluster."""
+_CACHED_FUNCTION = type(functools.lru_cache(len))
+# Objects of which each process has one, by the name of their class. A copy would be cut off from
+# `random.seed` and the like, and `from random import uniform` holds one as its `__self__`.
+_SINGLETONS = {
+    "Random": "random:_inst",
+    "RandomState": "numpy.random.mtrand:_rand",
+    "MT19937": "numpy.random.mtrand:_rand._bit_generator",
+    "Generator": "torch:default_generator",
+    "_Environ": "os:environ",
+    "FlagValues": "absl.flags:FLAGS",
+}
 
 
 class Kept(NamedTuple):
@@ -69,18 +83,40 @@ def has_no_source(name: str) -> bool:
     return vars(module).get("__spec__") is None and "__file__" not in vars(module)
 
 
+def singleton_name(value: object) -> str | None:
+    """The `module:name` of an object that must be looked up in another process, and not copied."""
+    name = _SINGLETONS.get(type(value).__name__)
+    return name if name and _imported(*name.split(":")) is value else None
+
+
+def _imported(module: str, qualified_name: str) -> object:
+    """What has this name now, or None. Nothing is imported."""
+    found: object = sys.modules.get(module)
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
 class Pickler(cloudpickle.Pickler):
     def is_unimportable(self, value: Any) -> bool:
-        """Whether to send by value a class or function that cloudpickle would send by name."""
-        # The first is the script, in a process that multiprocessing spawned.
+        """Whether to send by value something that would otherwise be sent by name."""
+        # The second is the script, in a process that multiprocessing spawned.
         name = value.__module__
-        return name == "__mp_main__" or (type(name) is str and has_no_source(name))
+        return name in ("__main__", "__mp_main__") or (type(name) is str and has_no_source(name))
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:  # cloudpickle drops the file name, which stacks need.
             return marshal.loads, (marshal.dumps(value),)
+        if name := singleton_name(value):
+            return pkgutil.resolve_name, (name,)
+        if type(value) is functools.cached_property:  # Up to Python 3.11 it holds a lock.
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if type(value) is weakref.WeakKeyDictionary and all(isinstance(k, type) for k in value):
+            return type(value), (dict(value),)  # The cache of `functools.singledispatch`.
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
+            if callable(value) and not issubclass(type(value), type | types.FunctionType):
+                return self._wrapper(value)
             if type(value) is types.FunctionType and self.is_unimportable(value):
                 return self._dynamic_function_reduce(value)
             if issubclass(type(value), type) and self.is_unimportable(value):
@@ -90,6 +126,29 @@ class Pickler(cloudpickle.Pickler):
         make, arguments, state, _, _, fill = reduced
         identity = (value.__bases__[0], value.__name__, _origins.get(value, id(value)))
         return _find_or_make, (*identity, make, arguments), (fill, state), None, None, _fill_once
+
+    def _wrapper(self, wrapper: Any) -> Any:
+        """Reduce by value a decorated function that pickles as a name which leads nowhere."""
+        state = getattr(wrapper, "__dict__", None)
+        if type(state) is not dict or "__qualname__" not in state:
+            return NotImplemented
+        is_found = _imported(wrapper.__module__, state["__qualname__"]) is wrapper
+        if is_found and not self.is_unimportable(wrapper):
+            return NotImplemented
+        if type(wrapper) is _CACHED_FUNCTION:
+            if not any(each is state["__wrapped__"] for each in gc.get_referents(wrapper)):
+                raise pickle.PicklingError(f"functools.wraps has hidden what {wrapper} caches")
+            parameters = state["cache_parameters"]()
+            rest = {key: state[key] for key in state if key != "cache_parameters"}
+            return _cached, (state["__wrapped__"], parameters), rest
+        if type(wrapper) in self.dispatch_table:
+            return NotImplemented
+        reduced = wrapper.__reduce_ex__(self.proto)
+        return (object.__new__, (type(wrapper),), state) if isinstance(reduced, str) else reduced
+
+
+def _cached(function: Callable, parameters: dict[str, Any]) -> Callable:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _find_or_make(base: type, name: str, address: int, make: Callable, arguments: tuple) -> type:

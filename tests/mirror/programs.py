@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.support.fronts import finish, start
 
 # Programs import this. `Vector` is the class under test, and `restart` does nothing on Gymnasium's.
+# conftest.py sets KIT_CONTEXT.
 KIT = """
 import os, sys, gymnasium as gym
 
@@ -21,9 +22,9 @@ class Base(gym.Env):
             os._exit(1)
         return 0, 0.0, False, False, {}
 
-def Vector(env_fns, context=None, num_workers=1):
+def Vector(env_fns, context=os.environ.get("KIT_CONTEXT") or None, num_workers=1):
     if "gymnasium" in sys.argv[0]:
-        return gym.vector.AsyncVectorEnv(env_fns, context=context or "fork", daemon=False)
+        return gym.vector.AsyncVectorEnv(env_fns, context="fork", daemon=False)
     import logging, vecenv
     logging.getLogger("vecenv").disabled = True
     options = {"context": context, "num_workers": num_workers, "on_failure": "restart"}

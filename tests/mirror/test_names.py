@@ -118,6 +118,9 @@ def test_what_the_envs_do_not_use_is_never_pickled_and_what_cannot_be_sent_is_na
 
         replay_buffer, database = Costly(), sqlite3.connect(":memory:")
 
+        def train():
+            return replay_buffer
+
         class Mine(Base):
             def look_up(self, name):
                 return getattr(sys.modules["__main__"], name, "absent")
@@ -130,7 +133,80 @@ def test_what_the_envs_do_not_use_is_never_pickled_and_what_cannot_be_sent_is_na
                 print(error)
         database.close()
     """)
-    assert out.startswith(
-        "('absent',)\n__main__.database cannot be sent to the envs (cannot pickle"
-    )
+    assert out.startswith("('absent',)\n__main__.database cannot be sent to the envs (it holds a")
     assert err == ""
+
+
+def test_decorated_functions_of_the_script_run(either_way):
+    write(rules="import functools\n@functools.cache\ndef cost(): return 1")
+    lines = on_both("""
+        import functools, threading, typing, numpy as np, rules
+        from kit import Base, Vector
+        LOCK, Score = threading.Lock(), typing.NewType("Score", int)
+
+        @functools.lru_cache(maxsize=8)
+        def fib(n):
+            return n if n < 2 else fib(n - 1) + fib(n - 2)
+
+        class ByName:
+            def __init__(self, function): functools.update_wrapper(self, function)
+            def __call__(self): return self.__wrapped__() + 1
+            def __reduce__(self): return self.__qualname__
+
+        @ByName
+        def six(): return 5
+
+        @functools.singledispatch
+        def kind(value): return "other"
+        kind.register(int, lambda value: "int")
+
+        @np.vectorize
+        def double(x): return 2 * x
+
+        class Mine(Base):
+            def __init__(self, size): self.size = size
+
+            @functools.cached_property
+            def area(self): return self.size**2
+
+            @functools.cache
+            def probe(self):
+                with LOCK:
+                    yields = self.area, six(), kind(1), int(double(2)), rules.cost(), Score(3)
+                return *yields, fib.cache_parameters()["maxsize"]
+
+        rules.cost = functools.cache(functools.wraps(rules.cost)(lambda: 2))
+        envs = Vector([lambda: Mine(fib(10))] * 2)
+        print(set(envs.call("probe")))
+        envs.close()
+    """)
+    assert lines == ["{(3025, 6, 'int', 4, 2, 3, 8)}"]
+
+
+def test_a_global_generator_is_the_workers_own_by_whatever_name_it_is_reached():
+    write(dice="from random import uniform\nfrom numpy.random import rand\nHELD = None")
+    lines = on_both("""
+        import os, random, numpy as np, dice
+        from os import environ
+        from random import random as builtin, uniform
+        from numpy.random import rand
+        from kit import Base, Vector
+        dice.HELD = [random._inst]
+        wrapped = np.random.Generator(np.random.get_bit_generator())
+
+        class Mine(Base):
+            def __init__(self, *held):
+                self.draws = [uniform, dice.uniform, dice.HELD[0].uniform, wrapped.uniform]
+                self.draws += [each.uniform for each in held]
+
+            def probe(self):
+                random.seed(1); np.random.seed(1)
+                draws = [draw(0, 1) for draw in self.draws]
+                return *draws, builtin(), rand(), dice.rand(), environ is os.environ
+
+        held = random._inst, np.random.mtrand._rand
+        envs = Vector([lambda: Mine(*held)])
+        print(envs.call("probe"))
+        envs.close()
+    """)
+    assert lines[0].startswith("((0.134364")

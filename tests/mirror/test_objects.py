@@ -52,30 +52,72 @@ def test_shared_memory_and_descriptors_stay_live():
     ]
 
 
-def test_what_only_a_fork_can_share_is_forked_with_a_warning_or_refused():
+def test_what_only_a_fork_can_share_is_refused():
     out, _ = run("""
-        import mmap, multiprocessing, warnings, numpy as np
+        import mmap, multiprocessing, numpy as np
         from kit import Base, Vector
-
-        class Mine(Base):
-            def __init__(self, cells): self.cells = cells
-            def probe(self): return int(self.cells[0])
 
         anonymous = np.frombuffer(mmap.mmap(-1, 8), int)
         for cells in (anonymous, multiprocessing.get_context("fork").Array("i", 1)):
-            with warnings.catch_warnings(record=True) as caught:
-                with Vector([lambda: Mine(cells)]) as envs:
-                    cells[0] = 7
-                    print(envs.call("probe"), caught[0].message)
             try:
-                Vector([lambda: Mine(cells)], context="spawn")
+                Vector([lambda: cells and Base()])
             except ValueError as error:
                 print(error)
     """)
-    lines = out.splitlines()
-    assert [line.startswith("(7,) The factory of env 0") for line in lines] == [True, False] * 2
-    assert all("'ndarray' object: it is shared memory with no file" in line for line in lines[:2])
-    assert all("'RLock' object: it comes from the \"fork\" context" in line for line in lines[2:])
+    array, lock = out.splitlines()
+    assert "'ndarray' object: it is shared memory with no file" in array
+    assert "'RLock' object: it comes from the \"fork\" context" in lock
+
+
+def test_a_list_of_small_arrays_is_held_once_and_each_envs_writes_stay_its_own():
+    out, _ = run("""
+        import os, numpy as np, psutil
+        from kit import Base, Vector
+
+        class Mine(Base):
+            def __init__(self, rows, rank):
+                self.rows = rows
+                rows[-1][0] += rank
+
+            def probe(self):
+                return int(sum(row[0] + row[-1] for row in self.rows))
+
+        used = []
+        for count in (1, 25_000):
+            rows = [np.full(250, float(row)) for row in range(count)]
+            factories = [lambda rank=rank: Mine(rows, rank) for rank in range(16)]
+            with Vector(factories, num_workers=2) as envs:
+                total = count * (count - 1)
+                assert envs.call("probe") == tuple(range(total, total + 16))
+                pids = [os.getpid(), *(process.pid for process in envs.processes)]
+                used.append(sum(psutil.Process(pid).memory_full_info().pss for pid in pids) / 1e6)
+        print(used[1] - used[0] - 50)
+    """)
+    # One copy is 50 MB, and each of the 400,000 arrays has a header of its own. 16 copies are 800.
+    assert float(out) < 200
+
+
+def test_arrays_of_every_layout_arrive_equal():
+    lines = on_both("""
+        import numpy as np
+        from kit import Base, Vector
+
+        rng, arrays = np.random.default_rng(0), []
+        for dtype in ["u1", ">f4", "c16", "U3", "M8[s]", "?", "O", [("a", "i2"), ("b", "f8")]] * 40:
+            array = rng.integers(0, 99, rng.integers(0, 40, 2)).astype(dtype)
+            arrays += [array, array.T, array[::-2, 1:], array.copy()]
+            arrays[-1].flags.writeable = False
+
+        class Mine(Base):
+            def probe(self):
+                pairs = ((a.tolist(), a.dtype.name, a.shape) for a in arrays)
+                return list(pairs), [a.flags.writeable for a in arrays if a.dtype == "c16"]
+
+        envs = Vector([Mine])
+        print(envs.call("probe") == (Mine().probe(),))
+        envs.close()
+    """)
+    assert lines == ["True"]
 
 
 def test_a_large_table_is_held_once_and_each_envs_writes_stay_its_own():
@@ -129,9 +171,10 @@ def test_torchs_shared_tensors_and_its_default_dtype_carry_over(on):
             def probe(self):
                 self.table[0] += 1
                 seen = self.level[0], self.array[1], self.model.bias[0].detach(), self.table[0]
+                assert generator is torch.default_generator
                 return *map(int, seen), str(torch.ones(1).dtype)
 
-        array = level.numpy()
+        array, generator = level.numpy(), torch.default_generator
         envs = Vector([lambda: Mine(level[1:], array, model, table)] * 2)
         with torch.no_grad():
             level[1] = model.bias[0] = 7

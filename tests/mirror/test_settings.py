@@ -82,44 +82,46 @@ def test_a_sweep_over_the_users_own_modules_and_flags_reaches_the_envs():
     assert lines == [f"[(1.6, {rest}", f"[(3.7, {rest}", "True"]
 
 
-def test_what_cannot_be_sent_is_named_once_and_only_if_it_may_matter():
+def test_what_cannot_be_sent_is_an_error_that_names_it_and_only_if_it_is_used():
     write(
         trainer="print('importing the trainer')\nclass Model: pass",
         state="""
-            import sqlite3
+            import sys, numpy as np
             from kit import Base
-            WRITER, SOURCES, _ready, _database = None, ["default"], False, None
+            FEED, SOURCES, _ready, _stream = None, ["default"], False, None
+            BUFFER = np.zeros(3_000_000)
 
             def set_up():
-                global _ready, _database
+                global _ready, _stream
                 if not _ready:
-                    _ready, _database = True, _database or sqlite3.connect(":memory:")
-                return _database.execute("select 1").fetchone()
+                    _ready, _stream = True, _stream or (1 for _ in range(9))
+                return next(_stream)
 
             class Mine(Base):
-                def probe(self): return set_up(), SOURCES
-                def write(self): WRITER.execute("select 1")
+                def probe(self): return set_up()
+                def feed(self): return next(iter(FEED))
+                def sources(self): return SOURCES[0]
+                def look_up(self, name): return len(getattr(sys.modules[__name__], name))
         """,
     )
     out, err = run("""
-        import sqlite3, state, trainer
+        import state, trainer
         from kit import Vector
         state.set_up()
         state.MODEL = trainer.Model()
-        state.WRITER = sqlite3.connect(":memory:")
-        state.SOURCES = [state.WRITER]
-        with Vector([state.Mine] * 2, num_workers=2) as envs:
-            print(envs.call("probe")[1])
-            try:
-                envs.call("write")
-            except Exception as error:
-                print(error)
+        state.FEED = (row for row in "ab")
+        state.SOURCES = [state.FEED]
+        state.BUFFER[0] = 1
+        with Vector([state.Mine]) as envs:
+            print(envs.call("probe"))
+            for call in (["feed"], ["sources"], ["look_up", "BUFFER"]):
+                try:
+                    envs.call(*call)
+                except Exception as error:
+                    print(str(error).partition(" cannot be sent to the envs (")[0])
     """)
-    assert out.startswith(
-        "importing the trainer\n((1,), ['default'])\nstate.WRITER cannot be sent to the envs ("
-    )
-    assert out.count("importing") == 1
-    assert err.count("Warning") == err.count("state.SOURCES cannot be sent") == 1
+    names = ["state.FEED", "state.SOURCES", "state.BUFFER"]
+    assert (out.splitlines(), err) == (["importing the trainer", "(1,)", *names], "")
 
 
 def test_logging_warnings_numeric_settings_and_the_start_method_follow_the_script():

@@ -1,4 +1,4 @@
-"""Nodes cannot ask the caller anything, so what the envs may want of the script is sent ahead."""
+"""What the envs may want of the script is sent to the nodes with their factories."""
 
 import importlib
 import sys

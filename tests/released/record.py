@@ -12,6 +12,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.classic_control import AcrobotEnv
 
 import vecenv
 import vecenv.envpool
@@ -49,6 +50,14 @@ def set_attr(**options):
         envs.step([0, 1])
 
 
+def changed_module(**options):
+    AcrobotEnv.AVAIL_TORQUE = [0.0, 0.0, "strong"]
+    with vecenv.make_vec("Acrobot-v1", 2, fast=False, **options) as envs:
+        envs.reset(seed=0)
+        for action in (0, 0, 0, 2):
+            envs.step([action, action])
+
+
 def envpool_task(task_id, **options):
     with vecenv.envpool.make_gymnasium(task_id, num_envs=2, **options) as envs:
         envs.reset()
@@ -83,6 +92,7 @@ def without_paths(path):
 
 if __name__ == "__main__":
     runs = {run.__name__: run for run in (make_vec_with_wrappers, batched_mujoco, set_attr, sb3)}
+    runs["changed_module"] = changed_module
     runs["envpool_classic"] = partial(envpool_task, "CartPole-v1")
     runs["envpool_atari"] = partial(envpool_task, "Pong-v5")
     for name in sys.argv[2:] or runs:

@@ -11,6 +11,7 @@ ERRORS = {
     "make_vec_with_wrappers": "TypeError: '>=' not supported",
     "batched_mujoco": "ValueError: Action dimension mismatch",
     "set_attr": "TypeError: can't multiply sequence",
+    "changed_module": "ValueError: could not convert string to float",
     "sb3": "TypeError: can't multiply sequence",
     "envpool_classic": "AssertionError: np.int64(99)",
     "envpool_atari": "ValueError: pong takes an integer action from 0 to 5",
@@ -18,7 +19,7 @@ ERRORS = {
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [*(("v1", name) for name in ERRORS), ("v2", "make_vec_with_wrappers")]
+    ("version", "name"), sorted((path.parent.name, path.stem) for path in FOLDER.glob("*/*"))
 )
 def test_a_recording_fails_again_at_its_last_step(version, name):
     path = FOLDER / version / f"{name}.vecenv"

@@ -257,7 +257,7 @@ def test_a_recording_of_version_1_stays_readable(replay_here):
     [
         (None, "No such file"),
         (lambda data: b"", "not a vecenv recording"),
-        (lambda data: data[:17] + b"\x03" + data[18:], "version 3"),
+        (lambda data: data[:17] + b"\x04" + data[18:], "version 4"),
         (lambda data: data[:21], "cut short"),
         (lambda data: data[:-1], "cut short"),
         (lambda data: data + entry(b"?", b""), "damaged"),
@@ -271,14 +271,14 @@ def test_a_bad_file_is_refused_before_any_of_it_runs(replay_here, damage, compla
     assert complaint in err
 
 
-def version_2():
+def version_2(number=2):
     """From the documented format, and not by the code that writes it."""
-    data = version_1().replace(b"\n\x01\0\0\0", b"\n\x02\0\0\0", 1) + b"E" + struct.pack("<Q", 32)
+    data = version_1().replace(b"\n\x01", b"\n%c" % number, 1) + b"E" + struct.pack("<Q", 32)
     return data + hashlib.sha256(data).digest()
 
 
-def test_version_2_is_version_1_with_an_end_mark_and_a_checksum(replay_here):
-    assert recording.whole(version_1()[21:]) == version_2()
+def test_later_versions_are_version_1_with_an_end_mark_and_a_checksum(replay_here):
+    assert recording.whole(version_1()[21:]) == version_2(number=3)
     Path("old.vecenv").write_bytes(version_1())
     Path("new.vecenv").write_bytes(version_2())
     assert replay_here("new.vecenv") == replay_here("old.vecenv")

@@ -1,5 +1,6 @@
-"""Gives a fresh worker what a forked one would have inherited from the script.
+"""Gives a fresh interpreter what a fork, made when the envs were built, would have inherited.
 
-Both sides are here, since each mechanism reads best whole. `source.Mirror` is the parent's end,
-and `arrival.install` the worker's.
+`source.Snapshot` writes all of it to one file at once, and `arrival.install` reads that file in a
+worker or a replay. Recordings hold pickles that name this package's functions and classes, so
+those keep their names and their arguments.
 """

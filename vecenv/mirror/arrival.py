@@ -24,18 +24,20 @@ from vecenv.mirror.modules import Updater
 
 
 class Program(NamedTuple):
-    """What a worker is told before it asks anything."""
+    """What a worker sets up before it builds an env."""
 
     script: script.Outline
     origins: dict[str, Origin]
     logs: Logs
     settings: dict[str, Any]
     patches: dict[str, list[patches.Patch]]
+    environ: tuple[tuple[str, str], ...] = ()
+    """For a replay, the environment variables that the envs' code names."""
 
 
 def install(address: store.Address) -> None:
     """Make this process see what the one that filled the store does."""
-    _install(store.connect(address).ask("program"))
+    _install(store.connect(address).entries["program",])
 
 
 @contextlib.contextmanager
@@ -49,11 +51,15 @@ def replaying(copy: bytes) -> Iterator[list[str]]:
     }
     finders, registered = sys.meta_path[:], gymnasium.registry.copy()
     with contextlib.closing(store.Store(copy)) as thawed, warnings.catch_warnings():
-        program: Program = store.connect(thawed.address).ask("program")
+        program: Program = store.connect(thawed.address).entries["program",]
+        added = {name: value for name, value in program.environ if name not in os.environ}
         try:
+            os.environ.update(added)
             _install(program._replace(logs=program.logs._replace(loggers={})))
             yield thawed.paths_on_disk
         finally:
+            for name in added:
+                os.environ.pop(name, None)
             sys.modules.update(scripts)
             sys.meta_path[:] = finders
             gymnasium.registry.update(registered)
@@ -67,6 +73,8 @@ def _install(program: Program) -> None:
     sys.meta_path.insert(0, finder)
     for name in sorted(finder.libraries & sys.modules.keys()):
         finder.configure(name)
+    for name in sorted(finder.updater.modules & sys.modules.keys()):
+        finder.updater.update(sys.modules[name])
 
 
 class _Finder:
@@ -77,12 +85,12 @@ class _Finder:
         self._patches = program.patches
         self.libraries = self._settings.keys() | self._patches.keys()
         """The modules to `configure` once they are imported."""
-        self._logs, self._updater = Follower(program.logs), Updater(program.origins)
+        self._logs, self.updater = Follower(program.logs), Updater(program.origins)
         self._unconfigured: list[str] = []
         self._depth = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._origins and name not in self.libraries:
+        if not (name in self._origins or name in self.libraries or name in self.updater.modules):
             return None
         origin = self._origins.get(name, Origin())
         if origin.alias:
@@ -93,6 +101,7 @@ class _Finder:
         spec = next(filter(None, specs), None)
         if spec is None or (origin.own and spec.origin != origin.file):
             spec = _where_the_parent_found(name, origin) or spec
+        spec = _as_it_was(name, origin) or spec
         if spec is not None and spec.has_location and hasattr(spec.loader, "exec_module"):
             spec.loader = cast(Any, _Watched(spec.loader, self._execute))
         return spec
@@ -102,8 +111,8 @@ class _Finder:
         self._depth += 1
         try:
             with self._logs.repeating_an_import() if outermost else contextlib.nullcontext():
-                if self._origins.get(name, Origin()).own:
-                    self._updater.execute(module, run)
+                if name in self.updater.modules or self._origins.get(name, Origin()).own:
+                    self.updater.execute(module, run)
                 else:
                     run()
                 if name in self.libraries:
@@ -112,13 +121,11 @@ class _Finder:
                         self.configure(name)
                         self._unconfigured.remove(name)
                 if outermost:
-                    self._updater.finish()
+                    self.updater.finish()
                     while self._unconfigured:
                         self.configure(self._unconfigured.pop())
         finally:
             self._depth -= 1
-        while outermost and self._updater.notices:
-            _warn(self._updater.notices.pop(0))
 
     def configure(self, name: str) -> None:
         if name in self._settings:
@@ -142,12 +149,26 @@ def _where_the_parent_found(name: str, origin: Origin) -> ModuleSpec | None:
     return None
 
 
-def _warn(message: str) -> None:
-    """Through the parent if there is one, which says it once for all its workers."""
-    if store.reader().live:
-        store.reader().ask("warning", message)
-    else:
-        warnings.warn(message, stacklevel=1)
+def _as_it_was(name: str, origin: Origin) -> ModuleSpec | None:
+    """For a module of the user's whose file was edited or removed after the envs were built."""
+    span = store.reader().entries.get(("source", name))
+    if span is None or origin.file is None:
+        return None
+    source = bytes(store.reader().map([span])[0]) if span[1] else b""
+    with contextlib.suppress(OSError), open(origin.file, "rb") as file:
+        if file.read() == source:
+            return None
+
+    class Loader(SourceFileLoader):
+        def get_code(self, fullname: str) -> types.CodeType:
+            return self.source_to_code(source, self.path)
+
+    return importlib.util.spec_from_file_location(
+        name,
+        origin.file,
+        loader=Loader(name, origin.file),
+        submodule_search_locations=origin.folders,
+    )
 
 
 class _Watched:

@@ -1,4 +1,4 @@
-"""What a function does with its globals, as far as its bytecode shows."""
+"""What code does with globals, attributes and imports, as far as its bytecode shows."""
 
 import dis
 import functools
@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 _ENDS_OF_A_TARGET = ("STORE_", "CALL", "POP_", "RETURN_", "JUMP", "FOR_ITER")
+_VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
+_AFTER_A_NAME = ("PRECALL", "CALL", "LOAD_CONST", "LOAD_SMALL_INT")
+_READERS_OF_ALL = {"vars", "asdict", "astuple"}
 
 
 class GlobalsUsage(NamedTuple):
@@ -42,9 +45,74 @@ def usage(code: types.CodeType) -> GlobalsUsage:
     return GlobalsUsage(frozenset(names), frozenset(changed), frozenset(cached))
 
 
-def names_in_functions(module: types.CodeType) -> set[str]:
-    """Globals and attributes alike, which is far quicker than telling them apart."""
-    return {name for code in _nested(module) if code is not module for name in code.co_names}
+class Reads(NamedTuple):
+    globals: set[str]
+    attributes: set[str]
+    strings: set[str]
+    imports: list[tuple[str, tuple[str, ...]]]
+    """Each is a module, with its leading dots, and the names taken from it."""
+    unpacked: set[str]
+    """Variables and attributes that are read whole, as `x` is in `vars(x)` or `x.__dict__`."""
+    searched: set[str]
+    """Those in which a computed name is looked up, as in `getattr(x, name)`."""
+
+
+@functools.lru_cache(4096)
+def reads(code: types.CodeType) -> Reads:
+    """Of a function with all that is nested in it, or of the top level of a module."""
+    found = Reads(set(), set(), set(), [], set(), set())
+    for inner in [code] if code.co_name == "<module>" else _nested(code):
+        found.strings.update(_strings(inner.co_consts))
+        instructions = [each for each in dis.get_instructions(inner) if each.arg is not None]
+        instructions = [each for each in instructions if each.opname != "EXTENDED_ARG"]
+        for at, instruction in enumerate(instructions):
+            operation, name = instruction.opname, instruction.argval
+            if operation == "IMPORT_NAME":
+                level, taken = (each.argval for each in instructions[at - 2 : at])
+                found.imports.append(("." * level + name, taken or ()))
+            elif operation in ("LOAD_GLOBAL", "LOAD_NAME"):
+                found.globals.add(name)
+            elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
+                found.attributes.add(name)
+            else:
+                continue
+            if name == "__dict__":
+                found.unpacked.add(str(instructions[at - 1].argval))
+            elif name in _READERS_OF_ALL or name == "getattr":
+                subject, is_computed = _subject(instructions[at + 1 : at + 12])
+                if subject and name != "getattr":
+                    found.unpacked.add(subject)
+                elif subject and is_computed:
+                    found.searched.add(subject)
+    return found
+
+
+def _subject(arguments: list[dis.Instruction]) -> tuple[str | None, bool]:
+    """The last name in a first argument such as `a.b.c`, and whether the second is computed."""
+    if not (arguments and arguments[0].opname.startswith(_VARIABLE_LOADS)):
+        return None, False
+    if isinstance(both := arguments[0].argval, tuple):  # From Python 3.13, two loads in one.
+        return both[0], True
+    end = 1
+    while end < len(arguments) - 1 and arguments[end].opname == "LOAD_ATTR":
+        end += 1
+    # What follows a lone constant is a constant default, or the call.
+    following = [each.opname for each in arguments[end : end + 2]]
+    is_constant = following[:1] == ["LOAD_CONST"] and following[-1].startswith(_AFTER_A_NAME)
+    return arguments[end - 1].argval, not is_constant
+
+
+def _strings(constants: tuple | frozenset) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings(constant)
+
+
+def mentions(code: types.CodeType) -> set[str]:
+    """Globals and attributes alike, read or assigned: far quicker than telling them apart."""
+    return {name for inner in _nested(code) for name in inner.co_names}
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -13,8 +13,8 @@ from vecenv.mirror.script import Outline
 from vecenv.pickling import has_no_source
 
 _PACKAGES = "-packages" + os.sep
-# Never the user's own, even where they run from a checkout.
-_FOUNDATIONS = {"gymnasium", "numpy", "torch"}
+FOUNDATIONS = {"gymnasium", "numpy", "torch", "vecenv"}
+"""Never the user's own, even where they run from a checkout."""
 _STANDARD = (os.path.dirname(os.__file__) + os.sep, os.path.join(sys.base_prefix, "DLLs"))
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, tuple, frozenset)
 _PICKLED_BY_NAME = (type, types.FunctionType, types.ModuleType)
@@ -37,24 +37,33 @@ class Catalogue:
     def __init__(self) -> None:
         self.origins: dict[str, Origin] = {}
         self._homes: dict[int, tuple[str, str]] | None = None
-        libraries, installed = _installations(tuple(map(str, sys.path)))
-        with_envs = _modules_with_envs()
+        self.users: set[str] = set()
+        """The script, and the modules that belong to no library."""
+        self._libraries, self._installed = _installations(tuple(map(str, sys.path)))
+        # Scripts change these as they do their own: `lunar_lander.FPS = 25`.
+        with_envs = {cls.__module__ for cls in env_classes()}
         for name, module in sys.modules.copy().items():
             top = name.partition(".")[0]
             if top.startswith("__") or top == "vecenv":
                 continue
-            file = namespace(module).get("__file__")
-            outside = isinstance(file, str) and not (
-                file.startswith(libraries) or _PACKAGES in file
-            )
-            own = name in with_envs or (top not in _FOUNDATIONS and (outside or top in installed))
+            if self.is_users(name, namespace(module).get("__file__")):
+                self.users.add(name)
+            own = name in with_envs or name in self.users
             listed = own or (name == top and top not in sys.stdlib_module_names)
             if listed and (origin := _origin(name, module, own)):
                 self.origins[name] = origin
+        self.own = [name for name, origin in self.origins.items() if origin.own]
+        self.outlines = {n: each.outline for n, each in self.origins.items() if each.outline}
+        """Of the modules that no other process can import."""
+        self.outlines["__main__"] = Outline.of(sys.modules["__main__"])
+        self.users.update(self.outlines, ["__mp_main__"])
 
-    @property
-    def own(self) -> list[str]:
-        return [name for name, origin in self.origins.items() if origin.own]
+    def is_users(self, name: str, file: object) -> bool:
+        top = name.partition(".")[0]
+        outside = isinstance(file, str) and not (
+            file.startswith(self._libraries) or _PACKAGES in file
+        )
+        return top not in FOUNDATIONS and (outside or top in self._installed)
 
     def home(self, value: object) -> tuple[str, str] | None:
         """The first of the user's modules to hold this mutable object, and its name there."""
@@ -66,9 +75,6 @@ class Catalogue:
                     if kind not in _IMMUTABLE and not issubclass(kind, _PICKLED_BY_NAME):
                         self._homes.setdefault(id(held), (module, name))
         return self._homes.get(id(value))
-
-    def forget(self) -> None:
-        self._homes = None
 
 
 def namespace(module: object) -> dict[str, Any]:
@@ -85,13 +91,12 @@ def public(module: object) -> dict[str, Any]:
     return {key: found[key] for key in found if str(key).isidentifier() and key[:2] != "__"}
 
 
-def _modules_with_envs() -> set[str]:
-    """Scripts change these as they do their own: `lunar_lander.FPS = 25`."""
+def env_classes() -> list[type]:
     classes: list[type] = [gymnasium.Env]
     for cls in classes:
         if cls is not gymnasium.Wrapper:
             classes += cls.__subclasses__()
-    return {cls.__module__ for cls in classes} - {gymnasium.Env.__module__}
+    return [cls for cls in classes if cls.__module__ != gymnasium.Env.__module__]
 
 
 def _origin(name: str, module: object, own: bool) -> Origin | None:

@@ -1,10 +1,12 @@
 """Tells whether two processes hold equal values, without sending them or importing anything."""
 
+import collections
 import copyreg
 import dataclasses
 import hashlib
 import logging
 import marshal
+import math
 import os
 import types
 import zlib
@@ -13,12 +15,22 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.mirror import reopening
+from vecenv.mirror.sets import is_set_of_strings
 from vecenv.mirror.sharing import borrows_memory, is_storage, storage_memory
+from vecenv.pickling import singleton_name
 from vecenv.system.mappings import Mappings
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _PLAIN_LIBRARIES = {"__main__", "__mp_main__", "builtins", "types", "argparse", "collections"}
 _DEEPEST = 40
+_BYTES_PER_OBJECT = 1000  # What can be read in the time that one object takes.
+UNKNOWN = b"unknown"
+"""In place of a digest. It equals no other."""
+
+
+class _TooLarge(BaseException):
+    """Not an `Exception`, which would be taken for the sign of a lock or a file."""
 
 
 class Digester:
@@ -28,19 +40,33 @@ class Digester:
         self._own = own_modules
         self._mappings = Mappings()
         self._resources = 0
+        self._budget = math.inf
         self._seen: dict[int, tuple[bytes, int, object]] = {}
 
-    def __call__(self, value: object) -> bytes:
-        self._seen = {}
-        return _hash([self._digest(value, 0)])
+    def __call__(self, value: object, limit: float = math.inf) -> bytes:
+        """`UNKNOWN` if the work would be more than that of reading `limit` bytes."""
+        self._budget = limit
+        try:
+            return _hash([self._digest(value, 0)])
+        except _TooLarge:
+            return UNKNOWN
+        finally:
+            self._seen = {}
+
+    def _spend(self, size: int) -> None:
+        self._budget -= size
+        if self._budget < 0:
+            raise _TooLarge
 
     def _digest(self, value: Any, depth: int) -> bytes:
         if type(value) in _ATOMS:
+            self._spend(len(value) if isinstance(value, str | bytes) else 0)
             return marshal.dumps(value, 2)  # Later versions depend on reference counts.
         if id(value) in self._seen:
             digest, resources, _ = self._seen[id(value)]
             self._resources += resources
             return digest
+        self._spend(_BYTES_PER_OBJECT)
         kind, before = type(value), self._resources
         name = f"{kind.__module__}.{kind.__name__}".encode()
         self._seen[id(value)] = name, 0, value
@@ -56,6 +82,10 @@ class Digester:
 
     def _parts(self, value: Any, depth: int) -> Iterable[bytes]:
         kind = type(value)
+        if kind in (list, tuple, dict, set, frozenset, collections.deque):
+            self._spend(64 * len(value))
+        if is_set_of_strings(value):  # Its order is a part of what the script sees.
+            return [self._digest(list(value), depth)]
         if kind is set or kind is frozenset:
             return sorted(self._digest(item, depth) for item in value)
         if kind is np.ndarray or kind is np.memmap:
@@ -73,10 +103,10 @@ class Digester:
         if borrows_memory(array) and (mapping := self._mappings.at(address)):
             # Never read: it may be a data set larger than memory.
             contents = (mapping.inode, mapping.offset + address - mapping.start, array.strides)
-        elif array.dtype.hasobject:
-            contents = array.tolist()
         else:
-            contents = zlib.crc32(array.ravel("K").view(np.uint8).data)
+            self._spend(array.nbytes)
+            flat = array.ravel("K")
+            contents = flat.tolist() if flat.dtype.hasobject else zlib.crc32(flat.view("u1").data)
         return [self._digest((str(array.dtype), array.shape, contents), depth)]
 
 
@@ -96,14 +126,18 @@ def _contents(value: Any) -> list:
         return [value.__func__]
     if kind is property:
         return [value.fget, value.fset]
+    if home := singleton_name(value):
+        return [home]
     if is_storage(value):
         return [storage_memory(value)]
+    if reopening.can_reopen(value):
+        return [reopening.identify(value)]
     if kind.__module__.startswith("ctypes") or hasattr(kind, "_b_needsfree_"):
         return [np.frombuffer(value, np.uint8)]
     reduce = copyreg.dispatch_table.get(kind)
     reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     if isinstance(reduced, str):
-        return [reduced]
+        return [reduced, getattr(value, "__wrapped__", None)]
     return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
 
 

@@ -1,4 +1,4 @@
-"""Fetches a value of one of the user's modules from the parent: now, at its first use, or never."""
+"""Loads a value of the script or of a module from the snapshot: now, at its first use, or never."""
 
 import contextlib
 import pickle
@@ -8,16 +8,17 @@ from typing import Any, NoReturn
 
 from vecenv.errors import VecEnvError
 from vecenv.mirror import store
-from vecenv.mirror.bytecode import names_in_functions
+from vecenv.mirror.bytecode import mentions
 
 Path = tuple[str, ...]
 """From a module to a global, to a class's attribute, or to a function's defaults."""
 Home = tuple[str, str] | None
 """A module and a name under which the same object is to be found."""
+NOT_RECORDED = "a recording holds only what the env's code names"
 
 
 class Unsent(Exception):
-    """Its message is the parent's reason."""
+    """Its message is the reason why the snapshot lacks a value."""
 
 
 class Absent:
@@ -35,56 +36,74 @@ class Absent:
         self._refuse()
 
     __bool__ = __call__ = __getitem__ = __setitem__ = __iter__ = __len__ = __enter__ = _refuse
-    __exit__ = __setattr__ = __contains__ = _refuse
+    __exit__ = __setattr__ = __contains__ = __eq__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __matmul__ = __rmatmul__ = __float__ = __index__ = __fspath__ = __array__ = _refuse
+    __hash__ = object.__hash__
 
 
-def fetch(module: str, path: Path, home: Home, early: object = None) -> Any:
+def is_stored(module: str, path: Path) -> bool:
+    """Whether the snapshot has this value, or the reason why it has not."""
+    return _stored(module, path) is not None
+
+
+def _stored(module: str, path: Path) -> bytes | str | None:
+    entries = store.reader().entries
+    return entries.get(("value", module, *path)) or entries.get(("small", module, *path))
+
+
+def fetch(module: str, path: Path, home: Home = None) -> Any:
     if home and (found := getattr(sys.modules.get(home[0]), home[1], None)) is not None:
         return found
-    if isinstance(early, bytes):
-        return pickle.loads(early)
-    pickled = store.reader().ask("value", module, *path) or "the run never asked for it"
+    pickled = _stored(module, path) or NOT_RECORDED
     if isinstance(pickled, str):
         raise Unsent(pickled)
     return pickle.loads(pickled)
 
 
-def problem(module: types.ModuleType, path: Path, reason: object) -> str:
-    name = ".".join((module.__name__, *path))
-    return f"{name} cannot be sent to the envs ({reason}); set it inside the factory."
+def problem(module: str, path: Path, reason: object) -> str:
+    name = ".".join((module, *path))
+    return f"{name} cannot be sent to the envs ({reason}). Create it, or name it, in the factory."
 
 
-def may_wait(module: types.ModuleType, name: str) -> bool:
-    """Whether every use of this global would go through the module's `__getattr__`."""
-    if not isinstance(vars(module).get("__getattr__", _PutOff(module)), _PutOff):
+def put_off(module: types.ModuleType, path: Path, home: Home) -> bool:
+    """Load a global that no env's code names at its first use, and say whether that can be done.
+
+    It may be the trainer's, and import what the envs have no use for.
+    """
+    if len(path) > 1 or ("small", module.__name__, *path) not in store.reader().entries:
         return False
+    loader = vars(module).get("__getattr__", _PutOff(module))
+    if not isinstance(loader, _PutOff) or _read_directly(module, path[0]):
+        return False
+    loader.homes[path[0]] = home
+    vars(module)["__getattr__"] = loader
+    vars(module).pop(path[0], None)
+    return True
+
+
+def _read_directly(module: types.ModuleType, name: str) -> bool:
+    """Whether the module's own functions may use a global, which goes round `__getattr__`."""
     with contextlib.suppress(Exception):
         code = module.__loader__.get_code(module.__name__)  # type: ignore[union-attr]
-        return {name, "globals", "vars"}.isdisjoint(names_in_functions(code))
-    return False
-
-
-def put_off(module: types.ModuleType, name: str, home: Home) -> None:
-    """Load it at its first use. It may be the trainer's model, which would import torch."""
-    early = store.reader().ask("small", module.__name__, name)
-    vars(module).pop(name, None)
-    vars(module).setdefault("__getattr__", _PutOff(module)).names[name] = early, home
+        functions = (each for each in code.co_consts if isinstance(each, types.CodeType))
+        return any(mentions(each) & {name, "globals", "vars"} for each in functions)
+    return True
 
 
 class _PutOff:
     def __init__(self, module: types.ModuleType) -> None:
-        self.names: dict[str, tuple[bytes | str | None, Home]] = {}
+        self.homes: dict[str, Home] = {}
         self._module = module
 
     def __call__(self, name: str) -> Any:
         module = self._module
         if name == "__all__":
-            return [each for each in (*vars(module), *self.names) if each[0] != "_"]
-        if name not in self.names:
+            return [each for each in (*vars(module), *self.homes) if each[0] != "_"]
+        if name not in self.homes:
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-        early, home = self.names[name]
         try:
-            value = fetch(module.__name__, (name,), home, early)
+            value = fetch(module.__name__, (name,), self.homes[name])
         except Unsent as reason:
-            value = Absent(problem(module, (name,), reason))
+            value = Absent(problem(module.__name__, (name,), reason))
         return vars(module).setdefault(name, value)

@@ -1,7 +1,4 @@
-"""Settings that libraries keep for the whole process. A worker gets each as it imports the library.
-
-To follow another, add a function that reads its settings and one that applies them.
-"""
+"""Settings that libraries keep for a whole process. A worker gets each as it imports its owner."""
 
 import contextlib
 import functools
@@ -18,26 +15,30 @@ BOUND_MODULES = {"gin.config"}
 """Their decorators wrap the script's definitions in functions that must read the real module."""
 
 
+class Named(NamedTuple):
+    """A setting that code reads by its name. `Pack` pickles only the value."""
+
+    name: str
+    value: object
+
+
 class Library(NamedTuple):
     read: Callable[[Any, Pack], Any]
     """Gives plain data, or None if there is nothing to say."""
     apply: Callable[[Any, Any], None]
+    private: bool = False
+    """Whether its settings are the user's configuration, which may hold secrets."""
 
 
-def singleton_name(value: object) -> tuple[str, str] | None:
-    """Where a library keeps this object, if a copy of it would be useless."""
-    if type(value).__name__ == "FlagValues" and value is sys.modules["absl.flags"].FLAGS:
-        return "absl.flags", "FLAGS"
-    return None
-
-
-def read(pack: Pack) -> dict[str, Any]:
+def read(pack: Pack, wanted: Callable[[str], bool]) -> dict[str, Any]:
+    """The settings of each imported library that is `wanted`, by the name of its package."""
     settings = {}
     for name, library in LIBRARIES.items():
-        # Its version may lack what is read, or another thread may be importing it.
-        with contextlib.suppress(AttributeError):
-            if name in sys.modules and (found := library.read(sys.modules[name], pack)):
-                settings[name] = found
+        if name in sys.modules and (not library.private or wanted(name.partition(".")[0])):
+            # Its version may lack what is read, or another thread may be importing it.
+            with contextlib.suppress(AttributeError):
+                if found := library.read(sys.modules[name], pack):
+                    settings[name] = found
     return settings
 
 
@@ -90,7 +91,8 @@ def _read_flags(flags: Any, pack: Pack) -> Any:
     by_module = flags.FLAGS.flags_by_module_dict()
     theirs = {flag.name for name in by_module if name[:5] == "absl." for flag in by_module[name]}
     chosen = (flags.FLAGS[name] for name in flags.FLAGS)
-    return {f.name: (f.present, pack(f.value)) for f in chosen if f.name not in theirs} or None
+    ours = (flag for flag in chosen if flag.name not in theirs)
+    return {flag.name: (flag.present, pack(Named(flag.name, flag.value))) for flag in ours}
 
 
 def _apply_flags(flags: Any, settings: Any) -> None:
@@ -151,8 +153,8 @@ LIBRARIES = {
     ),
     "decimal": Library(_read_decimal, _apply_decimal),
     "sys": Library(lambda *_: sys.getrecursionlimit(), lambda _, n: sys.setrecursionlimit(n)),
-    "absl.flags": Library(_read_flags, _apply_flags),
-    "gin": Library(_read_gin, _apply_gin),
-    "omegaconf": Library(_read_resolvers, _apply_resolvers),
-    "hydra.core.hydra_config": Library(_read_hydra, _apply_hydra),
+    "absl.flags": Library(_read_flags, _apply_flags, private=True),
+    "gin": Library(_read_gin, _apply_gin, private=True),
+    "omegaconf": Library(_read_resolvers, _apply_resolvers, private=True),
+    "hydra.core.hydra_config": Library(_read_hydra, _apply_hydra, private=True),
 }

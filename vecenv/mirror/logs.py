@@ -39,10 +39,10 @@ class Logs(NamedTuple):
     captures_warnings: bool
 
 
-def read(pack: Pack) -> Logs:
+def read(pack: Pack, with_loggers: bool) -> Logs:
     loggers, handlers = {}, {}
     for name, logger in {"": logging.root, **logging.root.manager.loggerDict}.items():
-        if not isinstance(logger, logging.Logger):
+        if not (with_loggers and isinstance(logger, logging.Logger)):
             continue
         switches = (logger.level, logger.propagate, logger.disabled)
         if switches == (logging.NOTSET, True, False) and not (logger.handlers or logger.filters):

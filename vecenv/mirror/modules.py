@@ -1,35 +1,31 @@
-"""Brings the user's own modules, as a worker imports them, to the state that the parent's have.
+"""Brings modules, as a worker imports them, to the state that the parent's had.
 
-Only the worker knows what a module looks like when it is new. So the parent sends a digest of each
-value, and the worker asks for those that differ.
+Only the worker knows what a module looks like when it is new. So a snapshot has a digest of each
+value, and the worker loads those that differ.
 
-A changed value that cannot be pickled is treated in one of three ways. If the module fills it in
-itself, as in `if _db is None: _db = connect()`, it does so again, along with any flag such as
-`_initialised`. If it was None or is new, using it is an error that names it. Any other keeps its
-original value, with one warning.
+A changed value may be missing from the snapshot. If the module fills it in itself, as in
+`if _db is None: _db = connect()`, it does so again, along with any flag such as `_initialised`.
+Otherwise, using the value is an error that names it.
 
-Where two changed values hold one object inside them, each gets a copy, unless that object has a
-global of its own. An object of over 8 MB has the value of the moment of its first use.
+Where two changed values hold one object inside them, each gets a copy.
 """
 
 import contextlib
 import enum
 import os
-import sys
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from vecenv.mirror import store
-from vecenv.mirror.bytecode import usage
-from vecenv.mirror.catalogue import Catalogue, Origin, namespace, public
-from vecenv.mirror.digests import Digester
-from vecenv.mirror.fetching import Absent, Home, Path, Unsent, fetch, may_wait, problem, put_off
+from vecenv.mirror.bytecode import GlobalsUsage, usage
+from vecenv.mirror.catalogue import Origin, namespace, public
+from vecenv.mirror.digests import UNKNOWN, Digester
+from vecenv.mirror.fetching import Absent, Home, Path, Unsent, fetch, is_stored, problem, put_off
 
 Summary = dict[Path, tuple[bytes, Home]]
 
 _MISSING = object()
-_NEW = b""  # In place of the digest of an object that the script put where there was none.
 _DEFINITIONS = (types.FunctionType, staticmethod, classmethod, property)
 
 
@@ -41,28 +37,39 @@ def values(module: object) -> dict[Path, Any]:
         for key, value in public(module).items()
         if not issubclass(type(value), types.ModuleType)
     }
-    for path, value in list(paths.items()):
-        kind = type(value)
+    owners = list(paths.items())
+    for path, value in owners:
+        kind, members = type(value), {}
         if issubclass(kind, type) and kind is not enum.EnumMeta and value.__module__ == name:
-            for key, member in vars(value).copy().items():
-                if key[:2] != "__" or type(member) in _DEFINITIONS:
-                    paths[(*path, key)] = member
-    for path, value in list(paths.items()):
-        if type(value) is types.FunctionType and value.__module__ == name:
-            for key in ("__defaults__", "__kwdefaults__"):
-                if defaults := getattr(value, key):
-                    paths[(*path, key)] = defaults
+            if not path[1:] or value.__qualname__ == ".".join(path):  # Or it may hold itself.
+                members = vars(value).copy()
+        elif kind is types.FunctionType and value.__module__ == name:
+            defaults = {key: getattr(value, key) for key in ("__defaults__", "__kwdefaults__")}
+            paths.update({(*path, key): each for key, each in defaults.items() if each})
+            members = {} if path[1:] or hasattr(value, "__wrapped__") else vars(value).copy()
+        for key, member in members.items():
+            if key[:2] != "__" or type(member) in _DEFINITIONS:
+                paths[(*path, key)] = member
+                owners.append(((*path, key), member))
     return paths
 
 
-def summarize(name: str, catalogue: Catalogue, filled: Collection[str]) -> Summary:
-    """`filled` names the globals that a worker's copy has values for, if that is known."""
-    digest, summary = Digester(set(catalogue.own)), {}
-    for path, value in values(sys.modules.get(name)).items():
-        home = catalogue.home(value)
-        is_new = home is not None and len(path) == 1 and bool(filled) and path[0] not in filled
-        summary[path] = (_NEW if is_new else digest(value), None if home == (name, *path) else home)
-    return summary
+def is_as_defined(module: object, path: Path, value: object) -> bool:
+    """Whether this is a module's function or class, still where its `def` or `class` put it."""
+    if type(value) in (staticmethod, classmethod):
+        value = value.__func__  # type: ignore[attr-defined]
+    elif type(value) is property:
+        value = value.fget
+    found = namespace(module)
+    if type(value) is types.FunctionType:
+        # `functools.wraps` copies a name to another function, but not to that function's code.
+        is_native = value.__globals__ is found and value.__code__.co_name == path[-1]
+        return is_native and value.__qualname__ == ".".join(path)
+    return (
+        issubclass(type(value), type)
+        and value.__module__ == found.get("__name__")
+        and value.__qualname__ == ".".join(path)  # type: ignore[attr-defined]
+    )
 
 
 class _Change(NamedTuple):
@@ -76,7 +83,8 @@ class Updater:
     """The worker's side."""
 
     def __init__(self, origins: dict[str, Origin]) -> None:
-        self.notices: list[str] = []
+        self.modules = {key[1] for key in store.reader().entries if key[0] == "module"}
+        """Those that the snapshot has a summary of."""
         self._origins = origins
         self._digest = Digester({name for name, each in origins.items() if each.own})
         self._waiting: list[types.ModuleType] = []
@@ -99,31 +107,34 @@ class Updater:
                 run()
         for collection, contents in lists:
             collection[:] = contents
-        if not self._update(module, patient=True):
+        if not self.update(module, patient=True):
             self._waiting.append(module)
 
     def finish(self) -> None:
         """Call this when no import is under way."""
         while self._waiting:
-            self._update(self._waiting.pop(0), patient=False)
+            self.update(self._waiting.pop(0))
 
-    def _update(self, module: types.ModuleType, patient: bool) -> bool:
+    def update(self, module: types.ModuleType, patient: bool = False) -> bool:
         """False if a value could not be loaded yet: it may need a module that is half imported."""
-        name = module.__name__
-        present, ask = values(module), store.reader().ask
-        filled = [path[0] for path, value in present.items() if not path[1:] and value is not None]
-        summary: Summary = ask("module", name, "__name__", *filled) or ask("module", name) or {}
-        # On another machine, a path that the module works out for itself is the right one.
-        elsewhere = name in self._origins and self._origins[name].file != _file_of(module)
+        name, present = module.__name__, values(module)
+        origin = self._origins.get(name, Origin())
+        summary: Summary = store.reader().entries.get(("module", name), {})
         complete = True
         for path, (digest, home) in summary.items():
             fresh = present.get(path, _MISSING)
-            if fresh is not _MISSING and self._digest(fresh) == digest:
+            if not (home or is_stored(name, path)):  # Version 2 stored only what differed.
                 continue
-            if elsewhere and isinstance(fresh, str | os.PathLike) and os.path.isabs(fresh):
+            if fresh is not _MISSING and digest != UNKNOWN and self._digest(fresh) == digest:
                 continue
-            if digest == _NEW and may_wait(module, path[0]):
-                put_off(module, path[0], home)
+            # On another machine, a path that the module works out for itself is the right one.
+            is_path = isinstance(fresh, str | os.PathLike) and os.path.isabs(fresh)
+            if is_path and not store.reader().live and origin.file != _file_of(module):
+                continue
+            # What a library assigns for itself is its state in one process, and is no setting.
+            if not origin.own and any(path[-1] in each.changed for each in _usages(present)):
+                continue
+            if (fresh is None or fresh is _MISSING) and put_off(module, path, home):
                 continue
             try:
                 new = fetch(name, path, home)
@@ -131,12 +142,13 @@ class Updater:
                 if patient and not isinstance(error, Unsent):
                     complete = False
                     continue
-                new = self._substitute(module, path, fresh, str(error))
-            # The flag of a set-up that this process has yet to do for itself.
-            if new is not fresh and not (type(new) is bool and _is_cache(present, path)):
-                self._assign(module, path, fresh, new)
-                if issubclass(type(new), (type, types.FunctionType)):
-                    present = values(module)
+                new = Absent(problem(name, path, error))
+            # A cache, or the flag of a set-up that this process has yet to do for itself.
+            if type(new) in (Absent, bool) and any(path[-1] in u.cached for u in _usages(present)):
+                continue
+            self._assign(module, path, fresh, new)
+            if issubclass(type(new), (type, types.FunctionType)):
+                present = values(module)
         return complete
 
     def _assign(self, module: object, path: Path, fresh: Any, new: Any) -> None:
@@ -148,24 +160,14 @@ class Updater:
             if type(fresh) in (list, dict, set):
                 self._collections.append(_Change(owner, path[-1], fresh, new))
 
-    def _substitute(self, module: types.ModuleType, path: Path, fresh: Any, reason: str) -> Any:
-        """What to use for a value that cannot be sent."""
-        if _is_cache(values(module), path):
-            return fresh
-        if fresh is None or fresh is _MISSING:  # Most likely the envs have no use for it.
-            return Absent(problem(module, path, reason))
-        self.notices.append(f"{problem(module, path, reason)} They have its original value.")
-        return fresh
 
-
-def _is_cache(present: dict[Path, Any], path: Path) -> bool:
-    """Whether the module's own code fills this in when it finds it empty."""
+def _usages(present: dict[Path, Any]) -> Iterator[GlobalsUsage]:
+    """What each function among a module's values does with globals."""
     functions = (
         value.__func__ if type(value) in (staticmethod, classmethod) else value
         for value in present.values()
     )
-    codes = (each.__code__ for each in functions if type(each) is types.FunctionType)
-    return any(path[-1] in usage(code).cached for code in codes)
+    return (usage(each.__code__) for each in functions if type(each) is types.FunctionType)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import importlib
 import io
+import math
 import pickle
+import socket
 import sys
 import threading
 import types
@@ -15,50 +17,64 @@ from typing import Any
 import numpy as np
 
 from vecenv import pickling
-from vecenv.mirror import script, store
+from vecenv.mirror import reopening, script, sets, store
 from vecenv.mirror.bytecode import usage
 from vecenv.mirror.catalogue import Catalogue
-from vecenv.mirror.libraries import BOUND_MODULES, singleton_name
+from vecenv.mirror.libraries import BOUND_MODULES
+from vecenv.mirror.reach import Reach
+from vecenv.mirror.redaction import redacted
 from vecenv.mirror.sharing import Sharing
 from vecenv.mirror.store import Key, Span, Store
 
+_UNNAMED = "and no env's code names it"
+_UNNAMED_LIMIT = 1 << 20  # The bytes of a value that is sent only in case it is wanted.
+_BYTES_PER_OBJECT = 200  # About what one takes in memory, beyond its pickle.
 _LARGE_BUFFER = 4096
 _LARGE_PICKLE = 16384
+# Small arrays are stored once, as large ones are, when a pickle has so many that it pays. A worker
+# maps them a block at a time, and each then costs an env only its header.
+_SMALLEST_STORED = 128
+_MANY_SMALL = 1 << 16
+_BLOCK = 1 << 22
 _FRESH = {
     type(threading.Lock()): threading.Lock,
     type(threading.RLock()): threading.RLock,
     threading.local: threading.local,
 }
+_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__"}
+_CHEAP_TO_PICKLE = {*sys.stdlib_module_names, "numpy", "gymnasium"} - {"multiprocessing"}
 
 
 class Packer:
-    """Each result is a small pickle, which a process that is connected to the store can load."""
+    """Each result is a small pickle, which a process that is connected to the store can load.
 
-    def __init__(self, into: Store, catalogue: Catalogue, remote: bool) -> None:
-        self.sharing = Sharing(into, remote)
-        self.catalogue, self.remote = catalogue, remote
-        self.contiguous: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    It holds all that it has stored, and so must not outlast the taking of a snapshot.
+    """
+
+    def __init__(
+        self, into: Store, sharing: Sharing, catalogue: Catalogue, reach: Reach, remote: bool
+    ) -> None:
+        self.sharing, self.catalogue, self.reach, self.remote = sharing, catalogue, reach, remote
+        self.redactions = 0
+        """How many objects have gone into a recording without some of their attributes."""
+        self.arrays: dict[int, tuple[tuple, np.ndarray]] = {}
+        """By id, what each array that is stored already reduces to, and that array."""
         self._store = into
         self._stored: dict[object, tuple[Span, object]] = {}
+        self._blocks: dict[int, _Call] = {}
 
     def factory(self, env_fn: object) -> bytes:
-        return self._pack(_Pickler(self, in_factory=True), env_fn)
+        return self._pack(env_fn, in_factory=True)
 
-    def value(self, value: object, limit: float = np.inf, place: Key = ()) -> bytes | str:
+    def value(self, value: object, place: Key = (), named: bool = True) -> bytes | str:
         """Or the reason why it cannot be sent. `place` is the module and path that it is for."""
         try:
-            return self._pack(_Pickler(self, limit=limit, place=place), value)
+            return self._pack(value, place=place, named=named)
         except Exception as error:
             return str(error) or repr(error)
 
-    def forget(self) -> None:
-        """The caller is about to run, and may change or free what was stored."""
-        self._stored.clear()
-        self.contiguous.clear()
-        self.sharing.mappings.forget()
-        self.catalogue.forget()
-
-    def _pack(self, pickler: _Pickler, value: object) -> bytes:
+    def _pack(self, value: object, **options: Any) -> bytes:
+        pickler = (_SetPickler if self.reach.has_sets_of_strings else _Pickler)(self, **options)
         try:
             pickler.dump(value)
             data, buffers = pickler.output.getvalue(), pickler.output.buffers
@@ -74,15 +90,36 @@ class Packer:
             self._stored[key] = self._store.append(data), isinstance(data, memoryview) and data
         return self._stored[key][0]
 
+    def store_small(self, array: np.ndarray) -> tuple:
+        """Store an array of less than `_LARGE_BUFFER`, and reduce it to a view of its block."""
+        number, offset = divmod(self._store.append(array.tobytes("A"))[0], _BLOCK)
+        block = self._blocks.setdefault(number, _Call(_block, (number * _BLOCK, _BLOCK)))
+        order = "F" if np.isfortran(array) else "C"
+        make = np.ndarray if array.flags.writeable else _read_only
+        return make, (array.shape, array.dtype, block, offset, None, order)
+
+
+def _block(offset: int, size: int) -> np.ndarray:
+    return np.asarray(store.reader().map([(offset, size + _LARGE_BUFFER)])[0])
+
+
+def _read_only(*arguments: Any) -> np.ndarray:
+    array: np.ndarray = np.ndarray(*arguments)
+    array.flags.writeable = False
+    return array
+
 
 def load(data: bytes | Span, spans: Sequence[Span]) -> Any:
     source = store.reader()
-    value = pickle.loads(
-        data if isinstance(data, bytes) else source.map([data])[0],
-        buffers=source.map(spans) if spans else (),
-    )
+    pickled = data if isinstance(data, bytes) else source.map([data])[0]
+    value = _Unpickler(io.BytesIO(pickled), buffers=source.map(spans) if spans else ()).load()
     script.finish_loading()
     return value
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, substitute: Any) -> Any:
+        return substitute
 
 
 class _Call:
@@ -102,34 +139,31 @@ class _Output(io.BytesIO):
         self._limit, self._size = limit, 0
 
     def write(self, data: Any) -> int:
-        self._count(memoryview(data).nbytes)
+        self.count(memoryview(data).nbytes)
         return super().write(data)
 
     def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
         if raw.nbytes >= _LARGE_BUFFER:
-            self._count(raw.nbytes)
+            self.count(raw.nbytes)
             self.buffers.append(raw)
         return raw.nbytes < _LARGE_BUFFER
 
-    def _count(self, size: int) -> None:
+    def count(self, size: int) -> None:
         self._size += size
         if self._size > self._limit:
-            raise pickle.PicklingError(f"it is over {self._limit:,} bytes, and no factory holds it")
+            raise pickle.PicklingError(f"it is over {self._limit:,} bytes, {_UNNAMED}")
 
 
 class _Pickler(pickling.Pickler):
     def __init__(
-        self,
-        packer: Packer,
-        in_factory: bool = False,
-        limit: float = np.inf,
-        place: Key = (),
+        self, packer: Packer, in_factory: bool = False, place: Key = (), named: bool = True
     ) -> None:
-        self.output = _Output(limit)
+        self.output = _Output(math.inf if named else _UNNAMED_LIMIT)
         super().__init__(self.output, pickle.HIGHEST_PROTOCOL, self.output.is_in_band)
         self._packer, self._in_factory = packer, in_factory
-        self._place = place
+        self._place, self._named = place, named
+        self._small_bytes = 0
 
     def is_unimportable(self, value: Any) -> bool:
         # By name, a worker would find the very thing that this is to replace.
@@ -137,21 +171,45 @@ class _Pickler(pickling.Pickler):
         return replaces or super().is_unimportable(value)
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if (reduced := self._packer.sharing.reduce(value)) is not NotImplemented:
+        kind, packer = type(value), self._packer
+        if stored := packer.arrays.get(id(value)):
+            return stored[0]
+        if not self._named:
+            self.output.count(_BYTES_PER_OBJECT)
+            if _may_be_costly(value):
+                raise pickle.PicklingError(f"it holds a {kind.__name__}, {_UNNAMED}")
+        if (reduced := packer.sharing.reduce(value)) is not NotImplemented:
             return reduced
-        if kind is np.ndarray and value.nbytes >= _LARGE_BUFFER and not value.flags.forc:
-            copies = self._packer.contiguous  # NumPy would put it in band, once per factory.
-            if id(value) not in copies:
-                copies[id(value)] = value.copy(), value
-            return np.asarray, (copies[id(value)][0],)
-        if kind in _FRESH and not self._in_factory:  # A factory can fall back on a fork.
+        if kind is np.ndarray:
+            return self._array(value)
+        if kind in _FRESH:
             return _fresh, (list(_FRESH).index(kind),)
-        if home := singleton_name(value):
-            return _find, home
         reduced = super().reducer_override(value)
         if kind is types.FunctionType and reduced is not NotImplemented:
             return self._function(value, *reduced)
+        if packer.sharing.for_a_recording and (hidden := packer.reach.unnamed_attributes(value)):
+            packer.redactions += 1
+            return redacted(value, reduced, hidden)
+        return reduced
+
+    def _array(self, array: np.ndarray) -> Any:
+        """NumPy itself hands over only large contiguous arrays to be stored once."""
+        if array.nbytes >= _LARGE_BUFFER:
+            if array.flags.forc and not array.dtype.hasobject:
+                return NotImplemented
+            if not self._named:
+                self.output.count(array.nbytes)
+            if array.dtype.hasobject:
+                return NotImplemented
+            reduced: tuple = np.asarray, (array.copy(),)
+        elif self._named and array.nbytes >= _SMALLEST_STORED and not array.dtype.hasobject:
+            self._small_bytes += array.nbytes
+            if self._small_bytes < _MANY_SMALL:
+                return NotImplemented
+            reduced = self._packer.store_small(array)
+        else:
+            return NotImplemented
+        self._packer.arrays[id(array)] = reduced, array
         return reduced
 
     def _function(self, function: types.FunctionType, *reduced: Any) -> tuple:
@@ -171,6 +229,33 @@ class _Pickler(pickling.Pickler):
                 references[changed] = _Call(_find, home)
                 del captured[changed]
         return make, arguments, (fill, state, references), None, None, script.fill_function
+
+
+class _SetPickler(_Pickler):
+    """Slower, since `persistent_id` is called for every object, but no other hook sees a set."""
+
+    def __init__(self, packer: Packer, **options: Any) -> None:
+        super().__init__(packer, **options)
+        self._sets: dict[int, tuple[_Call, object]] = {}
+
+    def persistent_id(self, value: Any) -> _Call | None:
+        if not sets.is_set_of_strings(value):
+            return None
+        ordered = _Call(sets.in_order, (list(value), isinstance(value, frozenset)))
+        return self._sets.setdefault(id(value), (ordered, value))[0]
+
+
+def _may_be_costly(value: object) -> bool:
+    """Whether pickling this could run a user's or a library's code, or hold a descriptor open."""
+    return (
+        reopening.can_reopen(value)
+        or isinstance(value, io.IOBase | socket.socket)
+        or any(
+            str(cls.__module__).partition(".")[0] not in _CHEAP_TO_PICKLE
+            and (not _HOOKS.isdisjoint(vars(cls)) or cls.__module__.startswith("multiprocessing"))
+            for cls in type(value).__mro__
+        )
+    )
 
 
 def _find(module: str, name: str) -> Any:

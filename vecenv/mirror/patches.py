@@ -1,17 +1,23 @@
 """Changes that the script made to libraries, as far as they can be found at no great cost.
 
-They are the user's functions put into Gymnasium or into a library that the script names, and names
-added to a few modules, as by `np.bool8 = np.bool_`.
+They are the user's functions put into Gymnasium or into a library that the script names, names
+added to a few modules, as by `np.bool8 = np.bool_`, and constants.
 """
+
+from __future__ import annotations
 
 import contextlib
 import functools
 import sys
+import traceback
 import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vecenv.mirror import fetching
+from vecenv.mirror.bytecode import mentions
 from vecenv.mirror.catalogue import Catalogue, namespace, public
 
 _SHIMMED = ("numpy", "gymnasium", "collections")
@@ -23,11 +29,58 @@ class Patch(NamedTuple):
     """If not, it is a name that a worker needs only if its copy of the module lacks it."""
 
 
-def find(catalogue: Catalogue) -> dict[str, list[Patch]]:
+class Mentions(NamedTuple):
+    """What the user's code may have changed."""
+
+    words: set[str]
+    """The names in that code."""
+    libraries: set[str]
+    """The libraries' modules that it holds or spells out."""
+
+    @classmethod
+    def of(cls, catalogue: Catalogue) -> Mentions:
+        spaces = [namespace(sys.modules.get(name)) for name in catalogue.users]
+        held = [value for space in spaces for value in space.copy().values()]
+        codes, authors = set(), set(map(id, spaces))
+        for frame, _ in traceback.walk_stack(sys._getframe()):  # The script's top level is here.
+            if id(frame.f_globals) in authors:
+                codes.add(frame.f_code)
+        names = set()
+        for value in held:
+            if type(value) is types.ModuleType:
+                names.add(namespace(value).get("__name__"))
+            elif type(value) is types.FunctionType and id(value.__globals__) in authors:
+                codes.add(value.__code__)
+            elif issubclass(type(value), type | types.FunctionType):
+                names.add(value.__module__)
+        words = {part for code in codes for word in mentions(code) for part in word.split(".")}
+        tops = words | {str(name).partition(".")[0] for name in names}
+        libraries = {
+            name
+            for name in sys.modules.copy()
+            if (top := name.partition(".")[0]) in tops
+            and top not in ("vecenv", "sys")
+            and (name in names or name.rpartition(".")[2] in words)
+        }
+        return cls(words, libraries - catalogue.users)
+
+    def is_constant(self, path: fetching.Path, value: object) -> bool:
+        """Whether a library's value is plain data that the script is likely to have set."""
+        return (path[-1].isupper() or path[-1] in self.words) and _is_plain(value)
+
+
+def _is_plain(value: Any, depth: int = 3) -> bool:
+    if type(value) in (dict, list, tuple):
+        items = [*value, *value.values()] if type(value) is dict else value
+        return bool(depth) and len(value) < 1000 and all(_is_plain(v, depth - 1) for v in items)
+    return type(value) in (type(None), bool, int, float, str, np.float64, np.float32, np.ndarray)
+
+
+def find(catalogue: Catalogue, libraries: set[str]) -> dict[str, list[Patch]]:
     own = {"__main__", *catalogue.own}
     authors = {id(namespace(sys.modules.get(name))) for name in own if not _in_gymnasium(name)}
     found: dict[str, list[Patch]] = {}
-    for name in _candidates() - own:
+    for name in libraries.union(filter(_in_gymnasium, sys.modules.copy())) - own:
         if paths := _replaced(name, authors):
             found[name] = [Patch(path, True) for path in paths]
     for name in _SHIMMED:
@@ -57,28 +110,16 @@ def _in_gymnasium(name: str) -> bool:
     return name.partition(".")[0] == "gymnasium"
 
 
-def _candidates() -> set[str]:
-    names = set(filter(_in_gymnasium, sys.modules.copy()))
-    for value in public(sys.modules["__main__"]).values():
-        if type(value) is types.ModuleType:
-            names.add(value.__name__)
-        elif issubclass(type(value), type):
-            names.add(value.__module__)
-    return {
-        name for name in names if name.partition(".")[0] not in ("vecenv", "sys", "__mp_main__")
-    }
-
-
 def apply(name: str, patches: list[Patch]) -> None:
     module = sys.modules[name]
     for path, replaces in patches:
         owner = functools.reduce(getattr, path[:-1], module)
         if replaces:
             try:
-                value = fetching.fetch(name, path, None)
+                value = fetching.fetch(name, path)
             except fetching.Unsent as reason:
-                value = fetching.Absent(fetching.problem(module, path, reason))
+                value = fetching.Absent(fetching.problem(name, path, reason))
             setattr(owner, path[-1], value)
         elif path[0] not in vars(module):
             with contextlib.suppress(fetching.Unsent):  # Using it is then an AttributeError.
-                setattr(module, path[0], fetching.fetch(name, path, None))
+                setattr(module, path[0], fetching.fetch(name, path))

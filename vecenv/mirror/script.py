@@ -1,4 +1,4 @@
-"""The script as a worker has it: a `__main__` that was never run, and fetches names as needed.
+"""The script as a worker has it: a `__main__` that was never run, and loads names as needed.
 
 The script's classes exist once in a worker, and have `__main__`'s globals. Each env's factory has
 globals of its own, so that what it hands to its env is that env's alone. The exception is a
@@ -8,7 +8,6 @@ function that changes what a class reads, or the reverse: the two must see the s
 from __future__ import annotations
 
 import contextlib
-import pickle
 import re
 import sys
 import types
@@ -16,8 +15,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vecenv.errors import VecEnvError
-from vecenv.mirror import store
 from vecenv.mirror.bytecode import GlobalsUsage
+from vecenv.mirror.fetching import Unsent, fetch, problem
 
 _IN_A_CLASS = re.compile(r"\w\.(?!<locals>)")
 _ABOUT = ("__name__", "__file__", "__package__", "__doc__")
@@ -44,20 +43,18 @@ class Outline(NamedTuple):
 def stand_in(module: types.ModuleType, name: str, outline: Outline) -> None:
     """Make an empty module stand for the parent's of that name."""
 
-    def fetch(attribute: str) -> Any:
+    def load(attribute: str) -> Any:
         if attribute == "__all__":
             return outline.simple
         if attribute not in outline.names:
             raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
-        pickled = store.reader().ask("value", name, attribute) or "the run never asked for it"
-        if isinstance(pickled, str):
-            raise VecEnvError(
-                f"{name}.{attribute} cannot be sent to the envs ({pickled}). Move it to a module "
-                "of its own, or create it inside the factory."
-            )
-        return vars(module).setdefault(attribute, pickle.loads(pickled))
+        try:
+            value = fetch(name, (attribute,))
+        except Unsent as reason:
+            raise VecEnvError(problem(name, (attribute,), reason)) from None
+        return vars(module).setdefault(attribute, value)
 
-    vars(module).update(outline.about, __getattr__=fetch, __dir__=lambda: sorted(outline.names))
+    vars(module).update(outline.about, __getattr__=load, __dir__=lambda: sorted(outline.names))
 
 
 class _Script:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.errors import VecEnvError
-from vecenv.mirror import store
+from vecenv.mirror import reopening, store
 from vecenv.mirror.store import SharedSpan, Store
 from vecenv.system.files import POSIX, map_file
 from vecenv.system.mappings import Mapping, Mappings, descriptor_path
@@ -37,10 +37,11 @@ class Sharing:
     def __init__(self, into: Store, remote: bool) -> None:
         self.descriptors: list[int] = []
         """For every worker to inherit."""
-        self.started = False
+        self.for_a_recording = False
         self.mappings = Mappings()
         self._store, self._remote = into, remote
         self._opened: dict[Mapping, int] = {}
+        self._inherited: dict[int, int] = {}
         self._kept: list[object] = []  # Or their memory and names could go to something else.
 
     def reduce(self, value: Any) -> Any:
@@ -62,6 +63,8 @@ class Sharing:
             return getattr, (sys, "stdout" if value is sys.stdout else "stderr")
         if kind in _FILES and not value.closed and value.writable():
             return _file, (self._inherit(value), getattr(value, "encoding", None))
+        if not self._remote and reopening.can_reopen(value):
+            return reopening.reduce(value)
         if kind.__module__ in _PRIMITIVES:
             return self._primitive(value)
         return NotImplemented
@@ -130,10 +133,14 @@ class Sharing:
             return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
     def _inherit(self, value: Any) -> int:
-        if self._remote or self.started or not POSIX:
+        if self._remote or not POSIX:
             raise _refusal(value, "its descriptor means nothing in the worker")
-        self.descriptors.append(os.dup(value.fileno()))
-        return self.descriptors[-1]
+        if self.for_a_recording:
+            return -1
+        if value.fileno() not in self._inherited:
+            self.descriptors.append(os.dup(value.fileno()))
+            self._inherited[value.fileno()] = self.descriptors[-1]
+        return self._inherited[value.fileno()]
 
     def close(self) -> None:
         descriptors = [*self.descriptors, *self._opened.values()]

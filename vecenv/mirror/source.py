@@ -1,115 +1,214 @@
-"""The parent's end: what workers are told at once, and the answers to what they ask later."""
+"""The parent's end: one snapshot of all that the envs may need, taken when they are built."""
 
+import contextlib
 import math
+import numbers
+import os
+import re
 import sys
-import time
-import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
+
+import gymnasium
+import numpy as np
 
 from vecenv.mirror import libraries, logs, modules, patches
 from vecenv.mirror.arrival import Program
-from vecenv.mirror.catalogue import Catalogue, namespace
-from vecenv.mirror.fetching import Path
+from vecenv.mirror.catalogue import Catalogue, env_classes, namespace
+from vecenv.mirror.digests import UNKNOWN, Digester
+from vecenv.mirror.fetching import NOT_RECORDED, Path
 from vecenv.mirror.objects import Packer
-from vecenv.mirror.script import Outline
-from vecenv.mirror.store import Key, Store
+from vecenv.mirror.reach import Reach
+from vecenv.mirror.sharing import Sharing
+from vecenv.mirror.store import Recipe, Store
 
-_UNASKED_LIMIT = 8 << 20  # For a value that is sent in case it is wanted.
-_LINGER_SECONDS = 0.003  # One question is usually followed by another.
+_DIGEST_LIMIT = 16 << 20  # For a value that no env's code names.
+_CREDENTIAL = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
 
 
-class Mirror:
-    """Nothing of the script is pickled until a worker wants it, so what envs don't use is free.
+class Unpicklable(Exception):
+    """A factory cannot be pickled. The message names the env and the reason."""
 
-    Workers on other machines cannot ask. For them, pass `remote`, and answer in advance.
+
+class Snapshot:
+    """The script as it is now. Keep it open for as long as a worker may start or fail.
+
+    Args:
+        env_fns: The factories.
+        fresh: Whether fresh workers are to build envs from `recipe`.
+        recorded: Whether recordings are to be made from `recipe`.
+        remote: Whether `recipe` is for another machine. It then holds the whole store.
+
+    Raises:
+        Unpicklable: If a factory is.
     """
 
-    def __init__(self, remote: bool = False) -> None:
-        self._catalogue = Catalogue()
-        self.store = Store()
-        self.packer = Packer(self.store, self._catalogue, remote)
-        self._patches = patches.find(self._catalogue)
-        self._script = Outline.of(sys.modules["__main__"])
-        found = namespace(sys.modules["__main__"])
-        self._definitions = {name: found.get(name) for name in self._script.simple}
-        """As they are now. Other values are not held, since they may be large."""
-        self._values: dict[str, dict[Path, Any]] = {}
+    def __init__(
+        self, env_fns: Sequence[Callable], *, fresh: bool, recorded: bool, remote: bool = False
+    ) -> None:
+        with contextlib.ExitStack() as held:
+            store = held.enter_context(contextlib.closing(Store()))
+            sharing = held.enter_context(contextlib.closing(Sharing(store, remote)))
+            writer, recipe = _Writer(env_fns, store, sharing, remote), Recipe({}, {})
+            if recorded:
+                store.end_recorded_part(writer.write(for_a_recording=True))
+            if fresh:
+                recipe = writer.write(for_a_recording=False)
+            self.recipe = recipe._replace(store=store.contents() if remote else store.address)
+            self.descriptors = sharing.descriptors
+            """For each fresh worker to inherit."""
+            self.paths_on_disk = store.paths_on_disk
+            """To be removed if this process is killed."""
+            self.close = held.pop_all().close
 
-    def finish(self) -> None:
-        """Call this once the factories are packed, and before a worker starts."""
-        pack = self.packer.value
-        settings = logs.read(pack), libraries.read(pack)
-        program = Program(self._script, self._catalogue.origins, *settings, self._patches)
-        self.store.publish(("program",), program)
-        self.packer.sharing.started = True
-        self._forget()
 
-    def answer(self) -> bool:
-        """Whether workers had asked anything. Call this often while waiting for them."""
-        answered = False
-        while self._answer_those_asked():
-            answered = True
-            time.sleep(_LINGER_SECONDS)
-        return answered
+class _Writer:
+    """Workers get what the envs' code names, and any other value that is small and plain.
 
-    def _answer_those_asked(self) -> bool:
-        key = None
-        try:
-            for key in self.store.questions():
-                self.store.publish(key, self._answer(key, math.inf))
-                if key[0] == "warning":
-                    warnings.warn(key[1], stacklevel=2)
-        finally:
-            self._forget()
-        return key is not None
+    A recording gets only the former.
+    """
 
-    def answer_in_advance(self, wanted: Iterable[str]) -> None:
-        """Answer all that might be asked, but for large values that are not `wanted` by name."""
-        for name in wanted:
-            key = ("value", "__main__", name)
-            self.store.publish(key, self._answer(key, math.inf))
-        outlines = {name: origin.outline for name, origin in self._catalogue.origins.items()}
-        keys: list[Key] = []
-        for name, outline in {**outlines, "__main__": self._script}.items():
-            keys += [("value", name, each) for each in outline.names] if outline else []
-        for name, found in self._patches.items():
-            keys += [("value", name, *patch.path) for patch in found]
-        for name in self._catalogue.own:
-            keys += [("module", name), *(("value", name, *path) for path in self._values_of(name))]
-        for each in keys:
-            self.store.publish(each, self._answer(each, _UNASKED_LIMIT))
-        self._forget()
+    def __init__(
+        self, env_fns: Sequence[Callable], store: Store, sharing: Sharing, remote: bool
+    ) -> None:
+        self._env_fns, self._store, self._sharing = env_fns, store, sharing
+        self._catalogue = catalogue = Catalogue()
+        self._mentions = patches.Mentions.of(catalogue)
+        self._patches = patches.find(catalogue, self._mentions.libraries)
+        self._patched = {
+            (name, *patch.path): _follow(sys.modules[name], patch.path)
+            for name, found in self._patches.items()
+            for patch in found
+        }
+        self._specs = gymnasium.registry.copy()
+        self._reach = Reach(catalogue)
+        # Ids may be computed, so each of the user's own counts as one that the factories name.
+        specs = [spec for spec in self._specs.values() if self._is_users(spec.entry_point)]
+        self._reach.add(*env_fns, *specs, *self._patched.values())
+        if "import_module" in self._reach.names:  # And so may the names of the envs' modules.
+            self._reach.add(*(cls for cls in env_classes() if cls.__module__ in catalogue.users))
+        self._packer = Packer(store, sharing, catalogue, self._reach, remote)
+        self._digest = Digester(set(catalogue.own))
+        self._recording = False
 
-    def _answer(self, key: Key, limit: float) -> Any:
-        kind, name, *path = key
-        if kind == "module":
-            return modules.summarize(name, self._catalogue, path)
-        if kind == "warning":
-            return None
-        if kind == "small":
-            limit = _UNASKED_LIMIT
-        if name == "__main__" and path[0] in self._definitions:
-            return self.packer.value(self._definitions[path[0]], limit)
-        origin = self._catalogue.origins.get(name)
-        try:
-            if name in self._patches or (origin and origin.own):
-                return self.packer.value(self._values_of(name)[tuple(path)], limit, key[1:])
-            return self.packer.value(namespace(sys.modules[name])[path[0]], limit)
-        except KeyError:
-            return "it has been deleted"
+    def _is_users(self, entry_point: object) -> bool:
+        """Whether an entry point may be the user's: it is not the name of one in a library."""
+        if not isinstance(entry_point, str):
+            return True
+        package = entry_point.partition(":")[0].partition(".")[0]
+        return package in self._catalogue.users or package not in sys.modules
 
-    def _values_of(self, name: str) -> dict[Path, Any]:
-        if name not in self._values:
-            self._values[name] = modules.values(sys.modules.get(name))
-        return self._values[name]
+    def write(self, for_a_recording: bool) -> Recipe:
+        self._recording = self._sharing.for_a_recording = for_a_recording
+        catalogue, packer = self._catalogue, self._packer
+        settings = libraries.read(self._setting, self._is_wanted)
+        factories = self._factories()
+        for place, value in self._patched.items():
+            self._store.publish(("value", *place), packer.value(value, place))
+        for name in catalogue.outlines:
+            self._write_script(name)
+        for name in {*catalogue.own, *filter(_has_constants, self._mentions.libraries)}:
+            if self._is_wanted(name.partition(".")[0]):
+                self._write_module(name)
+        if not (for_a_recording or packer.remote):
+            self._write_sources()
+        # A replay writes to none of the run's logs, whose handlers may hold passwords.
+        log_settings = logs.read(packer.value, with_loggers=not for_a_recording)
+        variables = [name for name in self._reach.variables if not _CREDENTIAL.search(name)]
+        environ = tuple((name, os.environ[name]) for name in variables if for_a_recording)
+        script = catalogue.outlines["__main__"]
+        program = Program(script, catalogue.origins, log_settings, settings, self._patches, environ)
+        self._store.publish(("program",), program)
+        return Recipe(factories, {key: packer.value(spec) for key, spec in self._specs.items()})
 
-    def _forget(self) -> None:
-        self._values.clear()
-        self.packer.forget()
+    def _is_wanted(self, package: str) -> bool:
+        return not self._recording or package in self._reach.packages
 
-    def close(self) -> None:
-        self._forget()
-        self._definitions.clear()
-        self.packer.sharing.close()
-        self.store.close()
+    def _setting(self, value: object) -> bytes | str:
+        if isinstance(value, libraries.Named):
+            if self._recording and value.name not in self._reach.names:
+                return NOT_RECORDED
+            value = value.value
+        self._reach.add(value)
+        return self._packer.value(value)
+
+    def _factories(self) -> dict[int, bytes]:
+        pickled: dict[int, bytes] = {}
+        for env, env_fn in enumerate(self._env_fns):
+            try:
+                if id(env_fn) not in pickled:
+                    pickled[id(env_fn)] = self._packer.factory(env_fn)
+            except Exception as error:
+                problem = f"The factory of env {env} cannot be pickled ({error})"
+                raise Unpicklable(problem) from error
+        return {env: pickled[id(env_fn)] for env, env_fn in enumerate(self._env_fns)}
+
+    def _write_script(self, module: str) -> None:
+        """The globals of a module that a worker cannot import, for code that looks them up."""
+        found = namespace(sys.modules[module]).copy()
+        for name in self._catalogue.outlines[module].names & found.keys():
+            value = found[name]
+            named = self._reach.is_attribute(module, name) or (
+                issubclass(type(value), type) and self._reach.has(value)
+            )
+            if named or not self._recording:
+                self._store.publish(("value", module, name), self._packer.value(value, (), named))
+
+    def _write_sources(self) -> None:
+        """People edit their files during a run, and a worker may start hours into one."""
+        for name, origin in self._catalogue.origins.items():
+            if name in self._catalogue.users and origin.file and origin.file.endswith(".py"):
+                with contextlib.suppress(OSError), open(origin.file, "rb") as file:
+                    self._store.publish(("source", name), self._store.append(file.read()))
+
+    def _write_module(self, name: str) -> None:
+        module, summary = sys.modules.get(name), modules.Summary()
+        is_users, is_own = name in self._catalogue.users, name in self._catalogue.own
+        for path, value in modules.values(module).items():
+            if not (is_own or self._mentions.is_constant(path, value)):
+                continue
+            if modules.is_as_defined(module, path, value):
+                continue
+            named = self._is_named(name, path)
+            # A library's numbers matter to code of that library which was not followed.
+            if self._recording and not named and (is_users or not _is_numeric(value)):
+                continue
+            before = self._packer.redactions
+            pickled = self._packer.value(value, (name, *path), named)
+            if self._packer.redactions > before:
+                digest = UNKNOWN  # Or a secret could be guessed from it.
+            else:
+                digest = self._digest(value, math.inf if named else _DIGEST_LIMIT)
+            if isinstance(pickled, str) and not is_own:
+                continue
+            home = self._catalogue.home(value)
+            summary[path] = digest, None if home == (name, *path) else home
+            is_spare = not named and home is not None
+            self._store.publish(("small" if is_spare else "value", name, *path), pickled)
+        if summary:
+            self._store.publish(("module", name), summary)
+
+    def _is_named(self, module: str, path: Path) -> bool:
+        """Whether the envs' code names a global, or the member of a class or function."""
+        owner = namespace(sys.modules[module]).get(path[0])
+        if not self._reach.has_global(module, path[0], owner):
+            return False
+        hidden = self._reach.unnamed_attributes(owner) if path[1:] else []
+        repeats_defaults = path[1:2] == ("__init__",) and len(path) > 2  # As a dataclass's does.
+        return not (hidden and (path[1] in hidden or repeats_defaults))
+
+
+def _is_numeric(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(item, numbers.Number) for item in value)
+    return isinstance(value, numbers.Number | np.ndarray)
+
+
+def _follow(owner: object, path: Path) -> object:
+    for name in path:
+        owner = vars(owner)[name]
+    return owner
+
+
+def _has_constants(module: str) -> bool:
+    """Those of Python, NumPy and torch describe the machine and the build."""
+    return module.partition(".")[0] not in (*sys.stdlib_module_names, "numpy", "torch")

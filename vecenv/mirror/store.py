@@ -1,35 +1,44 @@
-"""The one file in which a parent keeps all that it hands over, and the one for workers' questions.
+"""The file that holds a snapshot: entries by key, and the large data that their pickles refer to.
 
-The parent only ever appends. So a question has one answer, for every worker and every restart, and
-a copy of the file can stand in for the parent on another machine or in a recording.
+The part that a recording may hold comes first. What only workers get follows it, and of two
+entries with one key the later counts.
 """
 
 import io
-import json
 import mmap
 import os
 import pickle
 import struct
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
-from vecenv.system.files import ScratchFile, append, map_file
+from vecenv.system.files import ScratchFile, map_file
 
 Key = tuple[str, ...]
 Span = tuple[int, int]
 """An offset and a length."""
+Registrations = dict[str, bytes | str]
+"""Each Gymnasium id's pickled spec, or the reason why it has none."""
 
 # The file starts with the span of the latest entry, and each entry with that of the one before.
 _SPAN = struct.Struct("<QQ")
 _ALIGNMENT = 64
-_NAP_SECONDS = 0.001
 
 
 class Address(NamedTuple):
-    data: str
-    questions: str | None
-    """None for a copy, which nobody adds to."""
+    path: str
+    live: bool
+    """False for a copy, whose script is on another machine or has ended."""
+
+
+class Recipe(NamedTuple):
+    """How to build envs as the parent would."""
+
+    factories: dict[int, bytes]
+    """By env. Empty where the factories are inherited."""
+    registrations: Registrations
+    store: Address | bytes | None = None
+    """What their pickles refer to. It is bytes in a recording, or on the way to another machine."""
 
 
 class SharedSpan(NamedTuple):
@@ -46,74 +55,48 @@ class SharedSpan(NamedTuple):
 
 
 class Store:
-    """The parent's end. `copy` is the result of another store's `freeze`."""
+    """The parent's end. `copy` is the contents of another store."""
 
     def __init__(self, copy: bytes | None = None) -> None:
-        self._data, self._questions = files = ScratchFile(), ScratchFile()
-        self.paths_on_disk = [file.path for file in files if file.on_disk]
-        self.address = Address(self._data.path, None if copy else self._questions.path)
-        self._published: set[Key] = set()
-        self._answered = 0
+        self._data = ScratchFile()
+        self.paths_on_disk = [self._data.path] if self._data.on_disk else []
+        self.address = Address(self._data.path, live=copy is None)
         self.append(copy or bytes(_SPAN.size))
 
-    def append(self, data: Any) -> Span:
+    def append(self, data: bytes | memoryview) -> Span:
         return _append(self._data.file, data)
 
-    def publish(self, key: Key, value: Any) -> None:
-        if key not in self._published:
-            _publish(self._data.file, key, value)
-            self._published.add(key)
+    def publish(self, key: Key, value: object) -> Span:
+        return _publish(self._data.file, key, value)
 
-    def questions(self) -> Iterator[Key]:
-        """Those without an answer. One that an exception broke into comes again."""
-        file = self._questions.file
-        file.seek(self._answered)
-        for line in file.readall().split(b"\n")[:-1]:
-            if (key := tuple(json.loads(line))) not in self._published:
-                yield key
-            self._answered += len(line) + 1
+    def end_recorded_part(self, recipe: Recipe) -> None:
+        """Recordings will hold `recipe` and what is stored so far, and nothing later."""
+        last = self.publish(("end",), None)
+        self.publish(("recorded",), pickle.dumps((recipe, last)))
+
+    def contents(self) -> bytes:
+        self._data.file.seek(0)
+        return self._data.file.read()
 
     def close(self) -> None:
         self._data.close()
-        self._questions.close()
 
 
 class Reader:
     """A worker's end. It holds no descriptor or lock, so an env's threads and forks may use it."""
 
     def __init__(self, address: Address) -> None:
-        self.address = address
-        self.live = address.questions is not None
-        self.entries: dict[Key, Any] = {}
-        self._latest = 0
-        self._catch_up()
-
-    def ask(self, *key: str) -> Any:
-        """The parent's answer, which it gives when it next waits for the envs. Else None."""
-        if key not in self.entries and self.address.questions:
-            append(self.address.questions, json.dumps(key).encode() + b"\n")
-            while key not in self._catch_up():
-                time.sleep(_NAP_SECONDS)
-        return self.entries.get(key)
-
-    def _catch_up(self) -> dict[Key, Any]:
-        with open(self.address.data, "rb") as file:
-            latest, length = _SPAN.unpack(file.read(_SPAN.size))
-            offset, known = latest, self._latest
-            while offset > known:
-                file.seek(offset)
-                entry = file.read(length)
-                self.entries.setdefault(*pickle.loads(entry[_SPAN.size :]))
-                offset, length = _SPAN.unpack_from(entry)
-        self._latest = latest
-        return self.entries
+        self.path, self.live = address
+        with open(self.path, "rb") as file:
+            self.entries = _entries(file)
+        self.size = os.path.getsize(self.path)
 
     def map(self, spans: Sequence[Span]) -> list[memoryview]:
         """Copy on write: the pages are held once, and each caller's writes stay its own."""
         first = min(offset for offset, _ in spans)
         start = first - first % mmap.ALLOCATIONGRANULARITY
-        size = max(offset + length for offset, length in spans) - start
-        memory = memoryview(map_file(self.address.data, size, start, mmap.ACCESS_COPY)).cast("B")
+        size = min(max(offset + length for offset, length in spans), self.size) - start
+        memory = memoryview(map_file(self.path, size, start, mmap.ACCESS_COPY)).cast("B")
         return [memory[offset - start : offset - start + length] for offset, length in spans]
 
 
@@ -131,19 +114,36 @@ def reader() -> Reader:
     return _reader
 
 
-def freeze(address: Address) -> bytes:
-    """A copy of a store, with the present contents of the shared memory that no file outlasts."""
-    regions = [value for value in Reader(address).entries.values() if isinstance(value, SharedSpan)]
-    with open(address.data, "rb") as file:
-        copy = io.BytesIO(file.read())
-    for region in regions:
-        with open(region.path, "rb") as file:
-            file.seek(region.offset)
-            _publish(copy, ("copy", *region.key), _append(copy, file.read(region.size)))
-    return copy.getvalue()
+def for_a_recording(address: Address) -> Recipe:
+    """The recorded part, with the present contents of the shared memory that no file outlasts."""
+    with open(address.path, "rb") as file:
+        recipe, last = pickle.loads(_entries(file)["recorded",])
+        file.seek(0)
+        copy = io.BytesIO(file.read(sum(last)))
+    copy.write(_SPAN.pack(*last))
+    for region in _entries(copy).values():
+        if isinstance(region, SharedSpan):
+            with open(region.path, "rb") as file:
+                file.seek(region.offset)
+                _publish(copy, ("copy", *region.key), _append(copy, file.read(region.size)))
+    return Recipe(recipe.factories, recipe.registrations, copy.getvalue())
 
 
-def _append(file: IO[bytes], data: Any) -> Span:
+def _entries(file: IO[bytes]) -> dict[Key, Any]:
+    entries: dict[Key, Any] = {}
+    file.seek(0)
+    offset, length = _SPAN.unpack(file.read(_SPAN.size))
+    while offset:
+        file.seek(offset)
+        entry = file.read(length)
+        key, value = pickle.loads(entry[_SPAN.size :])
+        # In a recording of version 2, the key of a module's summary has further parts.
+        entries.setdefault(key[:2] if key[0] == "module" else key, value)
+        offset, length = _SPAN.unpack_from(entry)
+    return entries
+
+
+def _append(file: IO[bytes], data: bytes | memoryview) -> Span:
     end = file.seek(0, os.SEEK_END)
     offset = file.seek(end + -end % _ALIGNMENT)
     left = whole = memoryview(data).cast("B")
@@ -152,8 +152,9 @@ def _append(file: IO[bytes], data: Any) -> Span:
     return offset, len(whole)
 
 
-def _publish(file: IO[bytes], key: Key, value: Any) -> None:
+def _publish(file: IO[bytes], key: Key, value: object) -> Span:
     file.seek(0)
     span = _append(file, file.read(_SPAN.size) + pickle.dumps((key, value)))
     file.seek(0)
     file.write(_SPAN.pack(*span))
+    return span

@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 
 from vecenv.errors import VecEnvError
-from vecenv.mirror.store import Address, freeze
-from vecenv.shm.messages import Recipe
+from vecenv.mirror.store import Address, Recipe, for_a_recording
 from vecenv.simulators import SIMULATORS
 
 MAGIC = b"vecenv recording\n"
-VERSION = 2
+VERSION = 3
 _HEADER = struct.Struct(f"<{len(MAGIC)}sI")
 ENTRY = struct.Struct("<cQ")  # Kind and length.
 _KINDS = SETUP, RESET, CALL, FORM, RAW_ACTION, ACTION = b"S", b"R", b"C", b"F", b"a", b"A"
@@ -81,15 +80,16 @@ def restore_random_state(env: Any, state: dict[str, Any]) -> None:
 
 def save(record_dir: str, recipe: Recipe, env: int, failure: str, log: bytes) -> str:
     """Write the recording of an env that failed, and return its path. An error leaves no file."""
+    assert isinstance(recipe.store, Address)
+    recipe = for_a_recording(recipe.store)
     setup = {
         "env_id": env,
         "failure": failure,
         "factory": recipe.factories[env],
         "registrations": recipe.registrations,
         "sys_path": [os.path.abspath(folder) for folder in sys.path],
+        "store": recipe.store,
     }
-    if isinstance(recipe.store, Address):
-        setup["store"] = freeze(recipe.store)
     os.makedirs(record_dir, exist_ok=True)
     prefix = f"env{env}-{time.strftime('%Y%m%d-%H%M%S')}-"
     descriptor, path = tempfile.mkstemp(".vecenv", prefix, record_dir)
@@ -122,7 +122,7 @@ def read(path: str | os.PathLike[str]) -> bytes:
     if len(header) < _HEADER.size:
         raise UnreadableRecording(f"{path} is not a vecenv recording, or it is cut short.")
     _, version = _HEADER.unpack(header)
-    if version not in (1, VERSION):
+    if not 1 <= version <= VERSION:
         raise UnreadableRecording(
             f"{path} has format version {version}, and this vecenv reads up to version {VERSION}. "
             "It is damaged, or you need a newer vecenv."

@@ -1,21 +1,16 @@
-"""Copies the parent's Gymnasium registrations to a fresh worker."""
+"""Gives a fresh worker the Gymnasium registrations that the parent had."""
 
 from __future__ import annotations
 
 import pickle
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
 from vecenv.errors import VecEnvError
-from vecenv.shm.messages import Registrations
-
-
-def snapshot(pack: Callable[[object], bytes | str]) -> Registrations:
-    return {env_id: pack(spec) for env_id, spec in gymnasium.registry.copy().items()}
+from vecenv.mirror.store import Registrations
 
 
 def install(registrations: Registrations) -> None:

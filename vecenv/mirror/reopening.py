@@ -1,0 +1,60 @@
+"""Open objects that each worker can open again for itself: files being read, and databases."""
+
+import io
+import os
+import pickle
+import sys
+from typing import Any
+
+
+def can_reopen(value: Any) -> bool:
+    if type(value) is io.BufferedReader:
+        return not value.closed and isinstance(value.name, str) and os.path.isfile(value.name)
+    return type(value) is getattr(sys.modules.get("sqlite3"), "Connection", None)
+
+
+def identify(value: Any) -> object:
+    """What is open, and how far it has been read or changed."""
+    if type(value) is io.BufferedReader:
+        return os.path.abspath(value.name), value.tell()
+    return _files_of(value), value.total_changes
+
+
+def reduce(value: Any) -> tuple:
+    if type(value) is io.BufferedReader:
+        if not os.path.samestat(os.stat(value.name), os.fstat(value.fileno())):
+            raise pickle.PicklingError(f"{value.name} is no longer the file that was opened")
+        return _file, identify(value)
+    files = _files_of(value)
+    if len(files) > 1 or (files["main"] and value.in_transaction):
+        raise pickle.PicklingError(
+            "an sqlite connection has uncommitted changes, or temporary or attached tables"
+        )
+    rows, value.row_factory = value.row_factory, None  # The dump reads rows as tuples.
+    try:
+        dump = "" if files["main"] else "\n".join(value.iterdump())
+    finally:
+        value.row_factory = rows
+    return _database, (files["main"], dump, value.isolation_level, rows)
+
+
+def _files_of(connection: Any) -> dict[str, str]:
+    """The file of each of a connection's databases. That of one in memory is an empty string."""
+    cursor = connection.cursor()
+    cursor.row_factory = None
+    return {name: file for _, name, file in cursor.execute("pragma database_list")}
+
+
+def _file(path: str, position: int) -> io.BufferedReader:
+    file = open(path, "rb")  # noqa: SIM115
+    file.seek(position)
+    return file
+
+
+def _database(path: str, dump: str, isolation_level: Any, rows: Any) -> object:
+    import sqlite3
+
+    connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
+    connection.executescript(dump)
+    connection.isolation_level, connection.row_factory = isolation_level, rows
+    return connection
