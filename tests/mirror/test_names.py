@@ -1,8 +1,11 @@
 """Whatever the script defined or imported resolves in a worker, and the script is not run again."""
 
+import pytest
+
 from tests.mirror.programs import on_both, run, write
 
 
+@pytest.mark.usefixtures("either_way")
 def test_every_name_of_the_script_resolves_at_any_time():
     write(
         far__maze="from kit import Base\nclass Maze(Base):\n    def probe(self): return 'far'",
@@ -62,6 +65,7 @@ def test_every_name_of_the_script_resolves_at_any_time():
     assert lines == ["the script runs", f"{found} True", found]
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_factory_and_a_class_see_the_same_globals_and_each_env_owns_what_it_is_given():
     write(
         shared="OPTIONS = {'rank': None}",
@@ -137,12 +141,15 @@ def test_what_the_envs_do_not_use_is_never_pickled_and_what_cannot_be_sent_is_na
     assert err == ""
 
 
-def test_decorated_functions_of_the_script_run(either_way):
+@pytest.mark.usefixtures("either_way")
+def test_decorated_functions_of_the_script_run():
     write(rules="import functools\n@functools.cache\ndef cost(): return 1")
     lines = on_both("""
         import functools, threading, typing, numpy as np, rules
         from kit import Base, Vector
         LOCK, Score = threading.Lock(), typing.NewType("Score", int)
+        local = threading.local()
+        local.bonus = 3
 
         @functools.lru_cache(maxsize=8)
         def fib(n):
@@ -172,8 +179,8 @@ def test_decorated_functions_of_the_script_run(either_way):
             @functools.cache
             def probe(self):
                 with LOCK:
-                    yields = self.area, six(), kind(1), int(double(2)), rules.cost(), Score(3)
-                return *yields, fib.cache_parameters()["maxsize"]
+                    found = self.area, six(), kind(1), int(double(2)), rules.cost()
+                return *found, Score(local.bonus), fib.cache_parameters()["maxsize"]
 
         rules.cost = functools.cache(functools.wraps(rules.cost)(lambda: 2))
         envs = Vector([lambda: Mine(fib(10))] * 2)
@@ -183,6 +190,7 @@ def test_decorated_functions_of_the_script_run(either_way):
     assert lines == ["{(3025, 6, 'int', 4, 2, 3, 8)}"]
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_global_generator_is_the_workers_own_by_whatever_name_it_is_reached():
     write(dice="from random import uniform\nfrom numpy.random import rand\nHELD = None")
     lines = on_both("""

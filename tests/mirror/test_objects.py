@@ -9,6 +9,7 @@ from tests.mirror.programs import on_both, run, write
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lists shared memory.")
 
 
+@pytest.mark.usefixtures("either_way")
 def test_shared_memory_and_descriptors_stay_live():
     write(curriculum="import multiprocessing\nLEVEL = multiprocessing.RawValue('i', 0)")
     lines = on_both("""

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.mirror.programs import on_both, run, write
 
 CONFIG = """
@@ -28,6 +30,7 @@ CONFIG = """
 """
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_sweep_over_the_users_own_modules_and_flags_reaches_the_envs():
     write(
         config=CONFIG,
@@ -124,6 +127,7 @@ def test_what_cannot_be_sent_is_an_error_that_names_it_and_only_if_it_is_used():
     assert (out.splitlines(), err) == (["importing the trainer", "(1,)", *names], "")
 
 
+@pytest.mark.usefixtures("either_way")
 def test_logging_warnings_numeric_settings_and_the_start_method_follow_the_script():
     write(
         noisy="""

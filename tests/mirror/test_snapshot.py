@@ -2,10 +2,13 @@
 
 import sqlite3
 
+import pytest
+
 from tests.mirror.programs import on_both, write
 
 
-def test_later_changes_reach_no_env_that_looks_late_or_is_restarted(either_way):
+@pytest.mark.usefixtures("either_way")
+def test_later_changes_reach_no_env_that_looks_late_or_is_restarted():
     write(
         market="prices = volumes = fee = None\ndef rule(): return 'old'",
         broker="import market\ndef volume(): return float(market.volumes[-1])",
@@ -64,7 +67,8 @@ def test_a_constant_that_the_script_sets_in_dm_control_reaches_the_task(monkeypa
     assert lines == ["(3,) (0.01,)"]
 
 
-def test_sqlite_connections_in_globals_can_be_used(either_way):
+@pytest.mark.usefixtures("either_way")
+def test_sqlite_connections_in_globals_can_be_used():
     for name in ("default", "chosen"):
         database = sqlite3.connect(f"{name}.db")
         database.executescript(f"create table levels(name); insert into levels values ('{name}')")
@@ -106,7 +110,8 @@ def test_sqlite_connections_in_globals_can_be_used(either_way):
     assert lines == ["(['DEFAULT', 'chosen', 'chosen'], 7)"]
 
 
-def test_the_script_and_the_envs_number_a_set_of_strings_alike(either_way, monkeypatch):
+@pytest.mark.usefixtures("either_way")
+def test_the_script_and_the_envs_number_a_set_of_strings_alike(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     write(words="NOUNS = set('abcdefghijkl')\nIDS = {word: n for n, word in enumerate(NOUNS)}")
     lines = on_both("""

@@ -182,8 +182,8 @@ class _Pickler(pickling.Pickler):
             return reduced
         if kind is np.ndarray:
             return self._array(value)
-        if kind in _FRESH:
-            return _fresh, (list(_FRESH).index(kind),)
+        if kind in _FRESH:  # The state is what a `threading.local` holds for this thread.
+            return _fresh, (list(_FRESH).index(kind),), getattr(value, "__dict__", None)
         reduced = super().reducer_override(value)
         if kind is types.FunctionType and reduced is not NotImplemented:
             return self._function(value, *reduced)

@@ -15,7 +15,7 @@ import logging
 import os
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium
@@ -56,7 +56,9 @@ class Reach:
         self._settings: dict[int, dict[str, Any]] = {}
         """By id, the data of each object or class that is read by name only."""
         self._new_settings: list[int] = []
-        self._holds_settings = functools.cache(lambda cls: holds_settings(cls, catalogue.users))
+        self._holds_settings: Callable[[type], bool] = functools.cache(
+            functools.partial(holds_settings, users=catalogue.users)
+        )
         self._unpacks = False
         """Whether some code reads an object whole, which may be any that holds settings."""
 
