@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import threading
 import types
 from functools import partial
 
@@ -64,7 +63,7 @@ def test_options_that_cannot_be_honoured_are_refused(on_ray, options, message):
 
 def test_a_factory_that_cannot_be_pickled_is_named(on_ray):
     with pytest.raises(ValueError, match="factory of env 1 cannot be pickled"):
-        on_ray.Pool([Echo, partial(Echo, threading.Lock())])
+        on_ray.Pool([Echo, partial(Echo, (row for row in "ab"))])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -22,7 +21,6 @@ from tests.support.leaks import eventually, is_running
 from tests.support.lockstep import SAME_STEP, assert_equals_sync
 from vecenv.cli import main
 from vecenv.engine import closing
-from vecenv.system.files import append
 
 SLEEP = [sys.executable, "-c", "import time; time.sleep(600)"]
 DAEMON = f"import subprocess as s; print(s.Popen({SLEEP!r}, stdout=s.DEVNULL).pid)"
@@ -168,28 +166,6 @@ def test_close_waits_for_more_workers_than_one_wait_takes():
     end, workers = time.monotonic() + 0.1, [Running() for _ in range(70)]
     closing._wait([(worker, worker) for worker in workers], 60, 0)
     assert time.monotonic() > end
-
-
-def test_lines_that_several_processes_append_stay_whole():
-    code = """
-        import sys
-        from vecenv.system.files import append
-
-        print(flush=True)
-        input()
-        for _ in range(500):
-            append("lines", sys.argv[1].encode() * 40 + b"\\n")
-    """
-    Path("lines").touch()
-    writer = start(script(code), "a")
-    writer.stdout.readline()
-    print(file=writer.stdin, flush=True)
-    for _ in range(500):
-        append("lines", b"b" * 40 + b"\n")
-    assert finish(writer)[0] == 0
-    assert sorted(Path("lines").read_bytes().split(b"\n")) == sorted(
-        [b""] + [b"a" * 40, b"b" * 40] * 500
-    )
 
 
 def test_workers_start_in_a_virtual_environment():

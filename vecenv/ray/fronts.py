@@ -21,9 +21,10 @@ from vecenv.ray.supervisor import ScriptCopy
 class _Launcher:
     """A `Launcher`, which documents the methods."""
 
-    def __init__(self, request: Request, env_fns: Sequence[Callable]) -> None:
+    def __init__(self, request: Request, env_fns: Sequence[Callable], recorded: bool) -> None:
         self._request = request
-        self._script = ScriptCopy(pack_for_nodes(env_fns), Surroundings.of_this_process())
+        recipe = pack_for_nodes(env_fns, recorded=recorded)
+        self._script = ScriptCopy(recipe, Surroundings.of_this_process())
 
     def open(self, config: EngineConfig, ledger: Ledger) -> Cluster:
         config.remedies.fresh = False
@@ -58,7 +59,7 @@ class _OnRay:
         self, env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger
     ) -> Trial:
         self._request.check(len(env_fns), config.options)
-        self._launcher = _Launcher(self._request, env_fns)
+        self._launcher = _Launcher(self._request, env_fns, config.options.record_dir is not None)
         config = config._replace(randomness=Randomness.of_the_script(env_fns))
         return Trial(self._launcher, len(env_fns), config, ledger)
 

@@ -6,25 +6,12 @@ from typing import Any, Literal, NamedTuple
 from gymnasium import spaces
 
 from vecenv.isolation.randomness import Randomness
-from vecenv.mirror.store import Address
+from vecenv.mirror.store import Recipe as Recipe
 from vecenv.pickling import Sealed
 from vecenv.shm.buffers import Plan
 from vecenv.shm.failures import Failure
 from vecenv.shm.restarts import Restart
 from vecenv.shm.writer import LooseResults
-
-Registrations = dict[str, bytes | str]
-"""Each Gymnasium id's pickled spec, or the reason why it has none."""
-
-
-class Recipe(NamedTuple):
-    """How to build envs as the parent would. A recording starts with one."""
-
-    factories: dict[int, bytes]
-    """By env. Empty where the factories are inherited."""
-    registrations: Registrations
-    store: Address | bytes | None = None
-    """What their pickles refer to. It is bytes only on the way to another machine."""
 
 
 class Build(NamedTuple):

@@ -10,9 +10,6 @@ import tempfile
 import weakref
 from typing import Any
 
-if sys.platform == "win32":
-    from vecenv.system import windows
-
 LINUX, POSIX = sys.platform == "linux", os.name == "posix"
 SHM_DIR = "/dev/shm" if LINUX else None
 SEGMENT, SEMAPHORE = "shm:", "sem:"  # Before the name of one that is not a file, as on macOS.
@@ -85,15 +82,6 @@ def reserve(path: str, offset: int, size: int) -> None:
             os.posix_fallocate(file.fileno(), offset, size)
         elif os.fstat(file.fileno()).st_size < offset + size:
             file.truncate(offset + size)
-
-
-def append(path: str, data: bytes) -> None:
-    """In one piece, whoever else is appending."""
-    with open(path, "ab", buffering=0) as file:
-        if sys.platform == "win32":
-            windows.append(file, data)
-        else:
-            file.write(data)
 
 
 def memory_file(name: str) -> int | None:

@@ -1,26 +1,22 @@
-"""What Windows has in place of signals, zombies and appending. No other system imports this."""
+"""What Windows has in place of signals and zombies. No other system imports this."""
 
-import contextlib
 import ctypes
 import faulthandler
 import os
 import signal
 import sys
 import threading
-import time
 import weakref
 from typing import IO
 
 if sys.platform == "win32":
     import _winapi
-    import msvcrt
 
     _kernel = ctypes.WinDLL("kernel32")
     _kernel.CreateEventW.restype = _kernel.OpenEventW.restype = ctypes.c_void_p
     _kernel.SetEvent.argtypes = (ctypes.c_void_p,)
 
     _EVENT_MODIFY_STATE = 2
-    _UNUSED_BYTE = 1 << 30
     _TERMINATED = 0x10000  # The exit code that multiprocessing reads as SIGTERM.
     _CRASHES = {
         0xC0000005: signal.SIGSEGV,  # An access violation.
@@ -68,17 +64,3 @@ if sys.platform == "win32":
         """A pid is not given out again while anyone has a handle on its process."""
         handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
         weakref.finalize(owner, _winapi.CloseHandle, handle).atexit = False
-
-    def append(file: IO[bytes], data: bytes) -> None:
-        """It is a seek and then a write, so writers take turns, by locking an unused byte."""
-        file.seek(_UNUSED_BYTE)
-        while True:
-            with contextlib.suppress(PermissionError):  # The form that waits sleeps for a second.
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-                break
-            time.sleep(0.001)
-        try:
-            file.write(data)
-        finally:
-            file.seek(_UNUSED_BYTE)
-            msvcrt.locking(file.fileno(), msvcrt.LK_UNLCK, 1)
