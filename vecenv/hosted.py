@@ -17,7 +17,8 @@ _REMEDY = 'Use vectorization_mode="async" for that.'
 class HostedVectorEnv(AsyncVectorEnv):
     """Each worker hosts one batched simulator, `vector_fn(num_envs=n)`, for its share of the envs.
 
-    The share that starts at env i is seeded with `seed + i`, so results depend on `num_workers`.
+    The share that starts at env i is seeded with `seed + i`. So results depend on `num_workers`,
+    unless the simulator gives its envs consecutive seeds, as ale-py's does.
 
     - Whatever concerns single envs is refused: `reset_mask`, a seed per env, calls and attributes,
       `wrappers`, recordings, checkpoints and `observation_mode="different"`. A `Pool` cannot host
@@ -25,7 +26,8 @@ class HostedVectorEnv(AsyncVectorEnv):
     - The simulator resets by itself, in the mode of its metadata. Another `autoreset_mode` is
       refused.
     - Rewards become float64. Every info key gets a mask, and a value that is no batch goes to every
-      env. Errors name the first env of the share.
+      env. `info["env_id"]` counts through all shares. Errors name the first env of the share.
+    - Each step returns all envs, so a simulator's own smaller `batch_size` is refused.
     - A restart rebuilds the whole share and truncates its running episodes. If some had just ended,
       theirs restart at once, and the others' next episodes start one step in.
 
@@ -58,7 +60,8 @@ class HostedVectorEnv(AsyncVectorEnv):
             self.close()
             raise ValueError(
                 f"The hosted VectorEnv resets by itself, in mode {own.value!r}, and autoreset_mode "
-                f"is {self.autoreset_mode.value!r}. Pass the same mode to both."
+                f"is {self.autoreset_mode.value!r}. Pass the same mode to both, or use "
+                'vectorization_mode="async".'
             )
         self.autoreset_mode = self.metadata["autoreset_mode"] = own
 

@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
+from tests.envs.oracle import real_envpool
 from tests.support.compare import assert_same
 
 HOSTED = "vector_entry_point"
@@ -98,6 +99,16 @@ def test_ales_own_vector_env_keeps_its_pixels_and_infos():
             assert_same(found[0], expected[0])
             assert_same({key: found[4][key] for key in expected[4]}, expected[4])
     alone.close()
+
+
+def test_a_hosted_envpool_numbers_its_rows_through_all_shares():
+    def pool(num_envs):
+        return real_envpool("make_gym", "CartPole-v1", num_envs=num_envs, num_threads=1)
+
+    pytest.importorskip("envpool")
+    with vecenv.make_vec(pool, 5, HOSTED, **FORKED) as envs:
+        for info in envs.reset()[1], envs.step(np.zeros(5, int))[4]:
+            assert info["env_id"].tolist() == info["players"]["env_id"].tolist() == [*range(5)]
 
 
 def test_what_it_cannot_honour_is_refused_and_changes_nothing():

@@ -1,4 +1,4 @@
-"""Makes a Gymnasium `VectorEnv` of a batched simulator that only resembles one."""
+"""Reads a batched simulator that only resembles a Gymnasium `VectorEnv`, and its infos."""
 
 import sys
 from collections.abc import Mapping
@@ -110,3 +110,29 @@ def _arrays(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _arrays(part) for key, part in value.items()}
     return from_tensor(value)
+
+
+def info_keys(info: dict) -> list[Any]:
+    """The keys of a batched info that are not masks."""
+    masks = {f"_{key}" for key in info}
+    return [key for key in info if key not in masks]
+
+
+def info_row(info: Any, k: int, size: int) -> dict:
+    """One env's part of a batched info. A value that is no batch goes to every env."""
+    if isinstance(info, list):
+        return info[k]
+    row = {}
+    for key in info_keys(info):
+        if f"_{key}" not in info or info[f"_{key}"][k]:
+            value = from_tensor(info[key])
+            if isinstance(value, dict):
+                value = info_row(value, k, size)
+            elif isinstance(value, np.ndarray) and value.shape[:1] == (size,):
+                value = value[k] if value.ndim > 1 or value.dtype == object else _scalar(value, k)
+            row[key] = value
+    return row
+
+
+def _scalar(column: np.ndarray, k: int) -> Any:
+    return column.item(k) if column.dtype == bool else column[k]

@@ -20,7 +20,7 @@ from vecenv.shm.spaces import Leaf, SpaceTree, from_tensor
 from vecenv.shm.writer import ResultWriter
 from vecenv.slices.envs import Envs
 from vecenv.slices.episodes import FLAGGED, Episodes
-from vecenv.slices.foreign import as_vector_env
+from vecenv.slices.foreign import as_vector_env, info_keys, info_row
 from vecenv.slices.protocol import Context
 
 _FINAL_KEYS = {f"{m}final_{name}" for name in ("obs", "observation", "info") for m in ("", "_")}
@@ -76,7 +76,7 @@ class HostedSlice:
             envs = self._envs.runners[self._first]
             observations, *scalars, info = envs.step(self._batched(actions))
             self._store_scalars(scalars)
-            self._store(observations, info)
+            self._store(observations, self._renumbered(info))
         except Exception as error:
             if self._envs.recover(self._first, STEP, error):
                 for env in ids:
@@ -132,19 +132,32 @@ class HostedSlice:
                 start, given = perf_counter(), None if options is None else unseal(options)
                 observations, info = self._envs.reset(self._first, seed=seed, options=given)
                 self._out.share_reset_time(self._ids, perf_counter() - start)
+                info = self._renumbered(info)
                 if not episodes.unannounced:
                     self._store(observations, info)
                     return
                 each = self._each(observations)
                 for env in ids:
                     k = env - self._first
-                    episodes.begin(env, each[k], _row(info, k, len(each)))
+                    episodes.begin(env, each[k], info_row(info, k, len(each)))
                 return
             except Exception as error:
                 if not self._envs.recover(self._first, RESET, error):
                     return
                 episodes.unannounced.update(ids)
                 seed = None
+
+    def _renumbered(self, info: Any) -> Any:
+        """A simulator that reports its rows' `env_id` counts from 0, and not from this share."""
+        if not isinstance(info, dict) or "env_id" not in info or "_env_id" in info:
+            return info  # A masked key comes from single envs, which don't know their rows.
+        ids = from_tensor(info["env_id"])
+        if not np.array_equal(ids, range(len(self._ids))):
+            return info
+        info = {**info, "env_id": np.add(ids, self._first)}
+        if isinstance(info.get("players"), dict):  # EnvPool repeats the ids there.
+            info["players"] = self._renumbered(info["players"])
+        return info
 
     def _each(self, observations: Any) -> list[Any]:
         return list(iterate(self._envs.instances[self._first].observation_space, observations))
@@ -194,7 +207,7 @@ class HostedSlice:
         if finals is not None and getattr(finals, "dtype", None) != np.dtype(object):
             finals = self._each(finals)
         for k in ended:
-            ending = _row(info.get("final_info", {}), k, len(self._ids))
+            ending = info_row(info.get("final_info", {}), k, len(self._ids))
             self._store_ending(k, None if finals is None else finals[k], ending)
         return {key: value for key, value in info.items() if key not in _FINAL_KEYS}
 
@@ -209,7 +222,9 @@ class HostedSlice:
         if not info:
             infos.id_array[self._rows] = EMPTY
             return
-        columns = {} if isinstance(info, list) else {k: from_tensor(info[k]) for k in _keys(info)}
+        columns = (
+            {} if isinstance(info, list) else {k: from_tensor(info[k]) for k in info_keys(info)}
+        )
         if columns and all(
             type(column) is np.ndarray
             and column.shape[:1] == (size,)
@@ -221,30 +236,4 @@ class HostedSlice:
             infos.write_columns(self._ids, self._rows, columns, self._columns, form)
         else:
             for k, env in enumerate(self._ids):
-                infos.write(env, _row(info, k, size))
-
-
-def _keys(info: dict) -> list[Any]:
-    """The keys of a batched info that are not masks."""
-    masks = {f"_{key}" for key in info}
-    return [key for key in info if key not in masks]
-
-
-def _row(info: Any, k: int, size: int) -> dict:
-    """One env's part of a batched info. A value that is no batch goes to every env."""
-    if isinstance(info, list):
-        return info[k]
-    row = {}
-    for key in _keys(info):
-        if f"_{key}" not in info or info[f"_{key}"][k]:
-            value = from_tensor(info[key])
-            if isinstance(value, dict):
-                value = _row(value, k, size)
-            elif isinstance(value, np.ndarray) and value.shape[:1] == (size,):
-                value = value[k] if value.ndim > 1 or value.dtype == object else _scalar(value, k)
-            row[key] = value
-    return row
-
-
-def _scalar(column: np.ndarray, k: int) -> Any:
-    return column.item(k) if column.dtype == bool else column[k]
+                infos.write(env, info_row(info, k, size))
