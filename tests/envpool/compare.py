@@ -76,8 +76,7 @@ def assert_specified_as_in_envpool(task_id):
     assert spec.reward_threshold == expected.reward_threshold
 
     defaults = expected.config._asdict()
-    ours_alone = {"reward_threshold", "post_constraint", "game_args"}
-    ours_alone |= {"xml_file"} if task_id.startswith("Pusher") else set()
+    ours_alone = {"reward_threshold", "game_args"}
     for name, value in spec.config._asdict().items():
         if isinstance(value, dict):
             assert value.keys() == defaults[name].keys()

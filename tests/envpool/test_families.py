@@ -75,21 +75,36 @@ def test_mujoco_without_noise_starts_as_envpools_does(robot, version):
 @pytest.mark.parametrize(
     ("task_id", "terms"),
     [
-        ("Ant-v3", ["forward", "ctrl", "contact", "survive"]),
+        ("Ant-v5", ["forward", "ctrl", "contact", "survive"]),
         ("Humanoid-v5", ["linvel", "quadctrl", "alive", "impact"]),
+        ("Ant-v3", ["forward", "ctrl", "contact", "survive"]),
         ("HumanoidStandup-v2", ["linup", "quadctrl", "alive", "impact"]),
         ("HumanoidStandup-v5", ["linup", "quadctrl", "alive", "impact"]),
-        ("Pusher-v4", ["dist", "ctrl", "near"]),
+        ("Pusher-v5", ["dist", "ctrl", "near"]),
     ],
 )
 def test_the_reward_is_the_sum_of_its_terms(task_id, terms):
-    with envpool.make_gym(task_id, num_envs=2, **IN_PROCESS) as envs:
+    with envpool.make_gym(task_id, num_envs=2, post_constraint=True, **IN_PROCESS) as envs:
         actions, used = np.full((2, *envs.action_space.shape), 0.2), set()
+        envs.reset()
         for _ in range(40):
             _, rewards, _, _, info = envs.step(actions)
             assert rewards == pytest.approx(sum(info[f"reward_{term}"] for term in terms), abs=1e-4)
             used |= {term for term in terms if info[f"reward_{term}"].any()}
         assert used == set(terms)
+
+
+@pytest.mark.parametrize("task_id", ["QuadrupedWalk-v1", "QuadrupedFetch-v1"])
+def test_a_quadruped_observes_the_origin(task_id):
+    pytest.importorskip("dm_control")
+    oracle = real_envpool("make_gym", task_id, frame_stack=2)
+    with envpool.make_gym(task_id, frame_stack=2, **IN_PROCESS) as envs:
+        for actions in np.zeros((3, 1, 12)):
+            found, expected = envs.step(actions)[0], oracle.step(actions)[0]
+        (physics,) = envs._run("call", {0: (lambda env: env.unwrapped.physics, ())})
+        assert_same(found["origin"][0, 1], physics.origin())
+    assert_same(found, expected, np.inf)
+    assert [part.any() for part in found.values()] == [part.any() for part in expected.values()]
 
 
 def test_acrobots_state_is_its_joint_angles():

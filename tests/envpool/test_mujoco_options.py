@@ -17,7 +17,8 @@ CASES = [
     ("Humanoid-v5", {"use_contact_force": False}),
     ("Humanoid-v4", {"use_contact_force": True, **NO_FORCES}),
     ("Humanoid-v4", {"use_contact_force": False, "post_constraint": True}),
-    *((task_id, NO_FORCES) for task_id in ("Ant-v3", "Ant-v5", "Humanoid-v5", "Hopper-v5")),
+    *((task_id, NO_FORCES) for task_id in ("Ant-v5", "Humanoid-v5", "Hopper-v5")),
+    *((task_id, {}) for task_id in ("Ant-v3", "Humanoid-v3", "Humanoid-v4")),
     ("Swimmer-v4", {"frame_skip": 10}),
     ("Ant-v4", {"frame_skip": 2}),
 ]
@@ -46,13 +47,44 @@ def test_without_noise_an_episode_is_envpools(task_id, options):
     assert_lands_as_in_envpool(task_id, {"reset_noise_scale": 0.0, **options}, tolerance)
 
 
-@pytest.mark.parametrize("version", [4, 5])
-def test_standing_up_without_forces_costs_no_impact(version):
-    assert_lands_as_in_envpool(f"HumanoidStandup-v{version}", NO_FORCES, np.inf)
-    with envpool.make_gym(f"HumanoidStandup-v{version}", **NO_FORCES, **IN_PROCESS) as envs:
+@pytest.mark.parametrize(("version", "options"), [(2, {}), (4, {}), (5, NO_FORCES)])
+def test_standing_up_without_forces_costs_no_impact(version, options):
+    task_id = f"HumanoidStandup-v{version}"
+    assert_lands_as_in_envpool(task_id, options, np.inf)
+    with envpool.make_gym(task_id, **options, **IN_PROCESS) as envs:
+        assert_same(envs.reset()[1], real_envpool("make_gym", task_id, **options).reset()[1])
         for actions in np.zeros((12, 1, 17)):
             _, rewards, _, _, info = envs.step(actions)
         assert rewards == pytest.approx(info["reward_linup"] + 1)
+
+
+@pytest.mark.parametrize(
+    ("task_id", "switches"),
+    [
+        *((f"Pusher-v{version}", {}) for version in (2, 4, 5)),
+        ("Pusher-v4", {"reward_after_step": True}),
+        ("Pusher-v4", {"weighted_reward_info": True}),
+    ],
+    ids=str,
+)
+def test_from_envpools_start_a_pusher_gets_envpools_rewards(task_id, switches):
+    weights = {"ctrl_cost_weight": 0.3, "dist_cost_weight": 2.0, "near_cost_weight": 0.7} | switches
+    oracle = real_envpool("make_gym", task_id, **weights)
+    (start,), _ = oracle.reset()
+
+    def place(env):
+        robot = env.unwrapped
+        positions = robot.data.qpos.copy()
+        positions[7:9] += (start[17:19] - robot.get_body_com("object")[:2])[::-1]
+        robot.set_state(positions, np.r_[start[7:14], np.zeros(4)])
+
+    with envpool.make_gym(task_id, **weights, **IN_PROCESS) as envs:
+        envs.reset()
+        envs._run("apply", {0: (place, ())})
+        for each in (envs, oracle):  # Before v5, this step's reward is still of the old place.
+            each.step(np.ones((1, 7)))
+        for actions in np.ones((20, 1, 7)):
+            assert_same(envs.step(actions), oracle.step(actions), 1e-6)
 
 
 @pytest.mark.parametrize(("task_id", "options"), [*CASES[:3], *CASES[-2:]], ids=str)

@@ -23,6 +23,7 @@ from vecenv.envpool.tasks import (
     highway,
     minigrid,
     mujoco,
+    pusher,
     toy_text,
 )
 
@@ -98,6 +99,7 @@ def test_every_mujoco_option_reaches_gymnasiums_env(task_id):
             "frame_skip",
             "post_constraint",
             "use_contact_force",
+            *pusher.SWITCHES,
         ):
             continue
         value = not default if isinstance(default, bool) else default + 1
@@ -107,7 +109,8 @@ def test_every_mujoco_option_reaches_gymnasiums_env(task_id):
             assert name in str(error)
             continue
         with settings.env_fn(0)() as env:
-            ((argument, given),) = env.spec.kwargs.items()
+            arguments = {k: v for k, v in env.spec.kwargs.items() if k != "xml_file"}
+            ((argument, given),) = arguments.items()
             assert argument in inspect.signature(type(env.unwrapped)).parameters
             assert value in np.ravel(given)
 

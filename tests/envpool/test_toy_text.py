@@ -92,3 +92,11 @@ def test_an_action_out_of_range_is_refused(task_id):
     ):
         envs.reset()
         envs.step([3])
+
+
+def test_taxis_starts_are_gymnasiums_and_not_envpools():
+    env = gym.make("Taxi-v3" if "Taxi-v3" in gym.registry else "Taxi-v4")
+    with envpool.make_gym("Taxi-v3", num_envs=20, seed=0, **IN_PROCESS) as envs:
+        assert envs.reset()[0].tolist() == [env.reset(seed=seed)[0] for seed in range(20)]
+    theirs, _ = real_envpool("make_gym", "Taxi-v3", num_envs=200).reset()
+    assert not env.unwrapped.initial_state_distrib[theirs].all()

@@ -1,8 +1,14 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 
 import vecenv.envpool as envpool
-from tests.envpool.compare import assert_plays_as_envpool, assert_specified_as_in_envpool, each_id
+from tests.envpool.compare import (
+    IN_PROCESS,
+    assert_plays_as_envpool,
+    assert_specified_as_in_envpool,
+    each_id,
+)
 from vecenv.envpool.tasks import highway
 
 pytest.importorskip("highway_env")
@@ -26,3 +32,13 @@ def test_an_empty_road_is_envpools():
 def test_an_option_that_the_env_would_ignore_is_refused():
     with pytest.raises(TypeError, match="lanes_count"):
         envpool.make_spec("Merge-v0", lanes_count=2)
+
+
+def test_lane_keeping_pays_as_in_its_package():
+    with (
+        gym.make("highway_env:lane-keeping-v0", disable_env_checker=True) as env,
+        envpool.make_gym("LaneKeeping-v0", seed=3, **IN_PROCESS) as envs,
+    ):
+        env.reset(seed=3), envs.reset()
+        for actions in np.full((5, 1, 1), 0.1, np.float32):
+            assert envs.step(actions)[1][0] == pytest.approx(env.step(actions[0])[1], abs=1e-5)

@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -74,3 +75,11 @@ def test_pixels_have_envpools_form(task_id):
         assert_same_space(envs.observation_space, expected)
         observations, _ = envs.reset()
     assert expected.contains(observations[0]) and observations.std() > 1
+
+
+def test_fetchslide_starts_as_in_its_package():
+    with (
+        gym.make("gymnasium_robotics:FetchSlide-v4") as env,
+        envpool.make_gym("FetchSlide-v4", seed=3, **IN_PROCESS) as envs,
+    ):
+        assert_same(envs.reset()[0]["observation"][0], env.reset(seed=3)[0]["observation"])

@@ -1,8 +1,7 @@
 """The DeepMind Control Suite: `CheetahRun-v1` and the rest.
 
 As in EnvPool, all tasks of a domain have the same observation keys, and those that the suite's task
-lacks are zero. EnvPool fills in one of them, the quadruped's `origin`; vecenv does so only in
-`QuadrupedEscape-v1`.
+lacks are zero, except for the quadruped's `origin`.
 """
 
 import functools
@@ -84,7 +83,10 @@ class DMControlTask(Task):
     def env_fn(self, index: int, **render: Any) -> Callable[[], gym.Env]:
         options = dict(self.options)
         task, frame_stack = options.pop("task_name"), options.pop("frame_stack")
+        env_fn: Callable[[], gym.Env]
         env_fn = functools.partial(DMControlEnv, self._domain, task, **options, **render)
+        if self._domain == "quadruped":
+            env_fn = functools.partial(_with_origin, env_fn)
         return stacked(env_fn, frame_stack)
 
     def observation_space(self, space: gym.Space) -> gym.Space:
@@ -109,3 +111,20 @@ class DMControlTask(Task):
 
     def keeps_value(self, terminated: np.ndarray, truncated: np.ndarray) -> np.ndarray:
         return ~terminated
+
+
+class _Origin(gym.ObservationWrapper):
+    """Adds where the origin lies for a quadruped, which the suite observes only in one task."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        assert isinstance(env.observation_space, gym.spaces.Dict)
+        parts = {**env.observation_space, "origin": gym.spaces.Box(-np.inf, np.inf, (3,), float)}
+        self.observation_space = gym.spaces.Dict(list(parts.items()))
+
+    def observation(self, observation: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {**observation, "origin": self.get_wrapper_attr("physics").origin()}
+
+
+def _with_origin(env_fn: Callable[[], gym.Env]) -> gym.Env:
+    return _Origin(env_fn())

@@ -1,14 +1,15 @@
 """Gym MuJoCo: Gymnasium's own envs, under EnvPool's ids, option names and info keys.
 
+v2 and v3 ids run Gymnasium's v4. Its Pusher-v4 needs a MuJoCo older than 3, so the older Pushers
+run v5's class with v4's model and reward.
+
 What differs from EnvPool:
 
-- v2 and v3 ids run Gymnasium's v4, and `Ant-v3` adds contact forces. `Pusher-v2` and `Pusher-v4`
-  run v5, because v4 needs a MuJoCo older than 3.
-- `post_constraint` is True by default before v5 too, so contact forces are real, as in Gymnasium.
 - Before v5, an option that Gymnasium's v4 lacks must keep its default, `frame_skip` aside, and
   Humanoid has no contact cost.
-- Options that Gymnasium has in no version are absent: the switches between v4 and v5 behaviour,
-  clipping bounds, the arms' reset ranges, the pendulums' `healthy_z_*`, and a few reward weights.
+- Options that Gymnasium has in no version are absent: the switches between v4 and v5 behaviour
+  (except Pusher's), clipping bounds, the arms' reset ranges, the pendulums' `healthy_z_*`, and a
+  few reward weights.
 - The position infos of `Humanoid-v5` are the torso's, and EnvPool's are the centre of mass's.
 - `xml_file` is a path, or the name of one of Gymnasium's models.
 """
@@ -21,6 +22,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from vecenv.envpool.tasks import pusher
 from vecenv.envpool.tasks.mujoco_robots import ROBOTS
 from vecenv.envpool.tasks.task import Task, gym_env_fn, stacked
 from vecenv.validation import require
@@ -46,36 +48,39 @@ class MujocoTask(Task):
     def __init__(self, task_id: str, options: dict[str, Any]) -> None:
         self._name, version = IDS[task_id]
         self._robot = robot = ROBOTS[self._name]
-        # Gymnasium has dropped v2 and v3, and its Pusher-v4 needs a MuJoCo older than 3.
         self._version = 5 if version == 5 or self._name == "Pusher" else 4
         self._defaults = {"frame_skip": robot.frame_skip, "xml_file": robot.xml_file}
         self._defaults |= robot.options | robot.v5_options
         if self._version == 5 and robot.xml_file in ("pusher.xml", "walker2d.xml"):
             self._defaults["xml_file"] = robot.xml_file.replace(".", "_v5.")
 
-        defaults = {
+        defaults: dict[str, Any] = {
             "max_episode_steps": gym.spec(f"{self._name}-v5").max_episode_steps,
             "reward_threshold": robot.reward_threshold,
             "frame_stack": 1,
-            "post_constraint": True,
+            "post_constraint": version == 5,
         }
         if self._name in ("Ant", "Humanoid"):
             defaults["use_contact_force"] = version != 4
-        super().__init__(task_id, defaults | self._defaults, options)
+        defaults |= self._defaults
+        if self._name == "Pusher":
+            defaults |= dict.fromkeys(pusher.SWITCHES, version == 5)
+            defaults |= {} if version == 5 else {"xml_file": robot.xml_file}
+        super().__init__(task_id, defaults, options)
         if self._version == 4:
-            self._refuse_what_v4_lacks(options)
+            self._refuse_what_v4_lacks()
 
         self.info_spec = dict.fromkeys(robot.info_keys.split(), (np.float64, ()))
         self.view_options = {f"render_{name}": name for name in ("width", "height", "camera_id")}
         self._ant_with_contacts = (self._name, self._version) == ("Ant", 4)
         self._ant_with_contacts &= bool(self.options.get("use_contact_force"))
 
-    def _refuse_what_v4_lacks(self, given: dict[str, Any]) -> None:
+    def _refuse_what_v4_lacks(self) -> None:
         allowed = {*self._robot.options, "frame_skip", *["xml_file"] * (self._name == "Ant")}
         for name in self._defaults.keys() - allowed:
             self._require(name, self._defaults[name])
         # Only with both does EnvPool's Humanoid pay for contacts, which Gymnasium's v4 never does.
-        if self._name == "Humanoid" and given.get("post_constraint"):
+        if self._name == "Humanoid" and self.options["post_constraint"]:
             self._require("use_contact_force", False)
 
     def env_fn(self, index: int, **render: Any) -> Callable[[], gym.Env]:
@@ -86,6 +91,8 @@ class MujocoTask(Task):
         arguments = self._arguments() | self._contact_arguments()
         frame_skip = arguments.pop("frame_skip", None) if self._version == 4 else None
         env_fn = gym_env_fn(f"{self._name}-v{self._version}", **arguments, **render)
+        if self._name == "Pusher":
+            env_fn = functools.partial(pusher.with_reward, env_fn, self.options)
         if frame_skip:
             env_fn = functools.partial(_with_frame_skip, env_fn, frame_skip)
         if self._name.startswith("Humanoid") and not self.options["post_constraint"]:
@@ -117,7 +124,7 @@ class MujocoTask(Task):
             arguments["contact_cost_weight"] = 0.0
         if self._name == "Ant" and self._version == 5 and not used:
             arguments["include_cfrc_ext_in_observation"] = False
-        if self._name == "Ant" and not computed:
+        if self._name == "Ant" and not computed and (used or self._version == 5):
             arguments["contact_force_range"] = (0.0, 0.0)
         return arguments
 
@@ -136,8 +143,6 @@ class MujocoTask(Task):
             info["reward_ctrl"] = (
                 rewards - info["reward_forward"] - info["reward_survive"] - contact
             )
-        elif self._name == "HumanoidStandup":
-            info["reward_alive"] = np.ones(len(first))
 
         any_first, infos = 1 in first.tobytes(), {}
         for key in self.info_spec or ():
@@ -149,6 +154,8 @@ class MujocoTask(Task):
             infos[key] = column = column.astype(np.float64, copy=False)
             if any_first:
                 column[first] = 0.0
+        if self._name == "HumanoidStandup":  # A constant, which EnvPool reports at a reset too.
+            infos["reward_alive"] = np.ones(len(first))
         return infos
 
 
