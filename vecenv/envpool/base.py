@@ -12,6 +12,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from vecenv.engine.options import Options
 from vecenv.engine.protocol import EngineConfig
 from vecenv.envpool.actions import unpack
+from vecenv.envpool.evaluating import EnvPoolStack
 from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.spec import EnvSpec
 from vecenv.errors import SlotOwnershipError
@@ -45,6 +46,8 @@ class EnvPool(Front):
     With `batch_size` below `num_envs`, `recv` returns the first envs to finish. Otherwise it
     returns all that were sent, in that order.
     """
+
+    _evaluation_stack = EnvPoolStack
 
     def __init__(self, settings: PoolSettings) -> None:
         num_envs = settings.num_envs

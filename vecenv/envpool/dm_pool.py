@@ -42,6 +42,7 @@ class DMEnvPool(EnvPool, dm_env.Environment):
         return super()._resume(own, observations)
 
     def _present(self, batch: Rows) -> dm_env.TimeStep:
+        self._truncated = batch.truncated  # `evaluate` needs it, and no discount tells it.
         step_type = np.where(batch.terminated | batch.truncated, 2, ~batch.first).astype(np.int32)
         discount = self._task.keeps_value(batch.terminated, batch.truncated)
         if self._lives is not None:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import vecenv
 from tests.support.envs import echoes
+from tests.support.lockstep import quick
 from vecenv.evaluation import Evaluation
 
 
@@ -72,13 +73,53 @@ def test_it_prints_the_mean_with_students_interval(returns, text):
     assert text in str(Evaluation(np.array(returns, float), np.ones(len(returns), int)))
 
 
-def test_only_a_terminal_gets_a_progress_bar(capsys, monkeypatch):
-    for terminal in "01":
-        monkeypatch.setenv("TTY_COMPATIBLE", terminal)
-        monkeypatch.setenv("TERM", "xterm")
-        with cartpoles(2, num_workers=0) as envs:
-            vecenv.evaluate(envs, lean, 2)
-        assert ("Evaluating" in capsys.readouterr().err) == (terminal == "1")
+@pytest.mark.parametrize("progress", [False, True])
+def test_progress_is_shown_on_request(progress, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with cartpoles(2, num_workers=0) as envs:
+        vecenv.evaluate(envs, lean, 2, progress=progress)
+    assert ("Evaluating" in capsys.readouterr().err) == progress
+
+
+@pytest.mark.parametrize("mode", vecenv.AutoresetMode)
+def test_it_gives_each_episodes_last_info(mode):
+    with vecenv.AsyncVectorEnv(echoes(2, 3), num_workers=0, autoreset_mode=mode) as envs:
+        result = vecenv.evaluate(envs, lambda observations: observations[:, 2], 3)
+    assert result.infos == tuple({"index": env, "half": 1.0} for env in (0, 1, 0))
+
+
+@pytest.mark.parametrize("kind", ["vector", "wrapped", "pool"])
+def test_episodes_begin_with_the_options_of_automatic_resets(kind):
+    with (vecenv.Pool if kind == "pool" else vecenv.AsyncVectorEnv)(
+        echoes(3, 2), **quick(2)
+    ) as envs:
+        envs.set_autoreset_options([{"level": 7}, {"level": 8}, None])
+        stack = gym.wrappers.vector.NormalizeObservation(envs) if kind == "wrapped" else envs
+        vecenv.evaluate(stack, lambda _: [0, 0, 0], 6, seed=10)
+        resets = [[each for each in own if each[0]] for own in envs.get_attr("resets")]
+    assert resets == [
+        [(10 + env, options), (13 + env, options)]
+        for env, options in enumerate([{"level": 7}, {"level": 8}, None])
+    ]
+
+
+def test_an_endless_episode_gets_a_warning_that_names_max_steps():
+    with vecenv.make_vec("CliffWalking-v1", 2, num_workers=0) as envs:
+        result = vecenv.evaluate(envs, lambda _: [0, 0], 3, max_steps=40)
+        assert result.lengths.tolist() == (-result.returns).tolist() == [40] * 3
+    with (
+        vecenv.make_vec("CliffWalking-v1", num_workers=0) as envs,
+        pytest.raises(UserWarning, match=r"seed 4 has not ended .* max_steps"),
+    ):
+        vecenv.evaluate(envs, lambda _: [0], seed=4)  # The tests make each warning an error.
+
+
+def test_max_steps_cuts_only_longer_episodes():
+    with cartpoles(3, num_workers=0) as envs:
+        result = vecenv.evaluate(envs, lean, 9, max_steps=38)
+    expected = np.minimum(plain_loop(range(9)), 38)
+    assert result.lengths.tolist() == expected.tolist() and expected.min() < expected.max() == 38
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -99,5 +140,7 @@ def test_bad_arguments_are_named():
             vecenv.evaluate(envs, lean, seed=-1)
         with pytest.raises(TypeError, match="policy"):
             vecenv.evaluate(envs, None)
-    with vecenv.Pool(echoes(1), num_workers=0) as pool, pytest.raises(TypeError, match="Pool"):
-        vecenv.evaluate(pool, lean)
+        with pytest.raises(ValueError, match="max_steps"):
+            vecenv.evaluate(envs, lean, max_steps=0)
+    with pytest.raises(TypeError, match=r"vector envs or pools.* found <TimeLimit"):
+        vecenv.evaluate(gym.make("CartPole-v1"), lean)
