@@ -15,6 +15,7 @@ class Party:
     """
 
     metadata = {"name": "party_v0"}  # noqa: RUF012
+    render_mode = None
 
     def __init__(self, stays=((0, 2), (1, 4), (0, 4)), alike=False):
         self.stays = {f"guest_{k}": stay for k, stay in enumerate(stays)}
@@ -62,6 +63,22 @@ class Party:
 
     def close(self):
         pass
+
+
+class Lingering(Party):
+    """Its agents stay in `agents` when they are done, and say so again if `repeats`."""
+
+    def __init__(self, stays, repeats):
+        super().__init__(stays, alike=True)
+        self.repeats = repeats
+
+    def step(self, actions):
+        self.agents = [agent for agent in self.agents if self.stays[agent][1] > self.time]
+        gone = [agent for agent in self.possible_agents if agent not in self.agents]
+        results = super().step({agent: actions[agent] for agent in self.agents})
+        results[2].update(dict.fromkeys(gone * self.repeats, True))
+        self.agents = list(self.possible_agents)
+        return results
 
 
 class Loop:

@@ -69,7 +69,9 @@ def _mark_agents(info: dict[Any, Any], agents: list[Any], present: np.ndarray) -
 class Rows:
     """Agent `k` of env `i` is row `i * len(agents) + k`."""
 
-    def __init__(self, observation_spaces: Any, action_spaces: Any) -> None:
+    def __init__(self, observation_spaces: Any, action_spaces: Any, *keys: str) -> None:
+        """`keys` are those that the caller adds to an info."""
+        self._reserved = {"active", "final_obs", "final_info", *keys}
         self.agents = list(action_spaces)
         self.observation_space = _common("observation", agent_spaces(observation_spaces))
         self.action_space = _common("action", action_spaces)
@@ -128,6 +130,12 @@ class Rows:
                 for env in range(len(info[f"_{agent}"])):
                     if row := one_row(shared, env) | one_row(info[agent], env):
                         infos[env * count + k] = row
+                        if clash := self._reserved & row.keys():
+                            raise ValueError(
+                                f"The info of {agent!r} in env {env} has the key {min(clash)!r}, "
+                                "which a view with a row per agent needs for itself. Rename the "
+                                "env's key, or use ParallelVectorEnv."
+                            )
         return infos
 
     def _take_row(self, observations: Any, row: int) -> Any:

@@ -24,7 +24,7 @@ class ParallelVectorEnv(AsyncVectorEnv):
     """Steps PettingZoo parallel envs. Each result is a dict by agent, with a row for each env.
 
     An absent agent's rows are zero. `active[agent]` says where its next action counts. An env's
-    episode ends when it has no agents, and then the autoreset mode applies:
+    episode ends when all its agents have left or are done, and then the autoreset mode applies:
 
     - "NextStep": the step after that resets the env.
     - "SameStep": `infos["final_obs"][i]` is env i's last dict of observations, and
@@ -48,7 +48,9 @@ class ParallelVectorEnv(AsyncVectorEnv):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.possible_agents = list(self.single_observation_space.keys())
         self.active = {agent: np.zeros(self.num_envs, bool) for agent in self.possible_agents}
-        """For each agent and env, whether it is in `env.agents`."""
+        """For each agent and env, whether it is in `env.agents`, and not done."""
+        self._view_state: dict[str, Any] = {}
+        """What a view of these envs needs in their checkpoints."""
 
     @property
     def observations(self) -> Any:
@@ -80,10 +82,11 @@ class ParallelVectorEnv(AsyncVectorEnv):
         return observations, *(dict(zip(agents, each, strict=True)) for each in columns), info
 
     def _own_state(self) -> dict[str, Any]:
-        return {**super()._own_state(), "active": self.active}
+        return {**super()._own_state(), "active": self.active, "view": self._view_state}
 
     def _resume(self, own: dict[str, Any], observations: Any) -> Any:
         self.active, joint = own["active"], super()._resume(own, observations)
+        self._view_state = own.get("view", {})
         return {agent: joint[agent] for agent in self.possible_agents}
 
     def _outcome(self, observations: Any, *others: Any) -> Outcome:

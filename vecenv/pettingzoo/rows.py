@@ -95,7 +95,8 @@ class AgentPool(Pool):
     ) -> None:
         super().__init__(joint_factories(env_fns), batch_size, **options)
         try:
-            self._rows = rows = Rows(self.single_observation_space, self.single_action_space)
+            spaces = self.single_observation_space, self.single_action_space
+            self._rows = rows = Rows(*spaces, "env_id")
         except ValueError:
             self.close()
             raise

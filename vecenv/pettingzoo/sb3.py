@@ -7,9 +7,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from vecenv.fronts.base import StepResult
 from vecenv.fronts.infos import one_row
+from vecenv.pettingzoo.lives import Lives
 from vecenv.pettingzoo.parallel import ParallelVectorEnv
 from vecenv.pettingzoo.rows import AgentVectorEnv
+from vecenv.slices.joint import zeros
 from vecenv.validation import require
 from vecenv.workers import calls
 
@@ -21,10 +24,15 @@ else:
 __all__ = ["AgentVecEnv"]
 
 Indices = int | Iterable[int] | None
+_GOES_ON = {"TimeLimit.truncated": False}
 
 
 class AgentVecEnv(VecEnv):
-    """As `AgentVectorEnv`. A call reaches each env once, and its value goes to all of its rows."""
+    """As `AgentVectorEnv`. A call reaches each env once, and its value goes to all of its rows.
+
+    Each life of an agent is one episode, with its return and length in `info["episode"]`. While an
+    agent is dead its row is zero, and its `done` comes as its next life begins.
+    """
 
     def __init__(self, envs: ParallelVectorEnv) -> None:
         if getattr(envs, "autoreset_mode", None) is not AutoresetMode.SAME_STEP:
@@ -46,6 +54,7 @@ class AgentVecEnv(VecEnv):
             raise ValueError("set_options() takes one dict for all agents and envs here.")
         observations, info = self._view.reset(seed=self._seeds[0], options=self._options[0] or None)
         self.reset_infos = [one_row(info, row) for row in range(self.num_envs)]
+        self.envs._view_state.clear()
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -58,14 +67,36 @@ class AgentVecEnv(VecEnv):
         self._actions = actions
 
     def step_wait(self) -> Any:
-        observations, rewards, terminated, truncated, info = self._view.step(self._actions)
-        infos = [one_row(info, row) for row in range(self.num_envs)]
-        for row, own in enumerate(infos):
-            if "final_obs" in own:
-                ending = {**own.pop("final_info"), "terminal_observation": own.pop("final_obs")}
-                self.reset_infos[row], infos[row] = own, {**ending, "active": own["active"]}
-            infos[row]["TimeLimit.truncated"] = bool(truncated[row] and not terminated[row])
-        return observations, rewards.astype(np.float32), terminated | truncated, infos
+        active = np.array([*self.envs.active.values()])
+        observations, rewards, terminated, truncated, info = self._step_rows(active)
+        acted = active.T.flatten()
+        lives = Lives(self.envs._view_state, self.num_envs)
+        lives.count(acted, rewards)
+        died = acted & (terminated | truncated)
+        dones = info["active"] & (died | ~acted)
+        infos: list[dict[str, Any]] = []
+        for row in range(self.num_envs):
+            own = one_row(info, row)
+            last, ending = own.pop("final_obs", None), own.pop("final_info", {})
+            if died[row]:
+                cut = {"TimeLimit.truncated": bool(truncated[row] and not terminated[row])}
+                last = zeros(self.observation_space) if last is None else last
+                lives.end(row, {**ending, "terminal_observation": last, **cut})
+            if dones[row]:
+                self.reset_infos[row] = own
+                absent = {"terminal_observation": zeros(self.observation_space), **_GOES_ON}
+                infos.append(lives.take(row, absent))
+            else:
+                infos.append({**ending, **own, **_GOES_ON})
+        return observations, rewards.astype(np.float32), dones, infos
+
+    def _step_rows(self, acted: np.ndarray) -> StepResult:
+        """The view's step, in which an agent that leaves with neither flag set is terminated."""
+        envs, rows = self.envs, self._view._rows
+        outcome = envs._outcome(*envs.step(rows.actions(self._actions, envs.num_envs)))
+        left = acted & (~outcome.active | outcome.info.get("_final_obs", False))
+        outcome.terminated[left & ~outcome.truncated] = True
+        return rows.result(outcome, same_step=True)
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         return self._ask(indices, calls.get_attr, attr_name)
