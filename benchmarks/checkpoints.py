@@ -19,12 +19,12 @@ def timed(function, *arguments):
 
 
 for name in ("Ant-v5", "ale_py:ALE/Breakout-v5"):
-    with vecenv.make_vec(name, 64) as envs:
+    with vecenv.make_vec(name, 64, "async") as envs:
         envs.action_space.seed(0)
         envs.reset(seed=0)
         for _ in range(50):
             envs.step(envs.action_space.sample())
         state, saving = timed(envs.state_dict)
-    with vecenv.make_vec(name, 64) as envs:
+    with vecenv.make_vec(name, 64, "async") as envs:
         _, loading = timed(envs.load_state_dict, state)
     print(f"64 {name}: save {saving}, load {loading}, {len(state['data']) / 1e6:.2f} MB")

@@ -57,7 +57,7 @@ def builders(task, args):
             "Gymnasium Async": partial(gym.vector.AsyncVectorEnv, env_fns),
         }
     return {
-        "vecenv": partial(vecenv.make_vec, args.env, args.num_envs),
+        "vecenv": partial(vecenv.make_vec, args.env, args.num_envs, "async"),
         "Gymnasium Sync": partial(gym.make_vec, args.env, args.num_envs, "sync"),
         "Gymnasium Async": partial(gym.make_vec, args.env, args.num_envs, "async"),
     }

@@ -35,7 +35,7 @@ def main():
     args = parser.parse_args()
     target = find_target(args)
     with (
-        vecenv.make_vec(target.name, args.num_envs, **target.keywords)
+        vecenv.make_vec(target.name, args.num_envs, "async", **target.keywords)
         if args.batched
         else vecenv.AsyncVectorEnv([target.env_fn] * args.num_envs)
     ) as envs:

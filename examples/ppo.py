@@ -218,7 +218,7 @@ def save_curve(episodes, title, path):
 
 def main(argv=None):
     args = parse_arguments(argv)
-    with vecenv.make_vec(args.env, args.num_envs) as envs:
+    with vecenv.make_vec(args.env, args.num_envs, "async") as envs:
         episodes = train(envs, args)
     save_curve(episodes, f"PPO on {args.env}", args.curve)
     print(f"{args.env}: {report(episodes)}. The curve is in {args.curve}.")

@@ -144,8 +144,12 @@ class PlainSlice:
             try:
                 if options is not None:  # SB3 allows a `reset` without that argument.
                     arguments["options"] = unseal(options)
-                elif reset is None and (usual := noted(settings, AUTORESET_OPTIONS)):
-                    arguments["options"] = usual
+                given = arguments.get("options")
+                # `evaluate` asks for the automatic resets' options by their setting's name.
+                if reset is None or (isinstance(given, dict) and AUTORESET_OPTIONS in given):
+                    arguments.pop("options", None)
+                    if usual := noted(settings, AUTORESET_OPTIONS):
+                        arguments["options"] = usual
                 start = perf_counter()
                 observation, info = self.envs.reset(env, **arguments)
                 taken = perf_counter() - start

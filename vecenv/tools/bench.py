@@ -17,7 +17,7 @@ import vecenv
 import vecenv.envpool
 from vecenv.envpool.tasks.atari import IDS as ATARI_GAMES
 from vecenv.pettingzoo import ParallelVectorEnv
-from vecenv.registration import SpecFactory
+from vecenv.registration import SpecFactory, has_classic_vector_env
 from vecenv.slices.batched.cores.mujoco import TASKS
 from vecenv.system.cpus import processor_name, read_topology
 from vecenv.tools.limit import bare_loop, limit
@@ -119,9 +119,7 @@ def _batched_mode(spec: gymnasium.envs.registration.EnvSpec) -> str | None:
     """The mode in which `make_vec` steps a slice of this env at a time, if there is one."""
     if str(spec.entry_point).partition(":")[0] in TASKS:
         return "async"
-    # Elsewhere, as with ALE, a vector entry point may be another env than the single one.
-    classic = str(spec.vector_entry_point).startswith("gymnasium.envs.classic_control.")
-    return "vector_entry_point" if classic else None
+    return "vector_entry_point" if has_classic_vector_env(spec) else None
 
 
 def _envpool(module: str, task: str, size: int, threads: int, batch: int, pause: float) -> Any:
