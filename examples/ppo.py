@@ -107,21 +107,13 @@ def update(agent, optimizer, args, observations, actions, old_log_probs, advanta
             optimizer.step()
 
 
-def wrappers_of(envs):
-    while envs is not envs.unwrapped:
-        yield envs
-        envs = envs.env
-
-
 def save_checkpoint(path, envs, agent, optimizer, progress):
-    # Gymnasium's vector wrappers are around vecenv, so its state does not have their statistics.
-    outside = [{k: v for k, v in vars(each).items() if k != "env"} for each in wrappers_of(envs)]
     state = {
-        "envs": envs.unwrapped.state_dict(),
+        "envs": vecenv.state_dict(envs),
         "agent": agent.state_dict(),
         "optimizer": optimizer.state_dict(),
         "torch": torch.get_rng_state(),
-        "rest": pickle.dumps((outside, progress)),
+        "progress": pickle.dumps(progress),
     }
     torch.save(state, f"{path}.new")
     os.replace(f"{path}.new", path)  # A kill leaves the old file or the new one, never half.
@@ -129,14 +121,10 @@ def save_checkpoint(path, envs, agent, optimizer, progress):
 
 def load_checkpoint(path, envs, agent, optimizer):
     state = torch.load(path)
-    envs.unwrapped.load_state_dict(state["envs"])
     agent.load_state_dict(state["agent"])
     optimizer.load_state_dict(state["optimizer"])
     torch.set_rng_state(state["torch"])
-    outside, progress = pickle.loads(state["rest"])
-    for wrapper, attributes in zip(wrappers_of(envs), outside, strict=True):
-        vars(wrapper).update(attributes)
-    return progress
+    return vecenv.load_state_dict(envs, state["envs"]), pickle.loads(state["progress"])
 
 
 def train(envs, args):
@@ -159,8 +147,8 @@ def train(envs, args):
     ended = np.zeros(envs.num_envs, bool)
     seen, episodes, step = torch.from_numpy(observations), [], 0
     if args.checkpoint and os.path.exists(args.checkpoint):
-        saved = load_checkpoint(args.checkpoint, envs, agent, optimizer)
-        observations[-1], ended, episodes, step = saved
+        observations[-1], reached = load_checkpoint(args.checkpoint, envs, agent, optimizer)
+        ended, episodes, step = reached
 
     with Progress() as progress:
         bar = progress.add_task(args.env, total=args.steps // rewards.size * rewards.size)
@@ -194,8 +182,7 @@ def train(envs, args):
             if real.any():
                 update(agent, optimizer, args, *(part[torch.from_numpy(real)] for part in batch))
             if args.checkpoint:
-                reached = observations[-1], ended, episodes, step
-                save_checkpoint(args.checkpoint, envs, agent, optimizer, reached)
+                save_checkpoint(args.checkpoint, envs, agent, optimizer, (ended, episodes, step))
             progress.update(bar, completed=step, description=f"{args.env}: {report(episodes)}")
     return episodes
 

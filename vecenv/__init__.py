@@ -18,6 +18,7 @@ if _typing.TYPE_CHECKING:
     from vecenv import wrappers
     from vecenv.errors import SlotOwnershipError, StepTimeout, VecEnvError, WorkerCrashed
     from vecenv.evaluation import evaluate
+    from vecenv.fronts.stack import load_state_dict, state_dict
     from vecenv.monitor.stalls import StallWarning
     from vecenv.pool import Pool
     from vecenv.registration import make_vec
@@ -44,7 +45,9 @@ __all__ = [
     "WorkerCrashed",
     "check",
     "evaluate",
+    "load_state_dict",
     "make_vec",
+    "state_dict",
     "tune",
     "utils",
     "wrappers",
@@ -60,7 +63,9 @@ _HOMES = {
     "WorkerCrashed": "vecenv.errors",
     "check": "vecenv.tools.checking",
     "evaluate": "vecenv.evaluation",
+    "load_state_dict": "vecenv.fronts.stack",
     "make_vec": "vecenv.registration",
+    "state_dict": "vecenv.fronts.stack",
     "tune": "vecenv.tools.tuning",
 }
 

@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv.engine.options import EngineKeywords, Options
 from vecenv.engine.protocol import EngineConfig
 from vecenv.fronts.arguments import factories, reset_arguments
-from vecenv.fronts.base import Front
+from vecenv.fronts.base import BranchingFront
 from vecenv.fronts.infos import per_env
 from vecenv.shm.results import Final, Results
 from vecenv.shm.spaces import SpaceTree
@@ -34,7 +34,7 @@ __all__ = ["SubprocVecEnv"]
 Indices = int | Iterable[int] | None
 
 
-class SubprocVecEnv(Front, VecEnv):
+class SubprocVecEnv(BranchingFront, VecEnv):
     """An SB3 `VecEnv` that steps envs in worker processes, with the results of `DummyVecEnv`.
 
     `start_method` is SB3's name for the engine option `context`. The other engine options are those
@@ -202,11 +202,15 @@ class SubprocVecEnv(Front, VecEnv):
         return self.env_method("render")
 
     def _own_state(self) -> dict[str, Any]:
+        self._require_no_step("state_dict")
+        return {**super()._own_state(), "resets": (self.reset_infos, self._seeds, self._options)}
+
+    def _require_no_step(self, method: str) -> None:
+        self._make_way(method)
         if self.waiting:
             raise AlreadyPendingCallError(
-                "state_dict() was called while a step is pending. Call step_wait() first.", "step"
+                f"{method}() was called while a step is pending. Call step_wait() first.", "step"
             )
-        return {**super()._own_state(), "resets": (self.reset_infos, self._seeds, self._options)}
 
     def _resume(self, own: dict[str, Any], observations: Any) -> Any:
         self._early = None

@@ -22,7 +22,9 @@ from vecenv.engine.protocol import EngineConfig
 from vecenv.fronts.arguments import factories, reset_arguments
 from vecenv.fronts.base import GymnasiumFront, StepResult
 from vecenv.fronts.infos import vector_info
+from vecenv.shm.results import Results
 from vecenv.shm.spaces import SpaceTree
+from vecenv.workers.calls import kind_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -163,7 +165,8 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         self._make_way("call_async")
-        self._engine.call(self._calls(None, name, args, kwargs))
+        calls = self._calls(None, name, args, kwargs)
+        self._engine.call(calls, kind=kind_of(*calls[0]))
         self._promised = True
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
@@ -204,7 +207,14 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
         return result
 
     def _resume(self, own: dict[str, Any], observations: Any) -> Any:
-        self._latest = super()._resume(own, observations)
+        return self._hand_over(super()._resume(own, observations))
+
+    def _branched(self, results: Results) -> Any:
+        return self._present((self._hand_over(results.observations), *results[1:4], {}))[0]
+
+    def _hand_over(self, observations: Any) -> Any:
+        """Note the latest observations, and return them in the arrays that `copy` asks for."""
+        self._latest = observations
         if self._live is not None or not (self.copy or self._direct):
             self._update_live(observations)
         return observations if self.copy or self._live is None else self._live

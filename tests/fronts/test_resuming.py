@@ -151,7 +151,7 @@ def mixed():
     [
         (lambda state: {"envs": state}, "not a vecenv checkpoint"),
         (lambda state: pickle.dumps(state), "not a vecenv checkpoint"),
-        (lambda state: changed(state, version=2), "version 2"),
+        (lambda state: changed(state, version=3), "version 3"),
         (lambda state: changed(state, data=state["data"][:-1]), "damaged"),
         (lambda state: changed(state, data=state["data"].replace(b"Pole", b"Pale")), "damaged"),
         (lambda _: of(CARTPOLE, 3), "number of envs 3"),

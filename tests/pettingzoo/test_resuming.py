@@ -1,11 +1,13 @@
 """Checkpoints of multi-agent envs."""
 
+from functools import partial
+
 import pytest
 
 import vecenv
 from tests.pettingzoo.envs import Party
 from tests.support.compare import assert_same
-from vecenv.pettingzoo import ParallelVectorEnv
+from vecenv.pettingzoo import AgentVectorEnv, ParallelVectorEnv
 
 
 def particles():
@@ -39,3 +41,29 @@ def test_a_resumed_run_has_the_same_agents_and_results(make, logged):
         assert_same(rest(envs), expected)
         with pytest.raises(TypeError, match="several agents"):
             vecenv.evaluate(envs, print)
+
+
+def test_the_rows_action_space_samples_the_same_after_a_load():
+    def build():
+        return AgentVectorEnv(ParallelVectorEnv([partial(Party, alike=True)] * 2, num_workers=0))
+
+    def sampled(rows):
+        return [(rows.action_space.sample(), rows.single_action_space.sample()) for _ in range(5)]
+
+    with build() as rows, build() as resumed:
+        latest, _ = rows.reset(seed=0)
+        sampled(rows)
+        assert_same(resumed.load_state_dict(rows.state_dict()), latest)
+        assert_same(sampled(resumed), sampled(rows))
+        assert_same(resumed.load_state_dict(rows.envs.state_dict()), latest)
+
+
+def test_a_branch_has_the_agents_of_its_source():
+    with ParallelVectorEnv([Party] * 2, num_workers=0) as envs:
+        envs.action_space.seed(0)
+        start, _ = envs.reset(seed=0)
+        state, active = envs.get_state(1), {k: v[[1, 1]] for k, v in envs.active.items()}
+        while all((envs.active[agent] == active[agent]).all() for agent in active):
+            envs.step(envs.action_space.sample())
+        assert list(envs.set_state(state)) == list(start)
+        assert_same(envs.active, active)

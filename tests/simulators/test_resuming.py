@@ -1,6 +1,7 @@
 """Real simulators, against the run that never stopped."""
 
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -48,6 +49,53 @@ def test_views_of_mujocos_data_and_its_renderer_stay_live():
         state, expected = envs.state_dict(), (play(envs, 9), envs.render())
         envs.load_state_dict(state)
         assert_same((play(envs, 9), envs.render()), expected)
+
+
+class Recompiling(gym.Wrapper):
+    """Gives the pendulum another mass, and one more marker, at each reset."""
+
+    markers = 0
+
+    def reset(self, *, seed=None, options=None):
+        import mujoco
+
+        core, self.markers = self.unwrapped, self.markers + 1
+        added = f'<site pos="0 0 {self.markers}"/>' * self.markers
+        xml = Path(core.fullpath).read_text().replace("<worldbody>", f"<worldbody>{added}")
+        self.model = core.model = mujoco.MjModel.from_xml_string(xml)
+        core.model.body_mass[2] *= 1 + self.markers
+        core.data = mujoco.MjData(core.model)
+        core.mujoco_renderer.model, core.mujoco_renderer.data = core.model, core.data
+        self.angle = core.data.qpos[1:]
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        assert self.model is self.unwrapped.model is self.unwrapped.mujoco_renderer.model
+        return observation, self.angle[0] + self.model.nsite, *rest
+
+
+@pytest.mark.parametrize("workers", [(0, 0), (2, 1)])
+def test_a_model_that_is_compiled_anew_at_each_reset_resumes(workers):
+    def make():
+        return Recompiling(gym.make("InvertedPendulum-v5", max_episode_steps=4))
+
+    assert_resumes(make, 7, 9, workers)
+
+
+def test_dm_control_resumes_with_a_model_that_was_reloaded():
+    pytest.importorskip("dm_env")
+    from dm_control.suite import cartpole
+
+    def reload(env):
+        xml, assets = cartpole.get_model_and_assets()
+        longer = xml.replace(b"<worldbody>", b"<worldbody><site/>").replace(
+            b'mass="1"', b'mass="3"'
+        )
+        env.physics.reload_from_xml_string(longer, assets)
+
+    make = partial(DMControlEnv, "cartpole", "swingup", max_episode_steps=12)
+    assert_resumes(make, 5, 14, prepare=lambda envs: envs.apply(reload), count=1, fast=False)
 
 
 def test_an_ants_checkpoint_is_within_its_share_of_five_megabytes_for_64():

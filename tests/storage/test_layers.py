@@ -143,11 +143,18 @@ def test_an_envs_own_methods_are_used():
     assert_resumes(make, 6, 9, prepare=lambda envs: envs.set_attr("index", 5))
 
 
-def test_state_that_vars_does_not_show_is_refused():
+def test_slots_are_saved_and_a_compiled_base_class_is_refused():
     class Slotted(Echo):
         __slots__ = ("hidden",)
 
-    with vector(Slotted) as envs, pytest.raises(vecenv.VecEnvError, match=r"env 0 .*__slots__"):
+    class Compiled(Echo, list):
+        pass
+
+    with vector(Slotted) as envs, vector(Slotted) as others:
+        envs.apply(lambda env: setattr(env, "hidden", 5))
+        others.load_state_dict(envs.state_dict())
+        assert others.get_attr("hidden") == (5, 5)
+    with vector(Compiled) as envs, pytest.raises(vecenv.VecEnvError, match=r"env 0 .*compiled"):
         envs.state_dict()
 
 

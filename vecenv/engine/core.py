@@ -25,6 +25,7 @@ from vecenv.monitor.stats import Stats
 from vecenv.shm.messages import RESUMED, Call, Purpose
 from vecenv.shm.results import Results
 from vecenv.shm.widths import ENV_ID, check_fits
+from vecenv.slices.settings import AUTORESET_OPTIONS, COPY, name_for
 from vecenv.system.clock import running_time
 from vecenv.validation import flag, wait_seconds
 
@@ -122,16 +123,35 @@ class Engine:
             ledger.refuse_broken(envs)
         self._submit(Submission("step", self._slots.new_ticket(), None, envs), actions)
 
-    def call(self, calls: Calls, setting: str | None = None, purpose: Purpose = "call") -> None:
+    def call(self, calls: Calls, setting: str | None = None, kind: str | None = None) -> None:
         """Run each env's function, after what that env has in flight.
 
-        With `setting`, a rebuilt env gets the latest call of that name again.
+        A rebuilt env gets the latest call of each `setting` again, and every call with a `kind`.
         """
+        ledger = self._ledger
+        if (
+            setting
+            and setting != AUTORESET_OPTIONS
+            and not ledger.unfolded.keys().isdisjoint(calls)
+        ):
+            kind = setting  # It must not replace a value that a call since then may have read.
+        self._send_call(calls, name_for(kind) if kind and ledger.keeps_calls else setting, "call")
+
+    def ask(self, purpose: Purpose, contents: Mapping[int, Any]) -> list[Any]:
+        """One stage of saving or loading these envs, and what each answered."""
+        self._send_call(contents, None, purpose)
+        self.wait()
+        return self._take_values()
+
+    def _send_call(
+        self, contents: Mapping[int, Any], setting: str | None, purpose: Purpose
+    ) -> None:
         seal = sealer("The arguments", self._backend.in_process)
-        message = Call({env: seal(call) for env, call in calls.items()}, setting, purpose)
+        message = Call({env: seal(each) for env, each in contents.items()}, setting, purpose)
         self._catch_up()
         if purpose == "load":  # Until `resume`.
-            self.broken.update(dict.fromkeys(calls, "was left by a load_state_dict() that failed"))
+            why = "was left by a load_state_dict() or set_state() that failed"
+            self.broken.update(dict.fromkeys(contents, why))
         self._submit(Submission("call", self._slots.new_ticket(), message))
 
     def _submit(self, submission: Submission, actions: Any = None) -> None:
@@ -169,6 +189,14 @@ class Engine:
 
     def collect_call(self) -> list[Any]:
         """What each env returned. If one raised, so does this, and the envs stay usable."""
+        values = self._take_values()
+        if due := self._ledger.due_for_a_fold():
+            self._send_call(dict.fromkeys(due), COPY, "save")
+            self.wait()
+            self._take_values()
+        return values
+
+    def _take_values(self) -> list[Any]:
         self._latest.stage = DONE
         return values_of(self._ledger.take_returns(self._latest.content.calls))
 
@@ -253,17 +281,22 @@ class Engine:
         sound = [env for env in queue if env not in self._ledger.failures]
         return queue, sound, self._backend.read(np.array(sound)) if sound else None
 
-    def resume(self, queue: list[int], turn: int) -> Results:
-        """Have envs that were just loaded write their results. Those in `queue` stay queued."""
-        envs = None if self._config.batch_size is None else self.everyone
-        content = dict.fromkeys(range(len(self.everyone)), (None, RESUMED))
+    def resume(self, loaded: Sequence[int], queue: list[int], turn: int) -> Results:
+        """Have envs that were just loaded write their results, and return those of all the envs.
+
+        In a stream, the envs in `queue` stay queued, and the others are then the caller's.
+        """
+        envs = None if self._config.batch_size is None else np.array(loaded, np.intp)
+        content = dict.fromkeys(loaded, (None, RESUMED))
         self._submit(Submission("reset", self._slots.new_ticket(), content, envs))
         self._backend.wait(None)
-        results = self._read(envs)
         if envs is None:
+            results = self.collect()
             self.acknowledge()
-        else:
-            self._slots.requeue(queue, turn)
+            return results
+        self._raise_failures(envs)
+        results = self._backend.read(self.everyone)
+        self._slots.requeue(queue, turn)
         return results
 
     def stats(self) -> Stats:

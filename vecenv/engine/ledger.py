@@ -14,6 +14,10 @@ from vecenv.errors import InvalidResult, WorkerLost
 from vecenv.pickling import Sealed, seal, unseal
 from vecenv.shm.failures import Failure, as_exception, capture
 from vecenv.shm.messages import Call
+from vecenv.slices.settings import COPY_DATA, is_a_call
+
+# An env's calls are folded after 100 of them, or sooner if their arguments take a megabyte.
+_CALL_WEIGHT, _FOLD_WEIGHT = 10_000, 1_000_000
 
 Returned = Sealed | Failure | WorkerLost
 """What came of a call, for one env."""
@@ -37,7 +41,12 @@ class Ledger:
         self.seeds: dict[int, int] = {}
         """For a restart: each env's last seed."""
         self.settings: dict[int, dict[str, Sealed]] = {}
-        """For a restart: each env's latest `set_attr` of each name, in the order they came."""
+        """For a restart: what the user has done to each env. See `slices/settings.py`."""
+        self.unfolded: dict[int, int] = {}
+        """For each env, the weight of the calls among its settings since the last fold."""
+        self.keeps_calls = bool(options.restart_limit or options.checkpoints)
+        self._checked: dict[int, Sealed] = {}
+        """The `Load` that each env was last sent."""
         self._options = options
         self._reset_tickets: dict[int, int] = {}
 
@@ -70,18 +79,32 @@ class Ledger:
 
     def note_returns(self, call: Call, returns: Mapping[int, Returned]) -> None:
         self.returns.update(returns)
-        if call.purpose == "load":
-            for env, value in returns.items():
-                if isinstance(value, bytes):
-                    seed, self.settings[env], _ = unseal(value)
-                    self.seeds.pop(env, None)
-                    self.seeds.update({} if seed is None else {env: seed})
-        if call.setting and self._options.restart_limit:
+        if call.purpose == "check" and self._options.restart_limit:
+            self._checked.update(call.calls)
+        if call.purpose == "load" or (call.setting and self.keeps_calls):
             for env, value in returns.items():
                 if not isinstance(value, Failure | WorkerLost):
-                    settings = self.settings.setdefault(env, {})
-                    settings.pop(call.setting, None)
-                    settings[call.setting] = call.calls[env]
+                    self._note_settings(env, call, value)
+
+    def _note_settings(self, env: int, call: Call, returned: Sealed) -> None:
+        if call.purpose == "call":
+            assert call.setting is not None
+            settings, sealed = self.settings.setdefault(env, {}), call.calls[env]
+            if settings.pop(call.setting, None) is None and is_a_call(call.setting):
+                self.unfolded[env] = self.unfolded.get(env, 0) + max(len(sealed), _CALL_WEIGHT)
+            settings[call.setting] = sealed
+            return
+        self.unfolded.pop(env, None)
+        if call.purpose == "save":
+            self.settings[env] = dict(unseal(returned))
+        elif self._options.restart_limit:
+            seed, self.settings[env], _ = unseal(returned)
+            self.settings[env][COPY_DATA] = self._checked[env]
+            self.seeds.pop(env, None)
+            self.seeds.update({} if seed is None else {env: seed})
+
+    def due_for_a_fold(self) -> list[int]:
+        return sorted(env for env, weight in self.unfolded.items() if weight >= _FOLD_WEIGHT)
 
     def open_part(self, env: int, what: str, sealed: Sealed) -> Any:
         """The `Opener` of this engine's results."""

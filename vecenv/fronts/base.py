@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,13 +19,15 @@ from vecenv.engine.protocol import Backend, EngineConfig, WorkerInfo
 from vecenv.errors import VecEnvError
 from vecenv.fronts import resuming
 from vecenv.fronts.arguments import options_for_each
+from vecenv.fronts.forwarding import NotForwarded
 from vecenv.monitor.stats import Stats
 from vecenv.pickling import dumps, unseal
+from vecenv.shm.results import Results
 from vecenv.shm.widths import checked_ids
 from vecenv.slices.settings import AUTORESET_OPTIONS, note
 from vecenv.storage import checkpoint
 from vecenv.validation import wait_seconds
-from vecenv.workers.calls import call_or_read, set_attr
+from vecenv.workers.calls import call_or_read, kind_of, set_attr
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -59,32 +62,40 @@ class Front:
         self._require_open("stats")
         return self._engine.stats()
 
+    @NotForwarded
     def state_dict(self, strict: bool = True) -> dict[str, Any]:
         """A checkpoint, from which `load_state_dict` goes on exactly. It holds only plain values.
 
         An env that cannot be saved is an error. With `strict=False` it is logged, and on resuming
-        its episode ends as a truncation.
+        its episode ends as a truncation. `vecenv.state_dict` also covers vector wrappers.
         """
-        self._make_way("state_dict")
-        own = dumps(self._own_state())
-        content = resuming.save(self._engine, bool(strict))
-        return checkpoint.pack({**content, "front": own, "of": self._identity(), "wrappers": []})
+        return checkpoint.pack(self._save(strict))
 
+    @NotForwarded
     def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
         """Go on from a checkpoint of envs built alike, and return each env's latest observation.
 
         The number of workers may differ. `strict` is by default what the checkpoint was made with.
         Loading runs code from the checkpoint, as unpickling does.
         """
-        self._make_way("load_state_dict")
         content = checkpoint.unpack(state)
-        saved = {**content["of"], "wrappers": [name for name, _ in content["wrappers"]]}
-        for name, own in {**self._identity(), "wrappers": []}.items():
-            if saved[name] != own:
-                raise VecEnvError(
-                    f"The checkpoint is of other envs: it has the {name} {saved[name]}, and these "
-                    f"have {own}. Nothing was changed."
-                )
+        if names := [name for name, _ in content["wrappers"]]:
+            raise VecEnvError(
+                f"The checkpoint also has the wrappers {', '.join(names)}. Put them round these "
+                "envs, and call vecenv.load_state_dict(envs, state). Nothing was changed."
+            )
+        return self._load(content, strict)
+
+    def _save(self, strict: bool) -> dict[str, Any]:
+        """The content of a checkpoint with no wrappers."""
+        self._make_way("state_dict")
+        own = dumps(self._own_state())
+        content = resuming.save(self._engine, bool(strict))
+        return {**content, "front": own, "of": self._identity(), "wrappers": []}
+
+    def _load(self, content: dict[str, Any], strict: bool | None) -> Any:
+        self._make_way("load_state_dict")
+        _require_alike("checkpoint", content["of"], self._identity())
         own = unseal(content["front"])
         results = resuming.load(
             self._engine, content, content["strict"] if strict is None else strict
@@ -92,11 +103,13 @@ class Front:
         return self._resume(own, results.observations)
 
     def _identity(self) -> dict[str, Any]:
+        return {"class": self._saved_as, "number of envs": self.num_envs, **self._form_of_an_env}
+
+    @functools.cached_property
+    def _form_of_an_env(self) -> dict[str, Any]:
         described = self._engine.description
         spaces = described.single_observation_space, described.single_action_space
         return {
-            "class": self._saved_as,
-            "number of envs": self.num_envs,
             "autoreset mode": self._mode.value,
             "shapes and dtypes": [resuming.form_of(space) for space in spaces],
         }
@@ -123,7 +136,8 @@ class Front:
 
     def _run(self, method: str, calls: Calls, setting: str | None = None) -> list[Any]:
         self._make_way(method)
-        self._engine.call(calls, setting)
+        reads = setting or method == "get_attr" or not calls
+        self._engine.call(calls, setting, None if reads else kind_of(*next(iter(calls.values()))))
         self._engine.wait()
         return self._engine.collect_call()
 
@@ -163,7 +177,59 @@ class Front:
         self.close()
 
 
-class GymnasiumFront(Front):
+def _require_alike(what: str, saved: dict[str, Any], own: dict[str, Any]) -> None:
+    for name, value in own.items():
+        if saved.get(name) != value:
+            raise VecEnvError(
+                f"The {what} is of other envs: it has the {name} {saved.get(name)}, and these "
+                f"have {value}. Nothing was changed."
+            )
+
+
+class BranchingFront(Front):
+    """Adds the calls that put one env's state into others."""
+
+    def get_state(self, env_id: int) -> dict[str, Any]:
+        """One env's state, with its wrappers, its generators and any autoreset that is due.
+
+        The state holds only plain values, and can be used any number of times.
+        """
+        if np.ndim(env_id) or env_id is None:
+            raise TypeError(f"get_state() needs the id of one env; found {env_id!r}.")
+        (env,) = self._chosen(env_id)
+        self._require_no_step("get_state")
+        content = resuming.save_one(self._engine, env)
+        return checkpoint.pack({**content, "of": self._form_of_an_env}, checkpoint.ENV_FORMAT)
+
+    @NotForwarded
+    def set_state(self, state: Mapping[str, Any], env_id: Any = None) -> Any:
+        """Give all or chosen envs a state from `get_state`, and return all the envs' observations.
+
+        A state of another kind of env is refused, and changes nothing. In a `Pool`, the chosen envs
+        drop what they have in flight, and are then the caller's. This runs code from the state, as
+        unpickling does.
+        """
+        envs = sorted(set(self._chosen(env_id)))
+        content = checkpoint.unpack(state, checkpoint.ENV_FORMAT)
+        _require_alike("state", content["of"], self._form_of_an_env)
+        self._require_no_step("set_state")
+        return self._branched(resuming.load_into(self._engine, content, envs))
+
+    def _require_no_step(self, method: str) -> None:
+        """`_make_way`, for a call that the results of a pending step would not survive."""
+        self._make_way(method)
+
+    def _branched(self, results: Results) -> Any:
+        """The observations in the front's form."""
+        return self._resume(self._own_state(), results.observations)
+
+    def _chosen(self, env_id: Any) -> Sequence[int]:
+        if env_id is None:
+            return range(self.num_envs)
+        return checked_ids(env_id, self.num_envs).tolist()
+
+
+class GymnasiumFront(BranchingFront):
     """Adds the attributes and calls of Gymnasium's vector envs."""
 
     def _start(self, env_fns: Sequence[Callable], config: EngineConfig) -> None:
@@ -185,7 +251,7 @@ class GymnasiumFront(Front):
 
     def get_attr(self, name: str, env_id: Any = None) -> tuple[Any, ...]:
         """Read an attribute of all or chosen envs. As in Gymnasium, a method is called."""
-        return self.call_at(env_id, name)
+        return tuple(self._run("get_attr", self._calls(env_id, name, (), {})))
 
     def set_attr(self, name: str, values: Any, env_id: Any = None) -> None:
         """Set an attribute of all or chosen envs. A list or tuple holds one value for each."""
@@ -202,7 +268,10 @@ class GymnasiumFront(Front):
         self._run("set_attr", calls, setting=name)
 
     def apply(self, function: Callable, /, *args: Any, env_id: Any = None) -> tuple[Any, ...]:
-        """Run `function(env, *args)` on all or chosen envs, in their workers."""
+        """Run `function(env, *args)` on all or chosen envs, in their workers.
+
+        With `on_failure="restart"`, it may be run again on an env that is rebuilt.
+        """
         if not callable(function):
             raise TypeError(f"apply() needs a function of an env; found {function!r}.")
         return tuple(self._run("apply", dict.fromkeys(self._chosen(env_id), (function, args))))
@@ -226,11 +295,6 @@ class GymnasiumFront(Front):
     def _present(self, result: StepResult) -> Any:
         """A subclass may put results in another form here, before they are acknowledged."""
         return result
-
-    def _chosen(self, env_id: Any) -> Sequence[int]:
-        if env_id is None:
-            return range(self.num_envs)
-        return checked_ids(env_id, self.num_envs).tolist()
 
     def _calls(self, env_id: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Calls:
         if name in ("reset", "step", "close"):

@@ -4,6 +4,8 @@ To add one, subclass `Simulator` and list it here. Their modules import neither 
 simulator, since the guardian and a worker that has not yet set its variables load them.
 """
 
+import functools
+
 from vecenv.simulators.ale import ALE
 from vecenv.simulators.base import Simulator
 from vecenv.simulators.dm_control import DMControl
@@ -14,4 +16,14 @@ from vecenv.simulators.vizdoom import ViZDoom
 
 SIMULATORS: tuple[Simulator, ...] = (ALE(), DMControl(), MuJoCo(), NLE(), Pygame(), ViZDoom())
 
-__all__ = ["SIMULATORS", "Simulator"]
+__all__ = ["SIMULATORS", "Simulator", "native_types", "simulator_of"]
+
+
+def native_types() -> dict[type, Simulator]:
+    """The classes of simulators' objects, of those simulators that have been imported."""
+    return {cls: each for each in SIMULATORS for cls in each.native_types()}
+
+
+@functools.cache
+def simulator_of(cls: type) -> Simulator:
+    return next(each for kind, each in native_types().items() if issubclass(cls, kind))

@@ -63,8 +63,8 @@ class ALE(Simulator):
             raise ValueError("no restored emulator plays the next frames as this one does")
         return native.cloneState(include_rng=True), *map(int, found.split())
 
-    def load_native(self, native: Any, state: Any) -> None:
-        cloned, last_action, future = state
+    def load_native(self, native: Any, decoded: Any, held: dict[str, Any]) -> None:
+        cloned, last_action, future = decoded
         _restore(native, cloned, last_action)
         if _play_ahead(native) != future:
             raise ValueError("the restored emulator plays other frames than the saved one")

@@ -40,7 +40,7 @@ class Simulator:
         """Put back its own keys of a state."""
 
     def native_types(self) -> tuple[type, ...]:
-        """The classes of its objects that a checkpoint fills in place, and does not replace."""
+        """The classes of its objects that a checkpoint fills in place, wherever it can."""
         return ()
 
     def saving(self, cores: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
@@ -50,7 +50,19 @@ class Simulator:
     def save_native(self, native: Any) -> Any:
         """All the state of such an object, which this must leave as it is."""
 
-    def load_native(self, native: Any, state: Any) -> None:
+    def held_by(self, native: Any) -> dict[str, Any]:
+        """By name, the other such objects that it refers to."""
+        return {}
+
+    def decode(self, cls: type, state: Any) -> Any:
+        """What `save_native` gave, in a form that any number of envs can then be loaded from."""
+        return state
+
+    def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
+        """What to load into: the new env's `own` object, which may be None, or a new one."""
+        return own
+
+    def load_native(self, native: Any, decoded: Any, held: dict[str, Any]) -> None:
         """Raises if the object would not go on just as the saved one did."""
 
     def arrays_of(self, native: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """dm_control's `Physics`, which holds MuJoCo's model and data and many views of them."""
 
+import copy
 import sys
 from typing import Any
 
@@ -27,5 +28,22 @@ class DMControl(Simulator):
         plain = bool | int | float | str
         return {name: value for name, value in vars(native).items() if isinstance(value, plain)}
 
-    def load_native(self, native: Any, state: dict[str, Any]) -> None:
-        vars(native).update(state)
+    def held_by(self, native: Any) -> dict[str, Any]:
+        if hasattr(type(native), "named"):  # A `Physics`.
+            return {"data": native.data}
+        return {"ptr": native.ptr}
+
+    def decode(self, cls: type, state: Any) -> tuple[type, dict[str, Any]]:
+        return cls, state
+
+    def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
+        if "ptr" in held and (own is None or own.ptr is not held["ptr"]):
+            return decoded[0](held["ptr"])
+        return own
+
+    def load_native(self, native: Any, decoded: Any, held: dict[str, Any]) -> None:
+        if (data := held.get("data")) is not None and data is not native.data:
+            loaded = copy.copy(data.ptr)
+            native._reload_from_data(data)  # That also runs the physics.
+            sys.modules["mujoco"].mj_copyData(data.ptr, data.ptr.model, loaded)
+        vars(native).update(decoded[1])

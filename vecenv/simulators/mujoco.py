@@ -5,9 +5,13 @@ import ctypes
 import functools
 import pickle
 import sys
-from typing import Any
+import threading
+import weakref
+from typing import Any, NamedTuple
 
 from vecenv.simulators.base import Simulator
+
+_shapes: weakref.WeakKeyDictionary[Any, tuple] = weakref.WeakKeyDictionary()
 
 
 class MuJoCo(Simulator):
@@ -26,25 +30,90 @@ class MuJoCo(Simulator):
 
     def save_native(self, native: Any) -> Any:
         """All of the data: rewards read what the last step left in it, beyond `mj_getState`."""
-        return pickle.PickleBuffer(native.__getstate__()) if _is_struct(native) else None
+        if not _is_struct(native):
+            return None
+        state = pickle.PickleBuffer(native.__getstate__())
+        is_model = isinstance(native, sys.modules["mujoco"].MjModel)
+        return (_shape_of(native), state) if is_model else state
 
-    def load_native(self, native: Any, state: Any) -> None:
-        if state is None or (state := bytes(state)) == native.__getstate__():
-            return
-        mujoco, saved = sys.modules["mujoco"], native.__new__(type(native))
-        saved.__setstate__(state)
-        is_data = isinstance(native, mujoco.MjData)
-        ours, theirs = (native.model, saved.model) if is_data else (native, saved)
-        if (ours.nbuffer, ours.narena, ours.names) != (theirs.nbuffer, theirs.narena, theirs.names):
-            raise ValueError("its MuJoCo model has other parts than the saved one")
-        if is_data:
-            mujoco.mj_copyData(native, ours, saved)
-        else:
-            _copy_fields(native, saved)
+    def held_by(self, native: Any) -> dict[str, Any]:
+        """The model of some data, and what Gymnasium's renderer draws."""
+        names = ("model", "data") if hasattr(native, "_viewers") else ("model",)
+        is_holder = isinstance(native, sys.modules["mujoco"].MjData) or len(names) > 1
+        return {name: getattr(native, name) for name in names if is_holder}
+
+    def decode(self, cls: Any, state: Any) -> Any:
+        """A model stays in bytes, since the env's own is nearly always the same."""
+        if isinstance(state, tuple):
+            return _Model(cls, state[0], bytes(state[1]))
+        if state is None:
+            return None
+        struct = _unpickled(cls, bytes(state))
+        if isinstance(struct, sys.modules["mujoco"].MjModel):  # From a checkpoint of version 1.
+            return _Model(cls, _shape_of(struct), bytes(state))
+        return struct
+
+    def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
+        """An env may have compiled another model since it was built."""
+        if isinstance(decoded, _Model):
+            fits = own is not None and _shape_of(own) == decoded.shape
+            return own if fits else _unpickled(decoded.cls, decoded.state)
+        if decoded is None or (own is not None and own.model is held["model"]):
+            return own
+        return sys.modules["mujoco"].MjData(held["model"])
+
+    def load_native(self, native: Any, decoded: Any, held: dict[str, Any]) -> None:
+        if isinstance(decoded, _Model):
+            if not decoded.state.endswith(_serialized(native)):
+                _copy_fields(native, _unpickled(decoded.cls, decoded.state))
+        elif decoded is not None:
+            sys.modules["mujoco"].mj_copyData(native, held["model"], decoded)
+        elif held and any(getattr(native, name) is not each for name, each in held.items()):
+            native.close()
+            vars(native).update(held, _viewers={}, viewer=None)
 
     def arrays_of(self, native: Any) -> dict[str, Any]:
         fields = _fields(native) if _is_struct(native) else {}
         return {name: value for name, value in fields.items() if hasattr(value, "strides")}
+
+
+class _Model(NamedTuple):
+    cls: Any
+    shape: tuple
+    state: bytes
+
+
+def _unpickled(cls: Any, state: bytes) -> Any:
+    struct = cls.__new__(cls)
+    struct.__setstate__(state)
+    return struct
+
+
+def _serialized(model: Any) -> memoryview:
+    """What its `__getstate__` ends with, at a fraction of the cost. The next call overwrites it."""
+    mujoco = sys.modules["mujoco"]
+    buffer = _scratch(mujoco.mj_sizeModel(model), threading.get_ident())
+    mujoco.mj_saveModel(model, None, buffer)
+    return buffer.data
+
+
+@functools.lru_cache(1)
+def _scratch(size: int, thread: int) -> Any:
+    return sys.modules["numpy"].empty(size, "u1")
+
+
+def _shape_of(model: Any) -> tuple:
+    """A model's names and all its sizes, which nothing can change."""
+    if model not in _shapes:
+        _shapes[model] = tuple(getattr(model, name) for name in _size_names(type(model)))
+    return _shapes[model]
+
+
+@functools.cache
+def _size_names(cls: Any) -> list[str]:
+    empty = _fields(cls.from_xml_string("<mujoco/>"))
+    sizes = [name for name, value in empty.items() if type(value) is int and name.startswith("n")]
+    return ["names", *(name for name in sizes if not getattr(cls, name).fset)]
 
 
 def _is_struct(native: Any) -> bool:

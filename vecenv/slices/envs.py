@@ -16,11 +16,13 @@ from vecenv.shm.channel import ACTIVITY, BUILD, CALL, CLOSE, RESET, activity
 from vecenv.shm.failures import capture
 from vecenv.shm.messages import Call, Report
 from vecenv.simulators import SIMULATORS
+from vecenv.slices import rebuilding
 from vecenv.slices.failures import FailureHandler
 from vecenv.slices.protocol import Context
 from vecenv.slices.replaying import Replayer
-from vecenv.slices.settings import EARLIER_RESTARTS, note, noted
-from vecenv.storage import log
+from vecenv.slices.settings import COPY_DATA, EARLIER_RESTARTS, is_a_call, note, noted
+from vecenv.storage import log, origin
+from vecenv.storage.attributes import layers_of
 
 
 class Envs:
@@ -31,6 +33,9 @@ class Envs:
         self.runners: dict[int, Any] = {}
         """What to call `reset` and `step` on: the env, or its recorder."""
         self.replayers: dict[int, Replayer] = {}
+        self.origins: dict[int, origin.Origin] = {}
+        self.copies: dict[int, Sealed] = {}
+        """For a rebuild: the `Load` that each env was last given, or folded into."""
         self.changes = 0
         """Counts the envs that were added to `instances`, or taken out."""
         self._context, self._job, self._words = context, context.job, context.words
@@ -68,24 +73,28 @@ class Envs:
         if job.log_dir:
             log.discard(log.path_of(job.log_dir, env))
         if inherited is not None:
-            instance = self._make(inherited[env - self._ids.start])
+            factory = inherited[env - self._ids.start]
         else:  # Unpickled for each env, so that what a factory closes over is never shared.
-            instance = self._make(pickle.loads(job.recipe.factories[env]))
+            factory = pickle.loads(job.recipe.factories[env])
+        instance = self._make(factory)
         self.instances[env] = self.runners[env] = instance
         self.changes += 1
         self._outbox.note_started(instance)
         for simulator in SIMULATORS:
             simulator.after_construction(self._context.in_worker)
         settings = job.settings.setdefault(env, {})
+        if COPY_DATA in settings:
+            self.copies[env] = settings.pop(COPY_DATA)
+        callers = None if self._context.in_worker else factory
+        self.origins[env] = built = origin.of_an_env(layers_of(instance), callers)
         if job.checkpoints:
-            self.replayers[env] = Replayer(instance, env, self._generators)
+            self.replayers[env] = Replayer(instance, built, env, self._generators)
         if job.log_dir:
             start: Any = self.replayers[env].start if job.checkpoints else dict
             path, complain = log.path_of(job.log_dir, env), self._failures.disk_failed
             self.runners[env] = log.Recorder(instance, path, settings, start, complain)
-        for call in settings.values():
-            function, arguments = unseal(call)
-            function(instance, *arguments)
+        if settings:
+            rebuilding.catch_up(env, instance, built, settings, self.copies, len(self._ids) == 1)
         if self._failures.restarts:
             self.start_afresh(env, self._restarts_of(env))
 
@@ -112,8 +121,10 @@ class Envs:
         if fresh:
             (self.fresh_seeds[env],) = fresh
             self._started.discard(env)
-        earlier = seal(restarts - self._failures.restarts)
-        self._job.settings[env][EARLIER_RESTARTS] = seal((note, (earlier,)))
+        if earlier := restarts - self._failures.restarts:
+            self._job.settings[env][EARLIER_RESTARTS] = seal((note, (seal(earlier),)))
+        else:
+            self._job.settings[env].pop(EARLIER_RESTARTS, None)
 
     def instance(self, env: int) -> Any:
         if env not in self.instances:
@@ -161,7 +172,8 @@ class Envs:
             self._generators.enter(env)
             try:
                 instance = self.instance(env)
-                if env in self.fresh_seeds and env not in self._started and not message.setting:
+                only_sets = message.setting and not is_a_call(message.setting)
+                if env in self.fresh_seeds and env not in self._started and not only_sets:
                     # Gymnasium refuses to render an env that was never reset.
                     self._note_start(env)
                     self.runners[env].reset(seed=self.fresh_seeds[env])
@@ -226,6 +238,7 @@ class Envs:
         self._words[ACTIVITY] = activity(CLOSE)
         self.runners.clear()
         self.replayers.clear()
+        self.origins.clear()
         if terminated:
             raise Terminated
 

@@ -13,8 +13,10 @@ import numpy as np
 from vecenv.errors import VecEnvError
 from vecenv.slices.generators import Generators
 from vecenv.storage import layers, recording
+from vecenv.storage.attributes import layers_of
 from vecenv.storage.checkpoint import Chunks, Pickled
-from vecenv.storage.parts import layers_of
+from vecenv.storage.origin import Origin
+from vecenv.storage.reading import Reader
 
 _LOOKS = 2  # Some envs start their simulator only in the first reset.
 
@@ -22,7 +24,8 @@ _LOOKS = 2  # Some envs start their simulator only in the first reset.
 class Replayer:
     """One is made for each env, as soon as that is built."""
 
-    def __init__(self, instance: Any, env: int, generators: Generators) -> None:
+    def __init__(self, instance: Any, origin: Origin, env: int, generators: Generators) -> None:
+        self._origin = origin
         self._instance, self._env, self._generators = instance, env, generators
         self._built = copy.deepcopy(_numbers(instance))
         self._uncopyable: Collection[int] = ()
@@ -32,12 +35,12 @@ class Replayer:
         """For the log: what the env carries into an episode, such as a normaliser's statistics."""
         if self._looks:
             self._looks -= 1
-            self._uncopyable = layers.obstacles(self._instance)
+            self._uncopyable = layers.obstacles(layers_of(self._instance), self._origin)
         if not self._uncopyable:
             return {}
         chunks: Chunks = {}
         try:
-            copied = layers.save(self._instance, chunks, without=self._uncopyable)
+            copied = layers.save(layers_of(self._instance), self._origin, chunks, self._uncopyable)
         except Exception:  # It is for a save to report, and no reason to fail a reset.
             self._looks = 1
             return {}
@@ -75,7 +78,7 @@ class Replayer:
     def _restore_start(
         self, copied: Pickled, chunks: Chunks, changed: dict[int, dict[str, Any]], drawn: Any
     ) -> None:
-        layers.prepare(self._instance, copied, chunks)()
+        layers.prepare(layers_of(self._instance), self._origin, copied, Reader(chunks))()
         for depth, values in changed.items():
             own = vars(layers_of(self._instance)[depth])
             for name, value in (copy.deepcopy(self._built[depth]) | values).items():

@@ -1,24 +1,52 @@
-"""Settings that are for the slice, and not for the env.
+"""What the user has done to an env, which a rebuilt env and a checkpoint get again.
 
-They travel as `set_attr` does, under names that no attribute has, so that a rebuilt env and a
-checkpoint get them too.
+An env's *settings* are calls by name, in the order they came. A `set_attr` has the attribute's
+name, and so replaces the one before it. Any other call has a name of its own, from `name_for`. Now
+and then those are *folded*: a copy of the env takes the place of all but the latest of each kind.
 """
 
+import uuid
 from typing import Any
 
-from vecenv.pickling import Sealed, unseal
+from vecenv.pickling import Sealed, seal, unseal
 
+# No attribute has these names. The first two are for the slice, and not for the env.
 AUTORESET_OPTIONS = "(autoreset options)"
 EARLIER_RESTARTS = "(restarts before the checkpoint)"
+COPY = "(copy)"
+"""Marks the place among the calls at which the env was loaded or folded."""
+COPY_DATA = "(data of the copy)"
+"""The `Load` for that place. It is kept apart in a worker, so that no log repeats it."""
+
+Settings = dict[str, Sealed]
 
 
 def note(env: Any, value: Sealed) -> None:
-    """The call that carries such a setting. It leaves the env alone."""
+    """The call that carries a setting for the slice. It leaves the env alone."""
 
 
-def noted(settings: dict[str, Sealed], name: str) -> Any:
-    """A new copy of a setting's value, or None."""
+def noted(settings: Settings, name: str) -> Any:
+    """A new copy of the value of a setting for the slice, or None."""
     if name not in settings:
         return None
     _, (value,) = unseal(settings[name])
     return unseal(value)
+
+
+MARK = seal((note, (seal(None),)))
+"""The value of the setting `COPY`."""
+
+
+def name_for(kind: str) -> str:
+    return f"{kind}#{uuid.uuid4().hex}"
+
+
+def is_a_call(name: str | None) -> bool:
+    """Whether the name is one that `name_for` made."""
+    return name is not None and "#" in name
+
+
+def latest_of_each_kind(settings: Settings) -> Settings:
+    latest = {name.partition("#")[0]: name for name in settings if name != COPY}
+    names = set(latest.values())
+    return {name: call for name, call in settings.items() if name in names}

@@ -4,15 +4,17 @@ import functools
 import hashlib
 import pickle
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from vecenv.errors import VecEnvError
 
 FORMAT = "vecenv checkpoint"
-VERSION = 1
+ENV_FORMAT = "vecenv env state"
+VERSION = 2
 _CHUNK_BYTES = 1 << 16
 _decompress = functools.lru_cache(32)(zlib.decompress)  # The next env needs mostly the same chunks.
+_MAKERS = {FORMAT: "state_dict()", ENV_FORMAT: "get_state()"}
 
 Chunks = dict[bytes, bytes]
 """Compressed pieces of large buffers, by digest. What envs have in common is so held once."""
@@ -22,6 +24,17 @@ class Pickled(NamedTuple):
     data: bytes
     buffers: list[list[bytes]]
     """For each large buffer, the digests of its chunks."""
+    read_only: tuple[int, ...] = ()
+    """The buffers that any number of envs can be given at once."""
+    given: tuple[tuple[int, int], ...] = ()
+    """The buffers that the env was built with, each with its index in `Origin.memory`."""
+    shared: tuple[str, ...] = ()
+    """The names of the state that it holds of modules and classes."""
+    drawn_from: tuple[str, ...] = ()
+    """The global generators that the env is seen to use."""
+
+    def digests(self) -> list[bytes]:
+        return [digest for buffer in self.buffers for digest in buffer]
 
 
 class Record(NamedTuple):
@@ -49,42 +62,54 @@ class Result(NamedTuple):
 
 
 class Load(NamedTuple):
-    """What a worker is sent for each env."""
+    """What a worker is sent, once for all its envs."""
 
-    record: Record
+    records: dict[int, Record]
     chunks: Chunks
-    result: Result | None
+    results: dict[int, Result]
+    branching: bool = False
+    """Whether the records are one env's state, from `get_state`."""
+
+
+class Misfit(NamedTuple):
+    """Why a record does not fit an env."""
+
+    reason: str
+    only_arguments: bool = False
+    """Whether the record could be loaded all the same, over the env's constructor arguments."""
 
 
 class Loaded(NamedTuple):
-    """What it answers: all that a restart needs, and why the episode is lost, if it is."""
+    """A worker's answer to a load: what a restart needs, and why the episode is lost, if it is."""
 
     seed: int | None
     settings: dict[str, Any]
     problem: str | None
 
 
-def pack(content: dict[str, Any]) -> dict[str, Any]:
+def pack(content: dict[str, Any], kind: str = FORMAT) -> dict[str, Any]:
     data = pickle.dumps(content, 5)
     digest = hashlib.sha256(data).hexdigest()
-    return {"format": FORMAT, "version": VERSION, "sha256": digest, "data": data}
+    return {"format": kind, "version": VERSION, "sha256": digest, "data": data}
 
 
-def unpack(state: Any) -> dict[str, Any]:
+def unpack(state: object, kind: str = FORMAT) -> dict[str, Any]:
     """Check the whole before any of its code runs."""
-    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+    if not isinstance(state, Mapping) or str(state.get("format")) != kind:
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
+        if isinstance(state, Mapping) and str(state.get("format")) in _MAKERS:
+            found = f"the result of {_MAKERS[state['format']]}"
         raise VecEnvError(
-            f"This is not a vecenv checkpoint: found {found:.200}. Pass what state_dict() returned."
+            f"This is not a {kind}: found {found:.200}. Pass what {_MAKERS[kind]} returned."
         )
-    if state.get("version") != VERSION:
+    if type(version := state.get("version")) is not int or not 1 <= version <= VERSION:
         raise VecEnvError(
-            f"The checkpoint has format version {state.get('version')!r}, and this vecenv reads "
-            f"version {VERSION}. Upgrade vecenv."
+            f"This {kind} has format version {version!r:.40}, and this vecenv reads "
+            f"versions 1 to {VERSION}. Upgrade vecenv."
         )
     data = state.get("data")
     if not isinstance(data, bytes) or hashlib.sha256(data).hexdigest() != state.get("sha256"):
-        raise VecEnvError("The checkpoint is damaged: its checksum is wrong. Load an earlier one.")
+        raise VecEnvError(f"This {kind} is damaged: its checksum is wrong. Load an earlier one.")
     return pickle.loads(data)
 
 
@@ -99,5 +124,6 @@ def split(buffer: memoryview, chunks: Chunks) -> list[bytes]:
     return digests
 
 
-def join(digests: list[bytes], chunks: Chunks) -> bytearray:
-    return bytearray().join(_decompress(chunks[digest]) for digest in digests)
+def pieces(digests: list[bytes], chunks: Chunks) -> Iterator[bytes]:
+    """The pieces of a buffer that `split` took apart."""
+    return (_decompress(chunks[digest]) for digest in digests)

@@ -1,24 +1,37 @@
-"""Copies the state of an env and its wrappers, and puts it into another that was built alike."""
+"""Copies the state of an env and its wrappers, and puts it into another that was built alike.
+
+The same code serves the wrappers of a vector env, whose last layer, the vector env, is left out.
+"""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from vecenv.storage import objects
+from vecenv.storage import ambient, objects, refilling
+from vecenv.storage.attributes import (
+    OF_THE_BUILD,
+    attributes_of,
+    delete_field,
+    fields_of,
+    has_compiled_fields,
+    left_out,
+    saves_itself,
+    set_fields,
+)
 from vecenv.storage.checkpoint import Chunks, Pickled
-from vecenv.storage.parts import Parts, attributes_of, layers_of
+from vecenv.storage.origin import Origin
+from vecenv.storage.parts import Parts
+from vecenv.storage.paths import relocate
+from vecenv.storage.reading import Reader
+from vecenv.storage.survey import Survey
 
 _GENERATOR = ("_np_random", "_np_random_seed")
 
 
-class _Bare:
-    """An instance of a larger class has slots, or fields in C, which `vars` does not show."""
-
-
-def identity(env: Any) -> list[str]:
+def identity(layers: Sequence[Any]) -> list[str]:
     """Each layer's class, and those of its arguments that would be the same on any machine."""
     described = []
-    for layer in layers_of(env):
+    for layer in layers:
         own = getattr(layer, "__dict__", {})
         given: dict[Any, Any] = dict(enumerate(own.get("_ezpickle_args", ())))
         given |= getattr(own.get("spec"), "kwargs", {}) | own.get("_ezpickle_kwargs", {})
@@ -35,76 +48,121 @@ def identity(env: Any) -> list[str]:
     return described
 
 
-def save(env: Any, chunks: Chunks, without: Collection[int] = ()) -> Pickled:
+def difference(own: list[str], saved: list[str]) -> str:
+    """Of two results of `identity`."""
+    ours, theirs = (
+        ", ".join([layer for layer in one if layer not in other] or one) or "no wrapper"
+        for one, other in ((own, saved), (saved, own))
+    )
+    return f"it has {ours} where the saved one had {theirs}"
+
+
+def save(
+    layers: Sequence[Any], origin: Origin, chunks: Chunks, without: Collection[int] = ()
+) -> Pickled:
     """All layers but those at these depths. Raises if one cannot be copied."""
-    layers = {depth: each for depth, each in enumerate(layers_of(env)) if depth not in without}
-    own = {depth: _own_state(layer) for depth, layer in layers.items() if _saves_itself(layer)}
-    copied = {depth: _attributes(layer) for depth, layer in layers.items() if depth not in own}
-    parts = Parts(env, copied)
-    natives = [(native, simulator.save_native(native)) for native, simulator in parts.natives]
-    constants = [(each, vars(each)) for each in parts.constants if type(each) is not object]
-    return objects.dump((own, copied, natives, constants), parts, chunks)
+    chosen = {depth: layer for depth, layer in enumerate(layers) if depth not in without}
+    own = {depth: _own_state(each) for depth, each in chosen.items() if saves_itself(type(each))}
+    copied = {depth: _attributes(layer) for depth, layer in chosen.items() if depth not in own}
+    survey = Survey(layers, copied, origin)
+    state = {
+        "own": own,
+        "copied": copied,
+        "natives": survey.natives,
+        "constants": [(each, vars(each)) for each in survey.constants if type(each) is not object],
+        "variables": {path: each.get() for path, each in survey.ambient.variables.items()},
+        "paths": origin.paths,
+    }
+    return objects.dump(state, layers, survey, origin, chunks)
 
 
-def prepare(env: Any, pickled: Pickled, chunks: Chunks) -> Callable[[], None]:
-    """Read what `save` gave. Nothing changes until the returned function is called."""
-    layers = layers_of(env)
-    parts = Parts(env, [depth for depth, each in enumerate(layers) if not _saves_itself(each)])
-    own, copied, natives, constants = objects.load(pickled, parts, chunks)
-    simulators = {id(native): simulator for native, simulator in parts.natives}
+def prepare(
+    layers: Sequence[Any], origin: Origin, pickled: Pickled, reader: Reader, shared: bool = True
+) -> Callable[[], None]:
+    """Read what `save` gave. Nothing changes until the returned function is called.
+
+    With `shared=False`, the state of modules and classes is left as it is.
+    """
+    parts = Parts(layers, origin, reader.decode)
+    state, *refills = reader.load(pickled, parts, origin)
+    if isinstance(state, tuple):
+        state = _from_version_1(parts, *state)
+    if not shared:
+        state["variables"] = {}
+        refills = [each for each in refills if not each[0].startswith(pickled.shared)]
+    variables = [
+        (parts.survey.ambient.variables.get(path) or ambient.find(path), value)
+        for path, value in state["variables"].items()
+    ]
 
     def restore() -> None:
-        for native, state in natives:
-            simulators[id(native)].load_native(native, state)
-        for constant, attributes in constants:
+        for simulator, *arguments in parts.natives:
+            simulator.load_native(*arguments)
+        for _, target, contents in refills:
+            refilling.fill(target, contents)
+        for variable, value in variables:
+            variable.set(value)
+        for constant, attributes in state["constants"]:
             vars(constant).update(attributes)
-        for depth, attributes in copied.items():
-            live = vars(layers[depth])
-            state = attributes_of(layers[depth])
-            kept = {name: value for name, value in live.items() if name not in state}
-            for name in state.keys() - attributes.keys():
-                # A surface that the saved env had drawn on is left out, and may be None here.
-                if live[name] is not None:
-                    del live[name]
-            live.update(attributes | kept)
-        for depth, (state, generator) in reversed(own.items()):
+        if state["paths"] != origin.paths:
+            relocate(state["copied"], layers, state["paths"], origin.paths)
+        for depth, attributes in state["copied"].items():
+            _replace_attributes(layers[depth], attributes)
+        for depth, (own, generator) in reversed(state["own"].items()):
             vars(layers[depth]).update(generator)
-            layers[depth].load_state_dict(state)
+            layers[depth].load_state_dict(own)
 
     return restore
 
 
-def obstacles(env: Any) -> dict[int, str]:
+def _from_version_1(
+    parts: Parts, own: dict, copied: dict, natives: list[tuple[Any, Any]], constants: list
+) -> dict[str, Any]:
+    for native, saved in natives:
+        parts.adopt(native, saved)
+    return {"own": own, "copied": copied, "constants": constants, "variables": {}, "paths": {}}
+
+
+def _replace_attributes(layer: object, attributes: dict[str, Any]) -> None:
+    """What the saved layer lacked is deleted, unless it is none of this layer's state.
+
+    A surface that the saved env had drawn on is left out, and may be None here.
+    """
+    live = fields_of(layer)
+    if lacking := live.keys() - attributes.keys() - OF_THE_BUILD:
+        for name in lacking - left_out(layer):
+            if live[name] is not None:
+                delete_field(layer, name)
+    set_fields(layer, attributes)
+
+
+def obstacles(
+    layers: Sequence[Any], origin: Origin, without: Collection[int] = ()
+) -> dict[int, str]:
     """By depth, the layers that cannot be copied, and why."""
-    found, layers = {}, layers_of(env)
-    for depth, layer in enumerate(layers):
+    found, depths = {}, range(len(layers))
+    for depth in (depth for depth in depths if depth not in without):
         try:
-            save(env, {}, without=set(range(len(layers))) - {depth})
+            save(layers, origin, {}, without={*depths} - {depth})
         except Exception as error:
-            place = type(layer).__name__ + _culprit(env, depth)
+            place = type(layers[depth]).__name__ + _culprit(layers, origin, depth)
             found[depth] = f"{place}: {type(error).__name__}: {error}"
     return found
 
 
-def _culprit(env: Any, depth: int) -> str:
-    layer = layers_of(env)[depth]
-    if _saves_itself(layer):
+def _culprit(layers: Sequence[Any], origin: Origin, depth: int) -> str:
+    if saves_itself(type(layers[depth])):
         return ".state_dict()"
     place = ""
     try:
-        parts = Parts(env, [depth])
-        for name, value in attributes_of(layer).items():
-            place = f".{name}"
-            objects.dump(value, parts, {})
+        survey = Survey(layers, [depth], origin)
+        held = {f".{name}": value for name, value in attributes_of(layers[depth]).items()}
+        held |= {f" uses {path}": each.get() for path, each in survey.ambient.variables.items()}
+        for place, value in held.items():  # noqa: B007
+            objects.dump(value, layers, survey, origin, {})
     except Exception:
         return place
     return ""
-
-
-def _saves_itself(layer: Any) -> bool:
-    """A torch module has these methods too, and they leave out its plain attributes."""
-    methods = [getattr(type(layer), name, None) for name in ("state_dict", "load_state_dict")]
-    return all(callable(each) and not each.__module__.startswith("torch.") for each in methods)
 
 
 def _own_state(layer: Any) -> tuple[Any, dict[str, Any]]:
@@ -113,7 +171,7 @@ def _own_state(layer: Any) -> tuple[Any, dict[str, Any]]:
     }
 
 
-def _attributes(layer: Any) -> dict[str, Any]:
-    if type(layer).__basicsize__ > _Bare.__basicsize__:
-        raise TypeError("it has state in __slots__ or in a compiled base class")
+def _attributes(layer: object) -> dict[str, Any]:
+    if has_compiled_fields(type(layer)):
+        raise TypeError("it has state in a compiled base class")
     return attributes_of(layer)

@@ -4,6 +4,7 @@ These stand apart so that a worker imports no front, and so neither SB3 nor torc
 their names: see `vecenv.storage.moved` before renaming one.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -52,3 +53,16 @@ def is_wrapped(env: Env, name: tuple[str, str]) -> bool:
 def apply_beneath(function: Callable, joint: Any, *args: Any) -> Any:
     """For the PettingZoo env inside a `JointEnv`."""
     return function(joint.env, *args)
+
+
+def kind_of(function: Callable, arguments: tuple) -> str | None:
+    """A name that is the same for calls that do alike, or None for one that only reads."""
+    if function in (get_attr, has_attr, is_wrapped):
+        return None
+    if function in (call_or_read, call_method):
+        return None if arguments[0] == "render" else f"{arguments[0]}()"
+    while isinstance(function, functools.partial):
+        function = function.args[0] if function.func is apply_beneath else function.func
+    code = getattr(function, "__code__", None)
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return f"apply({name}, line {code.co_firstlineno})" if code else f"apply({name})"

@@ -13,18 +13,15 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from vecenv.errors import VecEnvError
+from vecenv.fronts import stack
 from vecenv.fronts.arguments import reset_arguments
 from vecenv.fronts.base import StepResult
-from vecenv.pickling import dumps, unseal
+from vecenv.fronts.forwarding import NotForwarded
 from vecenv.pool import Pool
-from vecenv.storage import checkpoint
 from vecenv.validation import whole_number
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-_NOT_STATE = ("pool", "observation_space", "single_observation_space")
 
 
 class PoolWrapper:
@@ -61,26 +58,17 @@ class PoolWrapper:
         self.pool.send(actions, env_id)
         return self.recv()
 
+    @NotForwarded
     def state_dict(self, strict: bool = True) -> dict[str, Any]:
-        """The pool's checkpoint, with this wrapper's statistics."""
-        content = checkpoint.unpack(self.pool.state_dict(strict))
-        own = {name: value for name, value in vars(self).items() if name not in _NOT_STATE}
-        content["wrappers"].append((type(self).__name__, dumps(own)))
-        return checkpoint.pack(content)
+        """`vecenv.state_dict` of this wrapper."""
+        return stack.state_dict(self, strict)
 
+    @NotForwarded
     def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
-        content = checkpoint.unpack(state)
-        name, own = content["wrappers"].pop() if content["wrappers"] else ("no wrapper", b"")
-        if name != type(self).__name__:
-            raise VecEnvError(
-                f"The checkpoint is of other envs: it has {name} in place of "
-                f"{type(self).__name__}. Nothing was changed."
-            )
-        observations = self.pool.load_state_dict(checkpoint.pack(content), strict)
-        vars(self).update(unseal(own))
-        return self._scaled(observations)
+        return stack.load_state_dict(self, state, strict)
 
-    def _scaled(self, observations: Any) -> Any:
+    def latest_observations(self, observations: Any) -> Any:
+        """What the wrapper makes of the pool's observations, without learning from them."""
         return observations
 
     def _take(self, batch: StepResult) -> StepResult:
@@ -185,10 +173,10 @@ class NormalizeObservation(PoolWrapper):
         if self.update_running_mean and len(envs):
             self.obs_rms.update(observations)
         for row in np.flatnonzero(info.get("_final_obs", ())):
-            info["final_obs"][row] = self._scaled(info["final_obs"][row])
-        return self._scaled(observations), rewards, terminated, truncated, info
+            info["final_obs"][row] = self.latest_observations(info["final_obs"][row])
+        return self.latest_observations(observations), rewards, terminated, truncated, info
 
-    def _scaled(self, observations: np.ndarray) -> np.ndarray:
+    def latest_observations(self, observations: np.ndarray) -> np.ndarray:
         spread = np.sqrt(self.obs_rms.var + self.epsilon)
         return ((observations - self.obs_rms.mean) / spread).astype(np.float32)
 
