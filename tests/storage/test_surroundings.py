@@ -209,6 +209,21 @@ def test_state_of_the_process_is_refused_where_other_envs_would_share_it():
         assert first == second
 
 
+def test_enclosed_state_and_a_change_that_no_code_shows_resume():
+    rng, deck = np.random.default_rng(), list(range(52))
+
+    class Dealer(Reading):
+        def read(self):
+            rng.shuffle(deck)
+            return deck[:4]
+
+    with started(vector(Dealer, 1)) as envs:
+        observed(envs)
+        state, expected = envs.state_dict(), observed(envs)
+        envs.load_state_dict(state)
+        assert observed(envs) == expected
+
+
 SERVER = None
 
 

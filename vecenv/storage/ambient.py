@@ -6,34 +6,49 @@ It follows the names in the env's methods. A constructor is left out, since the 
 import contextlib
 import functools
 import inspect
+import itertools
 import re
 import sys
 import sysconfig
 import types
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from vecenv.isolation.bytecode import Change
 from vecenv.storage import bytecode
-from vecenv.storage.attributes import few_children
+from vecenv.storage.attributes import ATOMS, FEW, few_children
 from vecenv.storage.refilling import form_of, global_generators, is_generator
 
 _STATELESS = frozenset({"gymnasium", "gym", "stable_baselines3", "torch", "numpy", "vecenv"})
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _TORCH_DRAWS = re.compile("rand|normal|bernoulli|multinomial|poisson|dropout")
 _MISSING = object()
+_DEPTH, _MOST_NUMBERS = 2, 4096
+_built: dict[int, tuple[object, object]] = {}
+"""By id, each container that envs' code names, and its fingerprint when an env was last built."""
 
 
 class Variable(NamedTuple):
-    holder: dict[str, Any] | type
-    """The globals of a module, or a class."""
+    holder: dict[str, Any] | type | types.CellType
+    """The globals of a module, a class, or a variable of the function that defined a class."""
     name: str
 
-    def get(self) -> Any:
+    def get(self, default: object = None) -> Any:
+        if isinstance(self.holder, types.CellType):
+            try:
+                return self.holder.cell_contents
+            except ValueError:  # It is empty.
+                return default
         names = self.holder if isinstance(self.holder, dict) else vars(self.holder)
-        return names.get(self.name)
+        return names.get(self.name, default)
 
     def set(self, value: object) -> None:
-        if isinstance(self.holder, dict):
+        if isinstance(self.holder, types.CellType):
+            self.holder.cell_contents = value
+        elif isinstance(self.holder, dict):
             self.holder[self.name] = value
         else:
             setattr(self.holder, self.name, value)
@@ -66,41 +81,49 @@ class Ambient:
                 self._read(method, code)
 
     def _read(self, function: types.FunctionType, cls: type | None) -> None:
-        for use in sorted(bytecode.uses(function.__code__)):
-            first, *rest = use.names
-            if use.is_global:
-                self._resolve(function.__globals__, use.names, use, function)
-            elif cls is None or first not in ("self", "cls") or not rest:
+        """A function that is no method is saved with its own closure."""
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        for root, (first, *rest), change in bytecode.uses(function.__code__):
+            holder: Any = cls
+            if root in ("global", "module"):
+                holder = function.__globals__ if root == "global" else sys.modules
+                rest = [first, *rest]
+            elif cls is None:
                 continue
-            elif first == "cls" or rest[0] == "__class__":
-                self._resolve(cls, rest if first == "cls" else rest[1:], use, function)
-            elif rest[0] not in _instance_attributes(cls):
-                self._resolve(cls, rest, use, function)
+            elif root == "cell":
+                holder, rest = cells[first], [first, *rest]
+            elif rest[:1] == ["__class__"]:
+                rest = rest[1:]
+            elif first != "cls" and not _instance_attributes(cls).isdisjoint(rest[:1]):
+                continue
+            self._resolve(holder, rest, change, function)
 
     def _resolve(
-        self, holder: Any, names: Iterable[str], use: bytecode.Use, function: types.FunctionType
+        self, holder: Any, names: list[str], change: Change, user: types.FunctionType
     ) -> None:
         """Follow a dotted name through modules and classes, as far as any other object."""
-        names = list(names)
         for at, name in enumerate(names):
             if isinstance(holder, type):
                 holder = next((base for base in holder.__mro__ if name in vars(base)), holder)
-            value = (holder if isinstance(holder, dict) else vars(holder)).get(name, _MISSING)
-            is_last = at == len(names) - 1
-            if isinstance(value, types.ModuleType | type) and not (is_last and use.assigned):
+            value = Variable(holder, name).get(_MISSING)
+            is_assigned = change == "name" and at == len(names) - 1
+            if isinstance(value, types.ModuleType | type) and not is_assigned:
                 self._follow(value)
                 holder = value if isinstance(value, type) else vars(value)
-            elif value is _MISSING and not (is_last and use.assigned):
-                return
-            else:
-                self._note(Variable(holder, name), use.assigned or use.changed, function)
-                return
+                continue
+            if value is not _MISSING or is_assigned:
+                self._note(Variable(holder, name), change is not None, user)
+            return
 
     def _note(self, variable: Variable, is_changed: bool, user: types.FunctionType) -> None:
         holder, name = variable
         value = variable.get()
-        home = holder.get("__name__") if isinstance(holder, dict) else holder.__module__
-        path = f"{home}.{name}" if isinstance(holder, dict) else f"{home}:{holder.__name__}.{name}"
+        if isinstance(holder, dict):
+            home, path = holder.get("__name__"), f"{holder.get('__name__')}.{name}"
+        elif isinstance(holder, type):
+            home, path = holder.__module__, f"{holder.__module__}:{holder.__name__}.{name}"
+        else:
+            home, path = user.__module__, f"{user.__module__}:<enclosed>.{name}"
         owner = value
         if inspect.isroutine(value):
             owner = getattr(inspect.unwrap(value), "__self__", value)  # type: ignore[arg-type]
@@ -112,7 +135,7 @@ class Ambient:
             return
         elif isinstance(value, types.FunctionType) and not is_changed:
             self._follow(value, even_if_installed=_package(value) == _package(user))
-        elif is_changed or self._changes_by_itself(owner, 2):
+        elif is_changed or self._changes_by_itself(owner, _DEPTH) or _differs_from_built(value):
             if self.variables.setdefault(path, variable).holder is not holder:
                 self.variables[f"{path} in {user.__qualname__}"] = variable
         else:
@@ -129,11 +152,36 @@ class Ambient:
         if isinstance(value, type | types.ModuleType) or inspect.isroutine(value):
             return False
         for method in _methods(cls, False) if form_of(value) else ():
-            own = (use for use in bytecode.uses(method.__code__) if use.names[0] == "self")
-            if any(use.assigned or use.changed for use in own):
+            if any(use.root == "self" and use.change for use in bytecode.uses(method.__code__)):
                 return True
         inside = (child for _, child in few_children(value))
         return depth > 0 and any(self._changes_by_itself(each, depth - 1) for each in inside)
+
+
+def note_built(layers: tuple[type, ...]) -> None:
+    """Call this when an env has been built. Bytecode misses changes such as `rng.shuffle(DECK)`."""
+    for value in _named_data(layers):
+        _built[id(value)] = value, _fingerprint(value, _DEPTH)
+
+
+@functools.lru_cache(64)
+def _named_data(layers: tuple[type, ...]) -> list[object]:
+    named = Ambient(layers, ()).named.values()
+    return [value for value in named if isinstance(value, list | dict | set | deque | np.ndarray)]
+
+
+def _differs_from_built(value: object) -> bool:
+    return id(value) in _built and _built[id(value)][1] != _fingerprint(value, _DEPTH)
+
+
+def _fingerprint(value: Any, depth: int) -> object:
+    """Of the first items alone, so that large data costs little."""
+    if isinstance(value, np.ndarray):
+        return None if value.dtype.hasobject else value.flat[:_MOST_NUMBERS].tobytes()
+    if isinstance(value, list | dict | set | deque) and depth:
+        items = itertools.islice(value.values() if isinstance(value, dict) else value, FEW)
+        return len(value), [_fingerprint(item, depth - 1) for item in items]
+    return repr(value) if type(value) in ATOMS else id(value)
 
 
 def find(path: str) -> Variable:
@@ -173,6 +221,5 @@ def _methods(cls: type, even_if_installed: bool) -> list[types.FunctionType]:
 
 @functools.lru_cache(1024)
 def _instance_attributes(cls: type) -> frozenset[str]:
-    uses = (use for _, method in bytecode.methods_of(cls) for use in bytecode.uses(method.__code__))
-    assigned = (use.names for use in uses if use.assigned and len(use.names) == 2)
-    return frozenset(name for owner, name in assigned if owner == "self")
+    methods = (method for _, method in bytecode.methods_of(cls))
+    return frozenset().union(*(bytecode.own_attributes(each.__code__) for each in methods))

@@ -1,4 +1,4 @@
-"""Reads from bytecode what a class does with its arguments, its attributes and its globals."""
+"""Reads from bytecode what a class does with its arguments and its attributes."""
 
 import dis
 import functools
@@ -7,6 +7,8 @@ import re
 import types
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from vecenv.isolation.bytecode import Access, accesses
 
 _CONVERTERS = frozenset(
     {"bool", "int", "float", "str", "tuple", "list", "dict", "copy", "deepcopy"}
@@ -20,18 +22,6 @@ _MUTATORS = frozenset(
 )
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF")
-_STATEMENT_ENDS = ("STORE_", "DELETE_", "POP_", "RETURN_", "JUMP", "FOR_ITER")
-
-
-class Use(NamedTuple):
-    """One mention of a name and of attributes after it, such as `np.random.rand` or `self.log`."""
-
-    names: tuple[str, ...]
-    is_global: bool
-    assigned: bool
-    """Whether the last name is given a new value."""
-    changed: bool
-    """Whether its value is changed in place, as by `append` or by setting an item."""
 
 
 class Construction(NamedTuple):
@@ -58,53 +48,14 @@ def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:
 
 
 @functools.lru_cache(4096)
-def uses(code: types.CodeType) -> frozenset[Use]:
-    """Those in a function, and in the functions within it."""
-    found: set[Use] = set()
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for at, instruction in enumerate(instructions):
-        operation = instruction.opname
-        if operation in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            found.add(Use((instruction.argval,), True, True, False))
-        elif operation == "LOAD_GLOBAL" or operation.startswith(_LOCAL_LOADS):
-            found.add(_use(instruction, instructions[at + 1 : at + 24]))
-        elif isinstance(instruction.argval, types.CodeType):
-            found |= uses(instruction.argval)
-    return frozenset(found)
-
-
-def _use(first: dis.Instruction, following: list[dis.Instruction]) -> Use:
-    names, is_global = [_names(first)[-1]], first.opname == "LOAD_GLOBAL"
-    if names == ["type"] and following[0].argval == "self":
-        names, is_global = ["self", "__class__"], False
-        following = [each for each in following[1:] if "CALL" not in each.opname]
-    while following and following[0].opname in _ATTRIBUTE_LOADS:
-        names.append(following.pop(0).argval)
-    if len(names) > 1 and names[-1] in _MUTATORS:
-        return Use(tuple(names[:-1]), is_global, False, True)
-    operations = [each.opname for each in following]
-    if operations[0] == "STORE_ATTR":
-        return Use((*names, following[0].argval), is_global, True, False)
-    if operations[0] in ("COPY", "DUP_TOP") and operations[1] == "LOAD_ATTR":  # x.a += 1
-        return Use((*names, following[1].argval), is_global, True, False)
-    return Use(tuple(names), is_global, False, _has_an_item_set(following))
-
-
-def _has_an_item_set(following: list[dis.Instruction]) -> bool:
-    """Whether what was just loaded is the `x` of `x[k] = 1` or `x[j][k] += 1`."""
-    depth = 1
-    for instruction in following:
-        operation = instruction.opname
-        if operation in ("STORE_SUBSCR", "DELETE_SUBSCR", "DUP_TOP_TWO"):
-            return depth == 2
-        if operation == "STORE_SLICE":
-            return depth == 3
-        if operation == "COPY" and instruction.arg == 2:
-            return depth == 2
-        if depth < 1 or operation.startswith(_STATEMENT_ENDS):
-            return False
-        depth += dis.stack_effect(instruction.opcode, instruction.arg)
-    return False
+def uses(code: types.CodeType) -> list[Access]:
+    """A function's `accesses`, where a call such as `x.append(...)` is a change of `x`."""
+    return [
+        Access(root, path[:-1], "item")
+        if len(path) > 1 and path[-1] in _MUTATORS and not change
+        else Access(root, path, change)
+        for root, path, change in accesses(code)
+    ]
 
 
 def _names(instruction: dis.Instruction) -> tuple[str, ...]:
@@ -113,16 +64,17 @@ def _names(instruction: dis.Instruction) -> tuple[str, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _own_attributes(code: types.CodeType) -> set[str]:
-    assigned = (use.names for use in uses(code) if use.assigned)
-    return {names[1] for names in assigned if len(names) == 2 and names[0] == "self"}
+def own_attributes(code: types.CodeType) -> set[str]:
+    """Those that a method assigns."""
+    assigned = (path for root, path, change in uses(code) if (root, change) == ("self", "name"))
+    return {path[1] for path in assigned if len(path) == 2}
 
 
 @functools.lru_cache(1024)
 def assigned_later(cls: type) -> frozenset[str]:
     """The attributes to which a method other than `__init__` gives a new value."""
     later = (method for name, method in methods_of(cls) if name != "__init__")
-    return frozenset().union(*(_own_attributes(method.__code__) for method in later))
+    return frozenset().union(*(own_attributes(method.__code__) for method in later))
 
 
 @functools.lru_cache(1024)
@@ -161,7 +113,7 @@ def construction(cls: type) -> Construction:
                 drawn.update([target] if by_chance else [])
     for wanted in called:  # Such as a `reset` that the constructor calls.
         for code in (code for name, code in methods if name == wanted != "__init__"):
-            computed |= _own_attributes(code)
+            computed |= own_attributes(code)
             called += set(code.co_names).difference(called)
     kept = {name: argument for name, argument in arguments.items() if name not in computed}
     return Construction(kept, *map(frozenset, (all_parameters, passed_on, drawn)))

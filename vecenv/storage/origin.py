@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv.storage import bytecode
+from vecenv.storage import ambient, bytecode
 from vecenv.storage.attributes import (
     ATOMS,
     FEW,
@@ -50,6 +50,7 @@ class Origin:
 
 def of_an_env(layers: Sequence[object], callers_factory: object = None) -> Origin:
     """Call this as soon as the env is built. The factory is given only if it ran in the caller."""
+    ambient.note_built(tuple(map(type, layers)))
     return Origin(
         dict(arguments_of(layers, range(len(layers)))),
         paths_of(layers),
