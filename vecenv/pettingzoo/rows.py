@@ -9,7 +9,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from vecenv.fronts import stack
 from vecenv.fronts.base import StepResult
+from vecenv.fronts.forwarding import NotForwarded
 from vecenv.pettingzoo.agents import Rows, by_agent, joint_factories
 from vecenv.pettingzoo.parallel import ParallelVectorEnv
 from vecenv.pool import Pool
@@ -62,12 +64,18 @@ class AgentVectorEnv(VectorEnv):
         result = self.envs.step(self._rows.actions(actions, self.envs.num_envs))
         return self._rows.result(self.envs._outcome(*result), self._same_step)
 
+    @NotForwarded
     def state_dict(self, strict: bool = True) -> dict[str, Any]:
-        """That of `envs`, which leaves out the generator of this view's `action_space`."""
-        return self.envs.state_dict(strict)
+        """`vecenv.state_dict` of this view."""
+        return stack.state_dict(self, strict)
 
+    @NotForwarded
     def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
-        return self._rows.observations(self.envs.load_state_dict(state, strict))
+        return stack.load_state_dict(self, state, strict)
+
+    def latest_observations(self, observations: Any) -> Any:
+        """The rows for the observations of `envs`."""
+        return self._rows.observations(observations)
 
     def render(self) -> tuple[Any, ...]:
         """A frame for each env."""

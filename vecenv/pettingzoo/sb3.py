@@ -36,7 +36,6 @@ class AgentVecEnv(VecEnv):
         self._agents = len(envs.possible_agents)
         self._actions: Any = None
         view = self._view
-        self.state_dict, self.load_state_dict = view.state_dict, view.load_state_dict
         super().__init__(view.num_envs, view.single_observation_space, view.single_action_space)
         self.metadata = {**envs.metadata, **self.metadata}
 
@@ -66,6 +65,12 @@ class AgentVecEnv(VecEnv):
                 self.reset_infos[row], infos[row] = own, {**ending, "active": own["active"]}
             infos[row]["TimeLimit.truncated"] = bool(truncated[row] and not terminated[row])
         return observations, rewards.astype(np.float32), terminated | truncated, infos
+
+    state_dict = vars(AgentVectorEnv)["state_dict"]
+    load_state_dict = vars(AgentVectorEnv)["load_state_dict"]
+
+    def latest_observations(self, observations: Any) -> Any:
+        return observations
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         return self._ask(indices, calls.get_attr, attr_name)

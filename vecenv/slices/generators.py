@@ -236,7 +236,8 @@ class Generators:
             generator.seeded_itself.update([env] if name in saved["seeded_itself"] else [])
             if name in saved["states"]:
                 generator.states[env] = saved["states"][name]
-        self._trial_steps, self.one_by_one = _TRIAL_STEPS, bool(self._all) and len(self._ids) > 1
+        if saved["states"] and self._all:  # Otherwise a planner's every rollout would be on trial.
+            self._trial_steps, self.one_by_one = _TRIAL_STEPS, len(self._ids) > 1
         self.enter(env)
 
 

@@ -62,7 +62,8 @@ class BatchedSlice:
     def load(self, message: Call) -> None:
         self.settle()
         self._plain.load(message)
-        self._examine()
+        if message.purpose == "load":
+            self._examine()
 
     def close(self, stuck: int | None = None) -> None:
         self._plain.close(stuck)
