@@ -33,6 +33,9 @@ UNUSUAL = [
     ("Ant-v5", {"contact_force_range": (-0.5, 7.0), "forward_reward_weight": 0.7}),
     ("Ant-v4", {"use_contact_forces": True, "healthy_z_range": (0.45, 0.9)}),
     ("Humanoid-v5", {"include_cvel_in_observation": False, "contact_cost_range": (0.01, 0.1)}),
+    ("Humanoid-v5", {"contact_cost_range": (None, 10.0)}),
+    ("Ant-v5", {"contact_force_range": (None, None)}),
+    ("Ant-v4", {"use_contact_forces": True, "contact_force_range": (-0.5, None)}),
     ("Humanoid-v4", {"terminate_when_unhealthy": False, **ALL_POSITIONS}),
     ("Swimmer-v5", {"forward_reward_weight": -1.5, **ALL_POSITIONS}),
     ("InvertedDoublePendulum-v5", {"healthy_reward": -3}),
@@ -91,6 +94,15 @@ def test_unusual_arguments_equal_gymnasiums(env_id, kwargs):
     with pair(env_id, 2, max_episode_steps=30, **kwargs) as (ours, theirs):
         assert kinds(ours) == {"mujoco"}
         assert play(ours, theirs, 65) >= 4
+
+
+@pytest.mark.parametrize("env_id", IDS)
+def test_a_step_in_which_mujoco_resets_an_unstable_state_equals_gymnasiums(env_id):
+    with pair(env_id, 2) as (ours, theirs):
+        play(ours, theirs, 3)
+        for data in (ours.get_attr("data")[0], theirs.get_attr("data")[0]):
+            data.qvel[0] = 1e12
+        play(ours, theirs, 2)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])

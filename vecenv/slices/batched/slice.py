@@ -92,7 +92,7 @@ class BatchedSlice:
         ids, instances = self._context.ids, self._envs.instances
         if len(instances) < len(ids):
             raise Unbatchable("an env could not be built")
-        stack = Stack({env: instances[env] for env in ids})
+        stack = Stack({env: instances[env] for env in ids}, exposed=not self._context.in_worker)
         if len(ids) < stack.fewest:
             raise Unbatchable(f"too few envs: these gain from {stack.fewest} in a worker")
         return stack

@@ -33,7 +33,8 @@ class Form(NamedTuple):
 class Stack:
     """The layers of envs that are all built alike. Raises `Unbatchable` if one has no form."""
 
-    def __init__(self, envs: Mapping[int, Any]) -> None:
+    def __init__(self, envs: Mapping[int, Any], exposed: bool = False) -> None:
+        """`exposed` says that the caller may read or change the envs between any two steps."""
         # A later Gymnasium may mean other things by the same code, and NumPy 1 promotes scalars
         # and arrays differently.
         if not gymnasium.__version__.startswith("1.") or np.__version__.startswith("1."):
@@ -41,7 +42,7 @@ class Stack:
         with _looking_at(next(iter(envs.values()))):
             chains = {env: _chain(instance) for env, instance in envs.items()}
             forms = _forms(list(chains.values()))
-        watched = any(form.users for form in forms)
+        watched = exposed or any(form.users for form in forms)
         self._layers: list[Layer] = []
         inner: Any = None
         for depth, form in enumerate(forms):

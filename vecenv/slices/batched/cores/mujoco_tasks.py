@@ -83,9 +83,13 @@ def _inside(values: np.ndarray, bounds: Any) -> np.ndarray:
     return (bounds[0] < values) & (values < bounds[1])
 
 
-def clip(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """np.clip in place, without its Python wrappers."""
-    return np.minimum(np.maximum(values, low, out=values), high, out=values)
+def clip(values: np.ndarray, low: float | None, high: float | None) -> np.ndarray:
+    """np.clip in place, without its Python wrappers. None is no bound."""
+    if low is not None:
+        np.maximum(values, low, out=values)
+    if high is not None:
+        np.minimum(values, high, out=values)
+    return values
 
 
 def _place(xy: np.ndarray) -> dict[str, np.ndarray]:
@@ -142,6 +146,7 @@ class Walker2d(MujocoTask):
         super().__init__(env, version)
         # Health is one range for each of some columns, starting with the height.
         ranges = np.array(self.ranges(), float)
+        self.exact &= not np.isnan(ranges).any()  # NumPy makes NaN of None, which the env refuses.
         self._low, self._high = ranges[:, 0].copy(), ranges[:, 1].copy()
         self._checked = slice(1 - self.skipped, 1 - self.skipped + len(ranges))
 
@@ -249,7 +254,7 @@ class Humanoid(MujocoTask):
 
     def extra(self, data: Any) -> list[np.ndarray]:
         more = [data.ten_length, data.ten_velocity, data.cfrc_ext] if self.v5 else []
-        return super().extra(data) + more
+        return [*super().extra(data), *more, data.ctrl]
 
     def locator(self, data: Any) -> np.ndarray:
         return data.xipos
@@ -261,10 +266,11 @@ class Humanoid(MujocoTask):
     def finish(
         self, state: np.ndarray, at: np.ndarray, velocity: np.ndarray, actions: np.ndarray
     ) -> Outcome:
-        env, extra = self.env, state[:, self.width :]
+        env, motors = self.env, actions.shape[1]
+        extra, controls = state[:, self.width : -motors], state[:, -motors:]
         alive, terminated = self.survival(_inside(extra[:, 2], env._healthy_z_range))
         forward = env._forward_reward_weight * velocity[:, 0]
-        control = self.control_cost(actions.astype(float))  # It reads them back from MuJoCo.
+        control = self.control_cost(controls)  # Not the actions: MuJoCo may have zeroed these.
         if not self.v5:
             info = {"reward_linvel": forward, "reward_quadctrl": -control}
             info["reward_alive"] = self.as_python(alive)

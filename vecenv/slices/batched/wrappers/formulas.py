@@ -81,6 +81,8 @@ class Formula(Transform):
         if values is None or (values.ndim == 1 and values.dtype != np.float64):
             return None
         result = self.first.func(values)
+        if result is values:  # Each env's own array goes on, which a wrapper beneath may reuse.
+            return column
         return result if type(result) is ndarray and result.shape == values.shape else None
 
 
