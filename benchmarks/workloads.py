@@ -35,6 +35,35 @@ def cleanrl_mujoco(id="HalfCheetah-v4", stats_key="episode"):
     return wrappers.TransformReward(env, lambda reward: np.clip(reward, -10, 10))
 
 
+class Bonus(gym.Wrapper):
+    """A wrapper as users write them, with a `step` of its own."""
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward + 0.1, terminated, truncated, info
+
+
+def cleanrl_mujoco_with_bonus():
+    return Bonus(cleanrl_mujoco())
+
+
+def breakout_with_bonus():
+    return Bonus(breakout())
+
+
+class RandomGravity(gym.Wrapper):
+    """Draws a CartPole's gravity at each reset."""
+
+    def reset(self, *, seed=None, options=None):
+        result = self.env.reset(seed=seed, options=options)
+        self.unwrapped.gravity = self.np_random.uniform(5.0, 15.0)
+        return result
+
+
+def random_cartpole():
+    return RandomGravity(gym.make("CartPole-v1"))
+
+
 class RareSlowSteps(gym.Wrapper):
     """One step in a hundred computes for 50 times as long as usual."""
 

@@ -1,5 +1,6 @@
 """Generated stacks, arguments and orders of calls, against `SyncVectorEnv` to the bit."""
 
+import contextlib
 from functools import partial
 
 import gymnasium as gym
@@ -10,10 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.slices.batched import wrappers as users
-from tests.slices.batched.twins import twins
+from tests.slices.batched.twins import out_of_reach, twins
 from tests.support.lockstep import MODES
+from vecenv.slices.batched.forms import Recogniser
+from vecenv.slices.batched.sharing import why_in_turn
 
-pytestmark = pytest.mark.usefixtures("few_envs_are_batched")
+pytestmark = pytest.mark.usefixtures("few_envs_are_batched", "exposed")
 
 NUM_ENVS = 3
 
@@ -55,6 +58,11 @@ def reverse_action(env):
     return w.TransformAction(env, flip, None)
 
 
+class OwnLimit(w.TimeLimit):
+    def __init__(self, env):
+        super().__init__(env, 6)
+
+
 CORES = {
     "classic": core("CartPole-v1", sutton_barto_reward=[False, True])
     | core("Pendulum-v1", g=[10.0, 3, np.float64(9.81)])
@@ -77,6 +85,10 @@ WRAPPERS = st.one_of(
     *map(st.just, (w.FlattenObservation, clip_action, statistics, squash_observation)),
     st.sampled_from([reverse_action, users.Onlooker, users.InPlace, users.Noisy]),
     st.sampled_from([users.Delayed, users.Randomised, users.Meddling]),
+    st.sampled_from([gym.Wrapper, OwnLimit]),
+)
+SCRIPTED = st.sets(st.sampled_from(users.Scripted.DEEDS), max_size=4).map(
+    lambda deeds: partial(users.Scripted, deeds=frozenset(deeds))
 )
 SETTINGS = st.sampled_from(
     [
@@ -90,6 +102,8 @@ SETTINGS = st.sampled_from(
         ("book_or_nips", "nips"),
         ("max_speed", 0.002),
         ("_forward_reward_weight", 3.0),
+        ("_ctrl_cost_weight", [0.1, 0.3, 0.7]),
+        ("gravity", [0.002, 0.0025, 9.8]),
     ]
 )
 CALLS = st.one_of(
@@ -112,8 +126,9 @@ def build(make, wrappers):
 
 def check(family, make, wrappers, mode, calls):
     with twins(partial(build, make, wrappers), NUM_ENVS, mode) as pair:
-        assert users.Randomised in wrappers or pair.kind == family
+        assert pair.kind == family
         pair.play(5)
+        assert not why_in_turn(dict(enumerate(Recogniser().chain(env) for env, _ in pair.pairs)))
         continuous = isinstance(pair.ours.action_space, gym.spaces.Box)
         for name, *arguments in calls:
             if name == "play" and arguments[1] == "other":
@@ -134,12 +149,16 @@ def check(family, make, wrappers, mode, calls):
 )
 @pytest.mark.filterwarnings("ignore:.*WARN")
 def test_any_stack_in_any_order_of_calls_equals_sync(family, examples):
-    stacks = st.lists(WRAPPERS, min_size=1, max_size=7)
-    cases = given(CORES[family], stacks, st.sampled_from(MODES), st.lists(CALLS, max_size=6))
+    wrappers = st.sampled_from([WRAPPERS, WRAPPERS, SCRIPTED]).flatmap(lambda each: each)
+    stacks = st.lists(wrappers, min_size=1, max_size=7)
+    cases = given(
+        CORES[family], stacks, st.sampled_from(MODES), st.lists(CALLS, max_size=6), st.booleans()
+    )
 
     @settings(max_examples=examples)
     @cases
-    def run(make, wrappers, mode, calls):
-        check(family, make, wrappers, mode, calls)
+    def run(make, wrappers, mode, calls, as_in_a_worker):
+        with out_of_reach() if as_in_a_worker else contextlib.nullcontext():
+            check(family, make, wrappers, mode, calls)
 
     run()

@@ -131,7 +131,6 @@ def test_a_step_before_any_reset_is_refused():
     "kwargs",
     [
         {"fast": False},
-        {"wrappers": [gym.wrappers.TimeAwareObservation]},
         {"ctrl_cost_weight": np.float32(0.1)},
         {"id": "HumanoidStandup-v5"},
     ],
@@ -150,7 +149,8 @@ def test_an_unknown_gymnasium_gets_the_plain_path(monkeypatch):
 def test_set_attr_keeps_its_meaning():
     changes = [
         ("_ctrl_cost_weight", 0.7, "mujoco"),
-        ("_forward_reward_weight", [1.0, 2.0, 3.0], "plain"),
+        ("_forward_reward_weight", [1.0, 2.0, 3.0], "mujoco"),
+        ("_forward_reward_weight", [1.0, 2, 3.0], "plain"),
         ("_forward_reward_weight", 4.0, "mujoco"),
         ("frame_skip", 3, "mujoco"),
         ("_max_episode_steps", [3, 5, 7], "mujoco"),
@@ -179,8 +179,8 @@ def test_calls_see_and_change_the_real_state():
 def compare_renders():
     view = {"render_mode": "rgb_array", "width": 64, "height": 64, "num_workers": 0}
     with (
-        vecenv.make_vec("Hopper-v5", 1, **view) as fast,
-        vecenv.make_vec("Hopper-v5", 1, fast=False, **view) as plain,
+        vecenv.make_vec("Hopper-v5", 2, **view) as fast,
+        vecenv.make_vec("Hopper-v5", 2, fast=False, **view) as plain,
     ):
         assert_same(fast.reset(seed=0), plain.reset(seed=0))
         before, _ = fast.render(), plain.render()

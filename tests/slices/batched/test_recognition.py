@@ -1,8 +1,10 @@
 """Which envs are batched, and the reason that is given for those that are not."""
 
+import inspect
 import re
 import subprocess
 import sys
+import textwrap
 from functools import partial
 from unittest import mock
 
@@ -28,18 +30,45 @@ class Counting(gym.Wrapper):
         return self.env.step(action)
 
 
+class OnlyReset(gym.Wrapper):
+    def reset(self, **arguments):
+        self.unwrapped.force_mag += 1.0
+        return self.env.reset(**arguments)
+
+
 class MyLimit(w.TimeLimit):
     pass
 
 
 class MyPole(CartPoleEnv):
-    pass
+    NAME = "mine"
+
+    def reset(self, **arguments):
+        result = super().reset(**arguments)
+        self.tau = self.np_random.uniform(0.01, 0.03)
+        return result
+
+
+class Windy(CartPoleEnv):
+    def step(self, action):
+        self.state[1] += 0.01
+        return super().step(action)
+
+
+class Sinking(CartPoleEnv):
+    gravity = property(lambda env: 9.0 + env.np_random.random(), lambda env, value: None)
 
 
 class Stepping(gym.RewardWrapper):
     def step(self, action):
         observation, reward, *rest = self.env.step(action)
         return observation, 2 * reward, *rest
+
+
+def my_cheetah(**members):
+    from gymnasium.envs.mujoco.half_cheetah_v5 import HalfCheetahEnv
+
+    return w.TimeLimit(type("MyCheetah", (HalfCheetahEnv,), members)(), 9)
 
 
 def with_attribute(name, value, core=False):
@@ -54,21 +83,45 @@ def path_of(envs):
     return path
 
 
+STILL_BATCHED = {
+    "an empty wrapper": lambda: gym.Wrapper(cartpole()),
+    "only a reset": lambda: OnlyReset(cartpole()),
+    "a step": lambda: w.ClipReward(Counting(cartpole()), 0, 1),
+    "a step in place of the base's": lambda: Stepping(cartpole()),
+    "TimeAwareObservation": lambda: w.TimeAwareObservation(cartpole()),
+    "a subclass of a wrapper": lambda: MyLimit(cartpole(), 5),
+    "a subclass of an env": MyPole,
+    "a constant": partial(my_cheetah, GOAL=3.0),
+    "a replaced step": partial(with_attribute, "step", lambda env: lambda a: env.env.step(a)),
+    "a replaced reset": partial(with_attribute, "reset", lambda env: env.unwrapped.reset, True),
+    "a wrapper on one env": [cartpole, lambda: Stepping(cartpole()), cartpole],
+    "a known wrapper on one env": [
+        lambda: w.RecordEpisodeStatistics(cartpole()),
+        cartpole,
+        cartpole,
+    ],
+}
+
+
+@pytest.mark.parametrize("factory", STILL_BATCHED.values(), ids=STILL_BATCHED)
+@pytest.mark.usefixtures("few_envs_are_batched")
+def test_the_users_classes_leave_the_rest_batched(factory, batch_sizes):
+    with twins(factory) as pair:
+        pair.play(30)
+        pair.assert_same_objects()
+        assert sum(batch_sizes) >= 3 * 28 - pair.ends and max(batch_sizes) == 3
+
+
 @pytest.mark.parametrize(
     ("factory", "reason"),
     [
-        (lambda: w.ClipReward(Counting(cartpole()), 0, 1), "Counting has no batched form"),
-        (lambda: MyLimit(cartpole(), 5), "MyLimit has no batched form"),
-        (lambda: Stepping(cartpole()), "Stepping has no batched form"),
-        (MyPole, "MyPole has no batched form"),
+        (Windy, "Windy has its own step"),
+        (Sinking, "Sinking has its own gravity"),
+        (partial(my_cheetah, control_cost=lambda *_: 0.0), "MyCheetah has its own control_cost"),
         (partial(gym.make, "Blackjack-v1"), "BlackjackEnv has no batched form"),
         (
-            partial(with_attribute, "step", lambda env: env.env.step),
-            "TimeLimit has had its step replaced",
-        ),
-        (
-            partial(with_attribute, "reset", lambda env: env.unwrapped.reset, True),
-            "CartPoleEnv has had its reset replaced",
+            partial(with_attribute, "step", lambda env: env.unwrapped.step, True),
+            "CartPoleEnv has had its step replaced",
         ),
         (
             partial(with_attribute, "gravity", lambda env: np.float32(9), True),
@@ -77,10 +130,6 @@ def path_of(envs):
         (
             [partial(cartpole, sutton_barto_reward=flag) for flag in (True, False)],
             "CartPoleEnv has settings that differ",
-        ),
-        (
-            [cartpole, lambda: w.RecordEpisodeStatistics(cartpole())],
-            "RecordEpisodeStatistics is not the same in all",
         ),
     ],
 )
@@ -91,30 +140,65 @@ def test_what_is_not_known_takes_the_plain_path_and_is_named(factory, reason):
         assert (pair.kind, pair.reason[: len(reason)]) == ("plain", reason)
 
 
-def _forwarding(function):
-    return lambda *arguments, **keywords: function(*arguments, **keywords)
+def _doubling(function):
+    def doubled(*arguments):
+        result = function(*arguments)
+        return (result[0], 2 * result[1], *result[2:]) if type(result) is tuple else 2 * result
+
+    return doubled
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "named"),
+    ("owner", "name", "kind"),
     [
-        (w.TimeLimit, "step", "TimeLimit"),
-        (gym.Wrapper, "step", "PassiveEnvChecker"),
-        (acrobot.AcrobotEnv, "_dsdt", "AcrobotEnv"),
-        (acrobot.AcrobotEnv, "reset", "AcrobotEnv"),
-        (acrobot, "wrap", "AcrobotEnv"),
-        (utils, "update_mean_var_count_from_moments", "NormalizeReward"),
+        (w.TimeLimit, "step", "classic"),
+        (gym.Wrapper, "step", "classic"),
+        (utils, "update_mean_var_count_from_moments", "classic"),
+        (acrobot.AcrobotEnv, "_dsdt", "plain"),
+        (acrobot, "wrap", "plain"),
     ],
 )
 @pytest.mark.usefixtures("few_envs_are_batched")
-def test_a_patched_class_or_helper_is_noticed_at_the_next_call(owner, name, named):
+def test_a_patched_class_or_helper_counts_at_once(owner, name, kind, exposed):
     with twins(lambda: w.NormalizeReward(gym.make("Acrobot-v1"))) as pair:
-        assert pair.kind == "classic"
-        with mock.patch.object(owner, name, _forwarding(getattr(owner, name))):
-            pair.assert_same_objects()
-            assert (pair.kind, pair.reason.split()[0]) == ("plain", named)
+        pair.play(4)
+        with mock.patch.object(owner, name, _doubling(getattr(owner, name))):
+            pair.play(4)
+            assert pair.kind == kind
+        pair.play(4)
         pair.assert_same_objects()
         assert (pair.kind, pair.reason) == ("classic", "")
+
+
+@pytest.mark.usefixtures("few_envs_are_batched")
+def test_a_release_that_renames_a_local_leaves_the_rest_batched_and_is_named(
+    tmp_path, monkeypatch, caplog, batch_sizes
+):
+    text = textwrap.dedent(inspect.getsource(w.TimeLimit.step)).replace("reward", "gain")
+    (tmp_path / "release.py").write_text(text)
+    exec(compile(text, tmp_path / "release.py", "exec"), vars(w.common), found := {})
+    monkeypatch.setattr(w.TimeLimit, "step", found["step"])
+    monkeypatch.setattr(gym, "__version__", "1.99.0")
+    for _ in range(2):
+        with twins(partial(cartpole, max_episode_steps=5)) as pair:
+            pair.play(12)
+    assert max(batch_sizes) == 3
+    (warning,) = caplog.messages
+    assert "TimeLimit.step of gymnasium 1.99.0" in warning
+
+
+@pytest.mark.usefixtures("few_envs_are_batched")
+def test_in_a_worker_a_patched_reset_counts_from_the_next_call():
+    def heavier(env, real=CartPoleEnv.reset, **arguments):
+        env.gravity += 1.0
+        return real(env, **arguments)
+
+    with twins(partial(cartpole, max_episode_steps=4)) as pair:
+        pair.play(3)
+        with mock.patch.object(CartPoleEnv, "reset", heavier):
+            pair.assert_same_objects()
+            pair.play(12)
+        assert pair.kind == "classic"
 
 
 def test_a_digest_follows_the_code_and_not_its_words(tmp_path):
@@ -153,15 +237,15 @@ def test_a_formula_is_told_from_a_function_that_may_do_more():
 
 
 def test_stats_say_which_path_is_in_use_and_why():
-    factories = [cartpole] * 16 + [lambda: Counting(cartpole())] * 16
+    factories = [cartpole] * 16 + [Windy] * 16
     with vecenv.AsyncVectorEnv(factories, num_workers=2, context="fork") as envs:
         stats = envs.stats()
         assert [(worker.kind, worker.reason) for worker in stats.workers] == [
             ("classic", ""),
-            ("plain", "Counting has no batched form"),
+            ("plain", "Windy has its own step"),
         ]
-        assert re.search("classic\n.*plain\n(.|\n)*Counting has no batched form", repr(stats))
-        envs.set_attr("gravity", [*range(32)])
+        assert re.search("classic\n.*plain\n(.|\n)*Windy has its own step", repr(stats))
+        envs.set_attr("kinematics_integrator", ["euler", "semi-implicit"] * 16)
         assert "CartPoleEnv has settings that differ" in envs.stats().workers[0].reason
 
 
@@ -177,9 +261,9 @@ def test_the_plain_path_is_taken_on_request_and_for_too_few_envs(count, options,
 
 
 def test_check_is_told_the_path_of_one_env():
-    assert describe_path(Counting(cartpole())).endswith(": Counting has no batched form.")
+    assert describe_path(Windy()).endswith(": Windy has its own step.")
     batched = r'It is batched as "classic" where a worker has \d+ or more\.'
-    assert re.fullmatch(batched, describe_path(users.Noisy(cartpole())))
+    assert re.fullmatch(batched, describe_path(users.Noisy(gym.make("Acrobot-v1"))))
     assert describe_path(gym.make("Hopper-v5")) == 'It is batched as "mujoco".'
 
 

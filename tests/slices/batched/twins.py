@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import deque
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -10,9 +11,11 @@ from gymnasium.wrappers.utils import RunningMeanStd
 import vecenv
 from tests.support.compare import assert_same
 from tests.support.lockstep import DISABLED, NEXT_STEP, oracle
+from vecenv.slices.batched.stack import Stack
 
 _CLOCKS = {"t", "t_start", "time_queue", "episode_start_time", "episode_times"}
 _SCRATCH = {"_previous_data", "_cached_spec", "_pooled", "_last_screen"}
+_HOOKS = {"step", "__reduce_ex__"}  # On the env beneath a custom wrapper, while that runs.
 _PHYSICS = ("qpos", "qvel", "ctrl", "xpos", "cfrc_ext", "qacc_warmstart")
 _DATA = (bool, int, float, str, type(None), np.ndarray, np.generic)
 _built = []
@@ -99,6 +102,16 @@ def twins(factory, num_envs=3, mode=NEXT_STEP, seed=7, **options):
         yield pair
 
 
+def out_of_reach():
+    """Within this, `num_workers=0` trusts that only calls reach the envs, as a worker does."""
+    real = Stack.__init__
+    return mock.patch.object(
+        Stack,
+        "__init__",
+        lambda stack, envs, recogniser, exposed=False: real(stack, envs, recogniser),
+    )
+
+
 def timeless(value):
     """Without what depends on a clock."""
     if isinstance(value, dict):
@@ -109,7 +122,7 @@ def timeless(value):
 def state_of(value):
     """All the data in an env and its wrappers."""
     if isinstance(value, gym.Env | RunningMeanStd):
-        skipped = _CLOCKS | _SCRATCH
+        skipped = _CLOCKS | _SCRATCH | _HOOKS
         return {name: state_of(item) for name, item in vars(value).items() if name not in skipped}
     if isinstance(value, list | tuple | deque):
         return [type(value).__name__, *map(state_of, value)]

@@ -1,5 +1,7 @@
 """Wrappers as users write them, some of which read or change the env beneath."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers as w
@@ -47,6 +49,8 @@ class Delayed(gym.ActionWrapper):
     previous = None
 
     def action(self, action):
+        if type(action) is str:  # `Scripted` is waiting to catch the error.
+            return action
         previous, self.previous = self.previous, action
         return action if previous is None else previous
 
@@ -84,3 +88,62 @@ class Meddling(gym.ActionWrapper):
             if self.env.has_wrapper_attr("update_running_mean"):
                 self.env.set_wrapper_attr("update_running_mean", self.steps % 5 == 4)
         return action
+
+
+class Scripted(gym.Wrapper):
+    """Does some of `DEEDS` in each step, each with a chance that the env's generator decides.
+
+    It keeps the types of all that comes up, where a comparison of the objects finds them.
+    """
+
+    DEEDS = (
+        "repeat", "skip", "reset", "read", "change", "bypass", "retry", "plan", "numpy flags",
+        "end", "edit",
+    )  # fmt: skip
+
+    def __init__(self, env, deeds):
+        super().__init__(env)
+        self.deeds, self.seen, self.last = deeds, [], None
+
+    def does(self, deed):
+        return deed in self.deeds and self.np_random.random() < 0.4
+
+    def step(self, action):
+        self.prepare(action)
+        if self.last is not None and self.does("skip"):
+            return self.last.copy(), 0.0, False, False, {}
+        observation, reward, terminated, truncated, info = self.take(action)
+        while not (terminated or truncated) and self.does("repeat"):
+            observation, more, terminated, truncated, info = self.take(action)
+            reward = reward + more
+        if self.does("reset"):
+            observation, terminated, truncated = self.env.reset()[0], False, False
+        if self.does("edit"):
+            observation *= 0.5
+            info["bonus"] = float(reward)
+        terminated = terminated or (self.does("end") and self.does("end"))
+        if self.does("numpy flags"):
+            terminated, truncated = np.bool_(terminated), np.bool_(truncated)
+        self.last = observation.copy()
+        return observation, reward, terminated, truncated, info
+
+    def prepare(self, action):
+        if self.does("change"):
+            _vary(self, (0.8, 1.25)[self.np_random.integers(2)])
+        if self.does("bypass") and self.unwrapped.action_space.contains(action):
+            self.unwrapped.step(action)
+        if self.does("plan") and not hasattr(self.unwrapped, "model"):
+            self.seen.append(copy.deepcopy(self.env).step(action)[1])
+
+    def take(self, action):
+        if self.does("retry"):
+            try:
+                self.env.step("no action")
+            except Exception as error:
+                self.seen.append(type(error).__name__)
+        result = self.env.step(action)
+        *values, info = result
+        self.seen.append([type(each).__name__ for each in (*values, *info.values())])
+        if self.does("read"):
+            self.seen.append(repr(state_of(self.unwrapped)))
+        return result

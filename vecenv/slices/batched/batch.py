@@ -1,8 +1,9 @@
 """One step of some envs, on its way down through the layers and up again."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter, setitem
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ Column = Any
 Types count, since they decide what NumPy promotes to. So Python's floats come in a list, and
 NumPy's scalars in either form.
 """
+
+StepResult = tuple[Any, Any, Any, Any, Any]
+"""What one env's `step` returns."""
 
 STEPPING = activity(STEP, 0)
 """Plus an env's index, what the ACTIVITY word holds while that env is stepped."""
@@ -49,6 +53,8 @@ class Batch:
         self.rewards: Column = None
         self.terminated: set[int] = set()
         self.truncated: set[int] = set()
+        self.odd_flags: dict[int, tuple[Any, Any]] = {}
+        """Both flags as real code returned them, where they are not Python's bools."""
         self.info_columns: dict[str, Column] = {}
         self.info_form: Any = None
         """Stands for the keys and dtypes of `info_columns`."""
@@ -57,7 +63,15 @@ class Batch:
         self.words = words
         self.errors = errors
         """An env that raises leaves the batch, as the layers above would never have seen it."""
+        self.seconds: dict[int, float] | None = None
+        """If the step is timed: what each env's custom wrappers have taken."""
         self._index: Any = None
+
+    def part(self, ids: Sequence[int], actions: Column, errors: dict[int, Exception]) -> "Batch":
+        """A step that some of these envs take within this one."""
+        part = Batch(ids, actions, self.words, errors)
+        part.seconds = self.seconds
+        return part
 
     def index(self) -> Any:
         """What picks these envs from an array with a row for every env."""
@@ -75,6 +89,54 @@ class Batch:
         if env in self.infos:
             return self.infos[env]
         return {key: column[row] for key, column in self.info_columns.items()}
+
+    def flags(self, env: int) -> tuple[Any, Any]:
+        """Terminated and truncated, of the types that the real code would return."""
+        flags = env in self.terminated, env in self.truncated
+        if env not in self.odd_flags:
+            return flags
+        pairs = zip(self.odd_flags[env], flags, strict=True)
+        terminated, truncated = (odd if _is_set(odd) == flag else flag for odd, flag in pairs)
+        return terminated, truncated
+
+    def results(self) -> list[StepResult]:
+        """The step of each env, as its real `step` would have returned it."""
+        ids, columns = self.ids, self.info_columns
+        infos = [*map(dict.copy, repeat(columns, len(ids)))]
+        for key, column in columns.items():  # Twice as quick as making each dict from its row.
+            any(map(setitem, infos, repeat(key), column))
+        if self.infos:
+            infos = [*map(self.infos.get, ids, infos)]
+        terminated: Iterable[Any] = repeat(False)
+        truncated = terminated
+        if ids and (self.terminated or self.truncated or self.odd_flags):
+            terminated, truncated = zip(*map(self.flags, ids), strict=True)
+        return [*zip(self.observations, self.rewards, terminated, truncated, infos)]  # noqa: B905
+
+    def accept(self, results: dict[int, StepResult]) -> None:
+        """Fill in what real code has returned. An env that has no result has an error."""
+        observations, rewards, infos, errors = [], [], self.infos, self.errors
+        for env in self.ids:
+            observation = reward = None
+            try:
+                if env not in errors:
+                    observation, reward, terminated, truncated, infos[env] = results[env]
+                    if terminated is not False or truncated is not False:
+                        self._accept_flags(env, terminated, truncated)
+            except Exception as error:
+                errors[env] = error
+            observations.append(observation)
+            rewards.append(reward)
+        self.observations, self.rewards = observations, rewards
+        if errors:
+            self.drop_failed()
+
+    def _accept_flags(self, env: int, terminated: Any, truncated: Any) -> None:
+        if type(terminated) is not bool or type(truncated) is not bool:
+            self.odd_flags[env] = terminated, truncated
+        for flag, ended in ((terminated, self.terminated), (truncated, self.truncated)):
+            if _is_set(flag):
+                ended.add(env)
 
     def for_each(self, function: Callable[[int, Any], Any], column: Column) -> list[Any]:
         """`function(env, value)` for each env. Those for which it raises leave the batch."""
@@ -102,13 +164,20 @@ class Batch:
         kept = [row for row, env in enumerate(self.ids) if env not in self.errors]
         self.ids, self._index = take(self.ids, kept), None
         self.actions = take(self.actions, kept)
-        self.observations = take(self.observations, kept)
+        if self.observations is not None:  # Not copies: an env may return its very state.
+            self.observations = [self.observations[row] for row in kept]
         self.rewards = take(self.rewards, kept)
         self.info_columns = {key: take(column, kept) for key, column in self.info_columns.items()}
         self.terminated.difference_update(self.errors)
         self.truncated.difference_update(self.errors)
         for env in self.errors:
             self.infos.pop(env, None)
+            self.odd_flags.pop(env, None)
+
+
+def _is_set(flag: Any) -> bool:
+    """A wrapper may pass up several flags in one, for a wrapper above to combine."""
+    return bool(flag if type(flag) in (bool, np.bool_) else np.any(flag))
 
 
 def take(column: Column, rows: Any) -> Column:

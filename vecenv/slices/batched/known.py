@@ -88,17 +88,11 @@ PACKAGES = {
     "gymnasium.envs.mujoco": _MUJOCO,
     "ale_py": _ALE,
     "vecenv.envs": _OURS,
+    "gymnasium": {"Wrapper": Known(episodes.Idle, "9c8e2656")},
     "gymnasium.wrappers": _WRAPPERS,
     "stable_baselines3.common": _SB3,
 }
 """By name, so that a worker imports none of them that its envs have not."""
-
-TRANSFORMS = {
-    "ActionWrapper": Known(transforms.ActionTransform, "95a4eb13"),
-    "ObservationWrapper": Known(transforms.ObservationTransform, "d58ca2b1"),
-    "RewardWrapper": Known(transforms.RewardTransform, "83bfbb23"),
-}
-"""Gymnasium's base classes, whose `step` a user's wrapper may keep."""
 
 FUNCTIONS: dict[str, dict[str, Any]] = {
     "ClipAction": {"4890fe9a": transforms.ClipAction},

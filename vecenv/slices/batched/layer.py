@@ -1,13 +1,11 @@
 """What the batched forms of all envs and wrappers have in common."""
 
-from collections.abc import Sequence
-from copy import deepcopy
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from vecenv.slices.batched.batch import Batch
+from vecenv.slices.batched.watch import Snapshot, Watch, same_values
 
 _PLAIN_TYPES = {type(None), bool, int, float, str, bytes, np.float64}
 
@@ -30,67 +28,41 @@ class Layer:
     cost = 0.0
     """Roughly the microseconds that it adds to a step, however few the envs."""
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        """`watched` says that the stack has code of the user's, which may change any object."""
-        self.objects, self.inner, self.watched = objects, inner, watched
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        """`snapshot` is shared by the layers that have no `Custom` one between them."""
+        self.objects, self.inner = objects, inner
+        self.snapshot, self.watcher = snapshot, snapshot.watcher
         self.first = next(iter(objects.values()))
-        settings = self.settings(self.first)
-        self._types = [*map(type, settings)]
-        self._settings = deepcopy(settings) if _is_plain(settings) else None
-        self.alike = self._have_settings([*objects.values()])
+        each = snapshot.add(lambda env, watch: self.settings(objects[env], watch))
+        self.common = each[0]
+        """The settings of `first`."""
+        self.alike = _is_plain(self.common) and all(same_values(each[0], one) for one in each)
         """Whether all the objects have the same settings, in plain numbers."""
 
-    def settings(self, instance: Any) -> tuple:
+    def settings(self, instance: Any, watch: Watch) -> tuple:
         """The values that the batched form takes from `first`, for all the envs."""
         return ()
 
-    def unchanged(self, ids: Sequence[int]) -> bool:
-        """Whether `first` can still stand for these envs."""
-        if not (self.alike and self.watched):
-            return self.alike
-        return self._have_settings([self.first, *map(self.objects.__getitem__, ids)])
-
-    def _have_settings(self, objects: list[Any]) -> bool:
-        try:
-            found = [*map(self.settings, objects)]
-            types = [*map(type, chain.from_iterable(found))]
-            return types == self._types * len(found) and found == [self._settings] * len(found)
-        except (AttributeError, TypeError, ValueError):  # Set to something of another kind.
-            return False
+    def unchanged(self) -> bool:
+        """Whether `first` can still stand for all the envs."""
+        return self.alike and not self.snapshot.broken
 
     def require_alike(self) -> None:
         name = type(self.first).__name__
-        if self._settings is None:
+        if not _is_plain(self.common):
             raise Unbatchable(f"{name} has a setting that is not a Python number or a float64")
         if not self.alike:
             raise Unbatchable(f"{name} has settings that differ between a worker's envs")
-
-    def ready(self, instance: Any) -> bool:
-        """False while an object needs the plain path, as it may for its first steps."""
-        return True
 
     def step(self, batch: Batch) -> None:
         """Take `batch.actions`, and fill in the results."""
         raise NotImplementedError
 
-    def settle(self) -> None:
-        """Do what the steps have left out because nothing could see it."""
-
     def step_each(self, batch: Batch) -> None:
         """Leave this step to the real objects, from this depth down."""
-
-        def step(env: int, action: Any) -> tuple[Any, Any]:
-            observation, reward, terminated, truncated, info = self.objects[env].step(action)
-            if terminated:
-                batch.terminated.add(env)
-            if truncated:
-                batch.truncated.add(env)
-            batch.infos[env] = info
-            return observation, reward
-
-        results = batch.for_each(step, batch.actions)
-        batch.observations = [observation for observation, _ in results]
-        batch.rewards = [reward for _, reward in results]
+        objects = self.objects
+        results = batch.for_each(lambda env, action: objects[env].step(action), batch.actions)
+        batch.accept(dict(zip(batch.ids, results, strict=True)))
 
     def finish_for_real(self, env: int, result: tuple) -> tuple:
         """The wrapper's own `step`, given what the env beneath has already returned.
@@ -123,8 +95,3 @@ def _is_plain(value: Any) -> bool:
     if type(value) in (tuple, list):
         return all(map(_is_plain, value))
     return type(value) in _PLAIN_TYPES
-
-
-def array_setting(array: np.ndarray) -> tuple:
-    """An array in a form that `settings` can return."""
-    return array.dtype.char, array.shape, array.tobytes()

@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from vecenv.shm.checks import scalar
 from vecenv.shm.records import EMPTY
 from vecenv.shm.writer import ResultWriter
 from vecenv.slices.batched.batch import Batch, DictColumn, float_rewards
@@ -31,6 +32,8 @@ class BatchWriter:
 
         if rewards is None:
             batch.for_each(self._write_reward, batch.rewards)
+        if batch.odd_flags:
+            batch.for_each(lambda env, _: _check_flags(*batch.flags(env)), batch.ids)
         if batch.infos:
             self._write_whole_infos(batch)
         # Last, so that only a good result replaces an observation.
@@ -67,3 +70,8 @@ class BatchWriter:
                 batch.errors[env] = error
         if batch.errors:
             batch.drop_failed()
+
+
+def _check_flags(terminated: Any, truncated: Any) -> None:
+    scalar("terminated", terminated)
+    scalar("truncated", truncated)

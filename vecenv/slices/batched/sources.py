@@ -9,8 +9,9 @@ import contextlib
 import functools
 import hashlib
 import linecache
+import sys
 from collections.abc import Iterable, Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 # What a step names, but a batched form either calls itself or never stands in for.
@@ -25,7 +26,13 @@ class Source(NamedTuple):
     methods: frozenset[str]
     """The names of all the class's methods, which an attribute of an instance must not hide."""
     patched: frozenset[str]
-    """Those that come from another package. Even a `reset` might change what a step reads."""
+    """Those that come from another package."""
+    run: frozenset[str]
+    """The methods and properties that make up the digest."""
+    named: frozenset[str]
+    """All the attributes and globals that their code names."""
+    helpers: frozenset[tuple[ModuleType, str]]
+    """The module and the name of each function that they call."""
 
 
 _known: dict[tuple[type, str], tuple[Source, list[Any], list[dict]]] = {}
@@ -33,13 +40,14 @@ _known: dict[tuple[type, str], tuple[Source, list[Any], list[dict]]] = {}
 
 
 def source_of(cls: type, method: str) -> Source:
-    """It is asked after every call into the envs, so it looks again only if something changed."""
+    """It looks again only if something changed."""
     if (cls, method) in _known:
         source, namespaces, copies = _known[cls, method]
         with contextlib.suppress(ValueError):  # An array has been replaced.
             if namespaces == copies:
                 return source
-    functions = _functions_run(cls, method)
+    functions, run, helpers = _functions_run(cls, method)
+    code = [each.__code__ for each in functions if type(each) is FunctionType]
     methods = [
         (name, _package(base.__module__), _package(item.__globals__.get("__name__", "")))
         for base in cls.__mro__
@@ -50,6 +58,9 @@ def source_of(cls: type, method: str) -> Source:
         digest_of_all(functions),
         frozenset(name for name, _, _ in methods),
         frozenset(name for name, home, origin in methods if home != origin),
+        frozenset(run),
+        frozenset(name for each in code for name in each.co_names) - _NOT_STEPPING,
+        frozenset(helpers),
     )
     modules = [getattr(function, "__globals__", {}) for function in functions]
     namespaces = [*map(vars, cls.__mro__), *{id(each): each for each in modules}.values()]
@@ -61,10 +72,27 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _functions_run(cls: type, method: str) -> list[Any]:
-    """The method, and the methods and the functions of its own module that it calls."""
+def _functions_run(
+    cls: type, method: str
+) -> tuple[list[Any], set[str], set[tuple[ModuleType, str]]]:
+    """The method, and the methods and the functions of its own module that it calls.
+
+    Also returns `Source.run` and `Source.helpers`.
+    Every definition of a method counts, since one may call the next through `super()`.
+    """
     found: list[Any] = []
-    seen, pending = {method, *_NOT_STEPPING}, _definitions(cls, method)
+    pending: list[Any] = []
+    run: set[str] = set()
+    helpers: set[tuple[ModuleType, str]] = set()
+
+    def add_method(name: str) -> None:
+        for base in cls.__mro__:
+            item = vars(base).get(name)
+            if callable(function := item.fget if isinstance(item, property) else item):
+                pending.append(function)
+                run.add(name)
+
+    add_method(method)
     while pending:
         function = pending.pop()
         if function in found:
@@ -74,10 +102,12 @@ def _functions_run(cls: type, method: str) -> list[Any]:
             helper = function.__globals__.get(name)
             if type(helper) is FunctionType and helper.__module__ == function.__module__:
                 pending.append(helper)
-            elif name not in seen and hasattr(cls, name):
-                seen.add(name)
-                pending += filter(callable, _definitions(cls, name))
-    return found
+                module = sys.modules.get(helper.__module__)
+                if module and vars(module) is function.__globals__:
+                    helpers.add((module, name))
+            elif name not in _NOT_STEPPING:
+                add_method(name)
+    return found, run, helpers
 
 
 def digest_of_all(functions: Iterable[Any]) -> str:
@@ -90,12 +120,6 @@ def digest_of(function: Any) -> str:
         return "unknown"
     code = function.__code__
     return _digest_at(code.co_filename, code.co_firstlineno, code.co_name)
-
-
-def _definitions(cls: type, name: str) -> list[Any]:
-    """All of them, since one may call the next through `super()`."""
-    found = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
-    return [item.fget if isinstance(item, property) else item for item in found]
 
 
 @functools.cache

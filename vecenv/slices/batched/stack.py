@@ -1,98 +1,189 @@
-"""Finds the batched forms of a slice's envs and wrappers, and puts them together."""
+"""Puts together the batched forms of a slice's envs and wrappers."""
 
 import contextlib
-import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
 
 import gymnasium
 import numpy as np
 
-from vecenv.slices.batched import known
+from vecenv.slices.batched.batch import Batch
 from vecenv.slices.batched.cores.core import Core
+from vecenv.slices.batched.forms import Form, Part, Recogniser, structure
 from vecenv.slices.batched.layer import Layer, Unbatchable
-from vecenv.slices.batched.sources import Source, digest_of, source_of
-from vecenv.slices.batched.watch import Watch
+from vecenv.slices.batched.sharing import why_in_turn
+from vecenv.slices.batched.watch import Snapshot, Watch, Watcher
+from vecenv.slices.batched.wrappers.custom import Custom
 from vecenv.slices.batched.wrappers.episodes import Idle
-from vecenv.slices.batched.wrappers.formulas import Formula, is_formula
 
-_COST = 4.0  # Of a batched step with no layers, in microseconds.
-_WATCHING = 0.9  # To see that the user's code has not changed an object.
-_STATISTICS = frozenset({"obs_rms", "return_rms"})
-_CODE = _STATISTICS | {"func"}  # The attributes in which a wrapper holds further code.
+# In microseconds:
+_COST = 4.0  # A batched step with no layers.
+_WATCHING = 1.5  # For each layer, and again for each env, to see that nothing has changed.
+_MISSING = 2.0  # For each env whose core takes the step by itself after all.
 
-
-class Form(NamedTuple):
-    layer: type[Layer]
-    methods: frozenset[str]
-    users: bool = False
-    """Whether it runs code of the user's."""
+Chains = dict[int, list[Part]]
+"""Some objects of each env, from the core up."""
 
 
 class Stack:
-    """The layers of envs that are all built alike. Raises `Unbatchable` if one has no form."""
+    """The layers of a slice's envs. Raises `Unbatchable` if their cores have no common form."""
 
-    def __init__(self, envs: Mapping[int, Any], exposed: bool = False) -> None:
+    def __init__(
+        self, envs: Mapping[int, Any], recogniser: Recogniser, exposed: bool = False
+    ) -> None:
         """`exposed` says that the caller may read or change the envs between any two steps."""
-        # A later Gymnasium may mean other things by the same code, and NumPy 1 promotes scalars
-        # and arrays differently.
-        if not gymnasium.__version__.startswith("1.") or np.__version__.startswith("1."):
-            raise Unbatchable("batching needs Gymnasium 1 and NumPy 2")
-        with _looking_at(next(iter(envs.values()))):
-            chains = {env: _chain(instance) for env, instance in envs.items()}
-            forms = _forms(list(chains.values()))
-        watched = exposed or any(form.users for form in forms)
+        self._chains = chains = _chains(envs, recogniser)
+        self._ids, self._exposed = [*envs], exposed
+        self.has_users = any(part.form.users for chain in chains.values() for part in chain)
+        self.watcher = Watcher(exposed or self.has_users)
+        recogniser.watch_code(self.watcher.code)
         self._layers: list[Layer] = []
-        inner: Any = None
-        for depth, form in enumerate(forms):
-            objects = {env: chain[depth] for env, chain in chains.items()}
-            with _looking_at(next(iter(objects.values()))):
-                layer = form.layer(objects, inner, watched)
-            self._layers.append(layer)
-            inner = inner if isinstance(layer, Idle) else layer
+        self._idle_saving = 0.0
+        self._conditions: dict[int, list[tuple[Callable[[Any], bool], Any]]] = defaultdict(list)
+        """For each env, the objects that may need the plain path, and what tells."""
+        self._snapshots = [Snapshot(envs, self.watcher)]
+        """From the core up. Each `Custom` layer begins a new one."""
+        self._build_layers()
         core = self._layers[0]
         assert isinstance(core, Core)
-        self.step, self.kind = inner.step, core.kind
-        self.fewest = break_even(self._layers)
+        self._core, self.kind = core, core.kind
+        for env, instance in core.objects.items():
+            self._conditions[env].append((core.ready, instance))
+        self._cost, self.saving = self._estimate()
+        self.review_cost = 4 * _WATCHING * len(self._layers) + _WATCHING * sum(
+            map(len, chains.values())
+        )
+        self.fewest = break_even(self._cost, self.saving)
         self._waiting = set(envs)
-        self._watches: dict[int, Watch] = {}
-        for env, chain in chains.items() if watched else ():
-            named = [(item, form.methods) for item, form in zip(chain, forms, strict=True)]
-            core.watches[env], self._watches[env] = Watch(named[:1]), Watch(named[1:])
+        self._checked_in = self.watcher.turn
+        self.why_in_turn = why_in_turn(chains) if self.has_users else None
+        """Why each env must finish its step before the next begins, if it must."""
+
+    def _build_layers(self) -> None:
+        levels = {env: _levels(chain) for env, chain in self._chains.items()}
+        for depth, ((instance, form), *_) in enumerate(levels[self._ids[0]]):
+            level = {env: each[depth] for env, each in levels.items()}
+            objects = {env: parts[0].instance for env, parts in level.items()}
+            inner = self._layers[-1] if self._layers else None
+            with _looking_at(instance):
+                self._layers.append(form.layer(objects, inner, self._snapshots[-1]))
+                if any(part.is_custom for parts in level.values() for part in parts):
+                    self._add_custom(level)
+                else:
+                    self._watch(level)
+
+    def _add_custom(self, level: Chains) -> None:
+        """One layer for all of a level's custom wrappers, which may differ from env to env."""
+        below, above, outermost = {}, {}, {}
+        for env, parts in level.items():
+            places = [k for k, part in enumerate(parts) if part.is_custom]
+            start = places[0] if places else len(parts)
+            below[env], above[env] = parts[:start], parts[start:]
+            outermost[env] = parts[places[-1] if places else -1].instance
+        self._watch(below)
+        beneath = {env: parts[-1].instance for env, parts in below.items()}
+        fewest = break_even(*self._estimate())
+        self._snapshots.append(snapshot := Snapshot(level, self.watcher))
+        self._layers.append(Custom(outermost, self._layers[-1], snapshot, beneath, fewest))
+        self._watch(above)
+
+    def _watch(self, level: Chains) -> None:
+        """Add these objects to the latest snapshot, and note what the idle ones need."""
+
+        def read(env: int, watch: Watch) -> tuple:
+            return tuple(each for part in level[env] for each in structure(part, watch))
+
+        self._snapshots[-1].add(read)
+        for env, parts in level.items():
+            for instance, form in parts:
+                if issubclass(form.layer, Idle):
+                    self._conditions[env].append((form.layer.is_ready, instance))
+                    self._idle_saving += form.layer.saving / len(level)
+
+    def _estimate(self) -> tuple[float, float]:
+        """The microseconds that the layers so far add to a step, and that they save for an env."""
+        watching = _WATCHING if self.watcher.always else 0.0
+        cost = _COST + sum(layer.cost + watching for layer in self._layers)
+        return cost, self._idle_saving + sum(layer.saving - watching for layer in self._layers)
 
     def ready(self, ids: Sequence[int]) -> bool:
         """False while one of these envs needs the plain path, as all do at first."""
-        if self._watches and not all(map(Watch.intact, map(self._watches.__getitem__, ids))):
-            return False
+        watcher = self.watcher
+        watcher.turn += self._exposed
+        if watcher.turn != self._checked_in:
+            self._checked_in = watcher.turn if len(ids) == len(self._ids) else -1
+            if not (self._snapshots[-1].holds(ids) and self.watcher.code.intact()):
+                watcher.outdated = True
+                return False
         if not self._waiting:
             return True
         for env in self._waiting.intersection(ids):
-            if all(layer.ready(layer.objects[env]) for layer in self._layers):
+            for is_ready, instance in self._conditions[env]:
+                if not is_ready(instance):
+                    break
+            else:
                 self._waiting.remove(env)
         return self._waiting.isdisjoint(ids)
 
+    def step(self, batch: Batch) -> float:
+        """Returns roughly the microseconds that this has saved, which may be less than none."""
+        core, count = self._core, len(batch.ids)
+        core.stepped = 0
+        self._layers[-1].step(batch)
+        saved = count * self.saving - self._cost
+        if core.stepped < count:
+            saved -= (count - core.stepped) * (core.saving + _MISSING)
+        return saved
+
+    def note_real_code(self) -> None:
+        """After a reset or a plain step, in which the user's code may have changed anything."""
+        self.watcher.turn += self.has_users
+
     def settle(self) -> None:
         """Make the real objects whole, before anything looks at them."""
-        for layer in self._layers:
-            layer.settle()
+        self._core.settle()
+
+    def review(self) -> None:
+        """After a call into the envs: sets `watcher.outdated` if that has changed too much."""
+        self.watcher.turn += 1
+        self._waiting.update(self._ids)
+        self.watcher.outdated |= not self.watcher.code.intact()
+        for snapshot in self._snapshots:
+            snapshot.holds(self._ids)
+        self._core.review()
+        self._checked_in = self.watcher.turn
+
+    def has_begun_to_share(self) -> bool:
+        return not self.why_in_turn and why_in_turn(self._chains) is not None
+
+    def require_gain(self, num_envs: int) -> None:
+        """Raises `Unbatchable` if so many envs in a worker are quicker on the plain path."""
+        if self.why_in_turn and self.fewest > 1:
+            raise Unbatchable(self.why_in_turn)
+        if self.fewest == sys.maxsize:
+            raise Unbatchable("these envs gain less than it costs to pause their wrappers")
+        if num_envs < self.fewest:
+            raise Unbatchable(f"too few envs: these gain from {self.fewest} in a worker")
 
 
 def describe_path(env: Any) -> str:
     """How a worker would step envs like this one."""
     try:
-        stack = Stack({0: env})
+        stack = Stack({0: env}, Recogniser())
+        stack.require_gain(sys.maxsize)
     except Unbatchable as reason:
         return f"It takes the plain path, one env at a time: {reason}."
     condition = f" where a worker has {stack.fewest} or more" if stack.fewest > 1 else ""
     return f'It is batched as "{stack.kind}"{condition}.'
 
 
-def break_even(layers: list[Layer]) -> int:
+def break_even(cost: float, saving: float) -> int:
     """How many envs a step must have to be no slower than on the plain path."""
-    cost = _COST + sum(layer.cost for layer in layers)
-    saving = sum(layer.saving - (_WATCHING if layer.watched else 0) for layer in layers)
-    return math.ceil(cost / max(saving, 0.1))
+    return math.ceil(cost / saving) if saving > 0 else sys.maxsize
 
 
 @contextlib.contextmanager
@@ -107,71 +198,39 @@ def _looking_at(instance: Any) -> Iterator[None]:
         raise Unbatchable(f"{name} has attributes other than the usual ones ({error})") from error
 
 
-def _chain(env: Any) -> list[Any]:
-    """An env's objects, from the core up."""
-    chain = [env]
-    while isinstance(chain[0], gymnasium.Wrapper):
-        chain.insert(0, chain[0].env)
-    return chain
+def _chains(envs: Mapping[int, Any], recogniser: Recogniser) -> Chains:
+    """Each env's objects. Those above the layers that all the envs have count as custom."""
+    # A later Gymnasium may mean other things by the same code, and NumPy 1 promotes scalars and
+    # arrays differently.
+    if not gymnasium.__version__.startswith("1.") or np.__version__.startswith("1."):
+        raise Unbatchable("batching needs Gymnasium 1 and NumPy 2")
+    chains = {}
+    for env, instance in envs.items():
+        with _looking_at(instance):
+            chains[env] = recogniser.chain(instance)
+        core, form = chains[env][0]
+        if not issubclass(form.layer, Core):
+            raise Unbatchable(f"{type(core).__name__} {form.problem or 'has no batched form'}")
+    forms = [[form[:2] for _, form in chain if _has_layer(form)] for chain in chains.values()]
+    alike = (len({*level}) == 1 for level in zip(*forms, strict=False))
+    common = sum(takewhile(bool, alike))
+    if not common:
+        raise Unbatchable(f"{type(core).__name__} is not the same in all of a worker's envs")
+    for chain in chains.values():
+        for place in [k for k, part in enumerate(chain) if _has_layer(part.form)][common:]:
+            chain[place] = Part(chain[place].instance, Form(Custom))
+    return chains
 
 
-def _forms(chains: list[list[Any]]) -> list[Form]:
-    source = functools.cache(source_of)  # Only for this look: a class may be patched afterwards.
-    first = [_form(instance, source) for instance in chains[0]]
-    classes = [*map(type, chains[0])]
-    for chain in chains[1:]:
-        if [*map(type, chain)] != classes or not all(map(_is_like, chain, first)):
-            forms = [_form(instance, source) for instance in chain]
-            if forms != first or type(chain[0]) is not classes[0]:
-                odd = sorted(cls.__name__ for cls in {*map(type, chain)} ^ {*classes})
-                name = odd[0] if odd else "A wrapper"
-                raise Unbatchable(f"{name} is not the same in all of a worker's envs")
-    return first
+def _has_layer(form: Form) -> bool:
+    return not issubclass(form.layer, Idle | Custom)
 
 
-def _is_like(instance: Any, form: Form) -> bool:
-    """A quick way to tell that an object has the form of another of its class."""
-    names = vars(instance)
-    return not form.users and form.methods.isdisjoint(names) and _CODE.isdisjoint(names)
-
-
-def _form(instance: Any, source: Any) -> Form:
-    cls = type(instance)
-    classes = known.PACKAGES.get(cls.__module__.rpartition(".")[0], {})
-    if cls.__name__ in classes:
-        form, digests = classes[cls.__name__]
-        found: Source = source(cls, "step")
-        replaced = found.patched | found.methods.intersection(vars(instance))
-        if replaced:
-            problem = f"has had its {min(replaced)} replaced"
-        elif found.digest not in digests.split():
-            problem = f"has other code than its batched form matches (digest {found.digest})"
-        elif not _has_known_statistics(instance, source):
-            problem = "has running statistics of another kind"
-        elif form is not None and issubclass(form, Formula) and not is_formula(instance.func):
-            problem = "has a function of the user's"
-        elif form is not None:
-            return Form(form, found.methods)
-        elif digest_of(instance.func) in known.FUNCTIONS.get(cls.__name__, {}):
-            return Form(known.FUNCTIONS[cls.__name__][digest_of(instance.func)], found.methods)
-        else:
-            problem = "has had its func replaced"
-    else:
-        problem = "has no batched form"
-    for base_name, (form, digests) in known.TRANSFORMS.items():
-        base = getattr(gymnasium, base_name)
-        kept = isinstance(instance, base) and cls.step is base.step and "step" not in vars(instance)
-        if kept and digest_of(base.step) in digests.split():
-            return Form(form, frozenset({"step"}), users=True)
-    raise Unbatchable(f"{cls.__name__} {problem}")
-
-
-def _has_known_statistics(wrapper: Any, source: Any) -> bool:
-    for name in _STATISTICS.intersection(vars(wrapper)):
-        statistics = getattr(wrapper, name)
-        found = source(type(statistics), "update")
-        if found.digest not in known.STATISTICS.split():
-            return False
-        if not found.methods.isdisjoint(vars(statistics)):
-            return False
-    return True
+def _levels(chain: list[Part]) -> list[list[Part]]:
+    """Each object that has a layer of its own, with the idle and custom wrappers round it."""
+    levels: list[list[Part]] = []
+    for part in chain:
+        if _has_layer(part.form):
+            levels.append([])
+        levels[-1].append(part)
+    return levels

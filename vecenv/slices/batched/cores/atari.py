@@ -9,6 +9,7 @@ from vecenv.shm.channel import ACTIVITY
 from vecenv.slices.batched.batch import STEPPING, Batch
 from vecenv.slices.batched.cores.core import Core
 from vecenv.slices.batched.layer import Unbatchable
+from vecenv.slices.batched.watch import Snapshot, Watch
 
 _GRABBERS = {"rgb": "getScreenRGB", "grayscale": "getScreenGrayscale", "ram": "getRAM"}
 _MANY_PIXELS = 1500
@@ -48,8 +49,8 @@ class Screen:
 class Atari(Core):
     kind = "atari"
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         first = self.first
         if first.continuous or first.sound_obs or type(first._frameskip) is not int:
             raise Unbatchable("AtariEnv has continuous actions, sound or a random frameskip")
@@ -62,8 +63,9 @@ class Atari(Core):
     def saving(self) -> float:  # type: ignore[override]
         return 0.0 if self.observing else 100.0
 
-    def settings(self, instance: Any) -> tuple:
-        return instance._frameskip, instance._obs_type, instance.continuous, instance.sound_obs
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        names = "_frameskip", "_obs_type", "continuous", "sound_obs"
+        return tuple(watch.get(instance, name) for name in names)
 
     def from_integers(self, actions: list[int]) -> ndarray | None:
         return np.array(actions)

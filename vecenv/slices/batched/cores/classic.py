@@ -17,6 +17,10 @@ from vecenv.shm.channel import ACTIVITY
 from vecenv.slices.batched.batch import STEPPING, Batch, Column, stacked
 from vecenv.slices.batched.cores.core import Core
 from vecenv.slices.batched.layer import Unbatchable
+from vecenv.slices.batched.parameters import Parameters
+from vecenv.slices.batched.watch import Snapshot, Watch
+
+_state_form = attrgetter("state.__class__", "state.shape", "state.dtype")
 
 
 class Outcome(NamedTuple):
@@ -30,21 +34,31 @@ class Outcome(NamedTuple):
 class Classic(Core):
     kind = "classic"
     parameters: attrgetter
+    """Reads the numbers that `advance` is given, which may differ from env to env."""
+    options: tuple[str, ...] = ()
+    """The attributes that must be the same in all the envs."""
     choices = 0
     """How many discrete actions there are. With none, an action is one float."""
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         self._valid = frozenset(range(self.choices))
-        if self.choices and not all(map(self._has_usual_actions, objects.values())):
+        if not self.common[-1]:
             raise Unbatchable(f"{type(self.first).__name__} has another action space")
+        self._parameters = Parameters(
+            objects, self.parameters, self.watcher, type(self.first).__name__
+        )
 
-    def _has_usual_actions(self, instance: Any) -> bool:
-        space = instance.action_space
-        return type(space) is Discrete and space.start == 0 and space.n == self.choices
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        options = [watch.get(instance, name) for name in self.options]
+        return *options, not self.choices or self._has_usual_actions(instance, watch)
 
-    def settings(self, instance: Any) -> tuple:
-        return self.parameters(instance)
+    def _has_usual_actions(self, instance: Any, watch: Watch) -> bool:
+        space = watch.get(instance, "action_space")
+        return type(space) is Discrete and bool(space.start == 0 and space.n == self.choices)
+
+    def review(self) -> None:
+        self._parameters.of([*self.objects])
 
     def from_integers(self, actions: list[int]) -> ndarray | None:
         return np.array(actions) if self.choices else None
@@ -56,11 +70,11 @@ class Classic(Core):
         return integers and self._valid.issuperset(actions.tolist())
 
     def together(self, batch: Batch, actions: ndarray) -> bool:
-        if not self._accepts(actions):
+        if not self._accepts(actions) or (parameters := self._parameters.of(batch.ids)) is None:
             return False
         batch.words[ACTIVITY] = STEPPING + batch.ids[0]
         try:
-            outcome = self.advance(batch, actions)
+            outcome = self.advance(batch, actions, parameters)
         except Exception:
             return False  # The real envs will raise it, each for itself.
         if outcome is None:
@@ -71,7 +85,7 @@ class Classic(Core):
             batch.terminated.add(batch.ids[row])
         return True
 
-    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
+    def advance(self, batch: Batch, actions: ndarray, parameters: tuple) -> Outcome | None:
         """None, with nothing changed, if the real envs must take this step."""
         raise NotImplementedError
 
@@ -86,22 +100,33 @@ class Classic(Core):
 class InPlace(Classic):
     """For states that are vectors of float64. Each env's becomes a row of one array.
 
-    A step writes over that array, where the real envs make new ones. Nobody can tell: the stack is
-    built anew after each call, and one with code of the user's gets new rows in each step.
+    A step writes over that array, where the real envs make new ones. Nobody can tell: the envs get
+    copies before each call, and new arrays in each step where other code may run.
     """
 
     size = 0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         self._states = np.empty((max(objects) + 1, self.size))
         self._rows = {env: (instance, self._states[env]) for env, instance in objects.items()}
+
+    def settle(self) -> None:
+        for instance, row in self._rows.values():
+            if getattr(instance, "state", None) is row:
+                instance.state = row.copy()
 
     def ready(self, instance: Any) -> bool:
         return is_vector(getattr(instance, "state", None), self.size, float64)
 
+    def all_ready(self, instances: Iterable[Any]) -> bool:
+        try:
+            return {*map(_state_form, instances)} == {(ndarray, (self.size,), np.dtype(float64))}
+        except AttributeError:
+            return False
+
     def gather(self, batch: Batch) -> ndarray:
-        if self.watched:
+        if self.watcher.always:
             return np.array(self.states(batch))
         for instance, row in map(self._rows.__getitem__, batch.ids):
             if instance.state is not row:  # The real code has reset or stepped it.
@@ -111,7 +136,7 @@ class InPlace(Classic):
         return self._states[index] if type(index) is slice else self._states.take(index, 0)
 
     def store(self, batch: Batch, states: Column) -> None:
-        if self.watched:
+        if self.watcher.always:
             super().store(batch, states)
         else:
             self._states[batch.index()] = states
@@ -140,8 +165,8 @@ class Pendulum(InPlace):
     size = 2
     saving, cost = 18.0, 55.0
 
-    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
-        gravity, mass, length, dt, max_torque, max_speed = self.parameters(self.first)
+    def advance(self, batch: Batch, actions: ndarray, parameters: tuple) -> Outcome | None:
+        gravity, mass, length, dt, max_torque, max_speed = parameters
         angle, spin = self.gather(batch).T
         torque = actions[:, 0].clip(-max_torque, max_torque)
         torques = list(torque)
@@ -176,8 +201,8 @@ class MountainCar(Classic):
             return [*map(type, state)] in ([float64, float64], [float64, int])
         return is_vector(state, 2, float64)
 
-    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
-        force, gravity, max_speed, left, right, goal, goal_speed = self.parameters(self.first)
+    def advance(self, batch: Batch, actions: ndarray, parameters: tuple) -> Outcome | None:
+        force, gravity, max_speed, left, right, goal, goal_speed = parameters
         position, speed = np.array(self.states(batch), float64).T
         speed = speed + ((actions - 1) * force + _slopes(position) * -gravity)
         speed = speed.clip(-max_speed, max_speed)
@@ -204,11 +229,10 @@ class MountainCarContinuous(Classic):
     )  # fmt: skip
     saving, cost = 3.5, 120.0
 
-    def advance(self, batch: Batch, actions: ndarray) -> Outcome | None:
-        parameters = self.parameters(self.first)
+    def advance(self, batch: Batch, actions: ndarray, parameters: tuple) -> Outcome | None:
         power, least, most, max_speed, left, right, goal, goal_speed = parameters
         before = stacked(self.states(batch))
-        if before is None or before.shape[1:] != (2,) or float64 in map(type, parameters):
+        if before is None or before.shape[1:] != (2,) or float64 in self._parameters.types:
             return None
         if not before.dtype == actions.dtype == float32:
             return None
@@ -217,7 +241,7 @@ class MountainCarContinuous(Classic):
         change = force * power - weight.astype(float32)
         # A force that was cut to its bound is a Python float, so that its sum is a double.
         for bound, beyond in ((least, force < least), (most, force > most)):
-            change[beyond] = bound * power - weight[beyond]
+            change[beyond] = (bound * power - weight)[beyond]
         speed = speed + change
         position = position + speed
         if not ((left < position) & (position <= right) & (abs(speed) <= max_speed)).all():

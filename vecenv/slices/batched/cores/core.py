@@ -1,48 +1,58 @@
 """What the batched forms of all envs have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from numpy import int64, ndarray
 
 from vecenv.slices.batched.batch import Batch, stacked
 from vecenv.slices.batched.layer import Layer, Unbatchable
-from vecenv.slices.batched.watch import Watch
+from vecenv.slices.batched.watch import Snapshot, Watch
 
 
 class Core(Layer):
     kind = ""
     """What `stats()` calls the path."""
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         if any(env.render_mode == "human" for env in objects.values()):
             raise Unbatchable(f'{type(self.first).__name__} has render_mode="human"')
         self.require_alike()
-        self.watches: dict[int, Watch] = {}
-        """The stack fills this, if it has code of the user's."""
+        snapshot.add(lambda env, watch: tuple(map(id, self.held(objects[env], watch))))
+        self.stepped = 0
+        """Counts the envs that were stepped together."""
 
-    def unchanged(self, ids: Sequence[int]) -> bool:
-        """Asked just before the step, since a user's action wrapper has run by then."""
-        if not self.watched:
-            return True
-        return (
-            all(map(Watch.intact, map(self.watches.__getitem__, ids)))
-            and all(map(self.ready, map(self.objects.__getitem__, ids)))
-            and super().unchanged(ids)
-        )
+    def held(self, instance: Any, watch: Watch) -> tuple:
+        """The parts of an env that the batched form keeps hold of."""
+        return ()
+
+    def ready(self, instance: Any) -> bool:
+        """False while an env needs the plain path, as it does until its first reset."""
+        return True
+
+    def all_ready(self, instances: Iterable[Any]) -> bool:
+        return all(map(self.ready, instances))
 
     def step(self, batch: Batch) -> None:
-        actions = stacked(batch.actions)
+        actions, ids = stacked(batch.actions), batch.ids
         if actions is None and {*map(type, batch.actions)} <= {int, int64}:
             actions = self.from_integers(batch.actions)
-        if not (
+        if (
             actions is not None
-            and batch.ids
-            and self.unchanged(batch.ids)
+            and ids
+            and (not self.watcher.always or self.all_ready(map(self.objects.__getitem__, ids)))
             and self.together(batch, actions)
         ):
+            self.stepped += len(ids)
+        else:
             self.step_each(batch)
+
+    def settle(self) -> None:
+        """Do what the steps have left out because nothing could see it."""
+
+    def review(self) -> None:
+        """After a call into the envs, read again whatever the snapshot does not cover."""
 
     def from_integers(self, actions: list[int]) -> ndarray | None:
         """For an env that treats Python's integers as it does NumPy's."""

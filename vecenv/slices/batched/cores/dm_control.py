@@ -14,6 +14,7 @@ from vecenv.slices.batched.cores.core import Core
 from vecenv.slices.batched.cores.dm_control_tasks import TASKS
 from vecenv.slices.batched.layer import Unbatchable
 from vecenv.slices.batched.sources import digest_of_all
+from vecenv.slices.batched.watch import Snapshot, Watch
 
 # What a step runs besides the methods that a domain's own two classes define.
 _OF_TASK = ("before_step", "after_step", "get_termination")
@@ -21,6 +22,7 @@ _OF_PHYSICS = (
     "step", "_step_with_up_to_date_position_velocity", "set_control", "control", "position",
     "velocity",
 )  # fmt: skip
+_OF_REWARDS = ("tolerance", "_sigmoids")
 _NOT_READ = frozenset({"_random", "_timeout_progress"})
 
 
@@ -38,7 +40,7 @@ class DMControl(Core):
     kind = "dm_control"
     saving, cost = 30.0, 25.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
         first = next(iter(objects.values()))
         task, physics = type(first.task), type(first.physics)
         name = f"{task.__module__}.{task.__name__}"
@@ -47,14 +49,17 @@ class DMControl(Core):
         form, digests = TASKS[name]
         of_task, of_physics = _methods(task, _OF_TASK), _methods(physics, _OF_PHYSICS)
         rewards = sys.modules["dm_control.utils.rewards"]
-        code = *of_task.values(), *of_physics.values(), rewards.tolerance, rewards._sigmoids
+        code = *of_task.values(), *of_physics.values(), *map(vars(rewards).get, _OF_REWARDS)
         if (digest := digest_of_all(code)) not in digests.split():
             raise Unbatchable(
                 f"{name} has other code than its batched form matches (digest {digest})"
             )
+        for holder, names in ((task, of_task), (physics, of_physics), (rewards, _OF_REWARDS)):
+            for each in names:
+                snapshot.watcher.code.get(holder, each)
         self._of_task, self._of_physics = of_task.keys(), of_physics.keys()
-        super().__init__(objects, inner, watched)
-        if not self._is_usual(first):
+        super().__init__(objects, inner, snapshot)
+        if not self._is_usual(first, Watch()):
             raise Unbatchable(f"{name} has a method replaced, shows rewards or has no legacy_step")
         first.task.get_reward(first.physics)  # It raises if a setting makes no sense.
 
@@ -68,10 +73,14 @@ class DMControl(Core):
         rk4 = first.physics.model.opt.integrator == self._mujoco.mjtIntegrator.mjINT_RK4.value
         self._split, self._whole_steps = not rk4, first._frame_skip - (not rk4)
 
-    def _is_usual(self, instance: Any) -> bool:
+    def _is_usual(self, instance: Any, watch: Watch) -> bool:
         task, physics = instance.task, instance.physics
-        kept = self._of_task.isdisjoint(vars(task)) and self._of_physics.isdisjoint(vars(physics))
-        return bool(kept and physics.legacy_step and not task.visualize_reward)
+        return bool(
+            self._of_task.isdisjoint(watch.attributes(task))
+            and self._of_physics.isdisjoint(watch.attributes(physics))
+            and watch.get(physics, "legacy_step")
+            and not watch.get(task, "visualize_reward")
+        )
 
     def _record(self, physics: Any) -> np.dtype:
         parts = self._task.parts(physics.data.ptr, physics.model.ptr)
@@ -86,12 +95,17 @@ class DMControl(Core):
         warnings = np.lib.stride_tricks.as_strided(counts, (span,), (counts.itemsize,))
         return _Body(model, data, data.ctrl, warnings, views)
 
-    def settings(self, instance: Any) -> tuple:
+    def settings(self, instance: Any, watch: Watch) -> tuple:
         task, physics = instance.task, instance.physics
         classes = [f"{type(each).__module__}.{type(each).__name__}" for each in (task, physics)]
-        parameters = [value for name, value in vars(task).items() if name not in _NOT_READ]
-        stepping = instance._frame_skip, int(physics.model.opt.integrator)
-        return *classes, *parameters, *stepping, self._is_usual(instance)
+        parameters = [watch.get(task, name) for name in vars(task) if name not in _NOT_READ]
+        frames, options = watch.get(instance, "_frame_skip"), physics.model.opt
+        stepping = frames, int(watch.get(options, "integrator"))
+        return *classes, *parameters, *stepping, self._is_usual(instance, watch)
+
+    def held(self, instance: Any, watch: Watch) -> tuple:
+        physics = watch.get(instance, "physics")
+        return watch.get(instance, "task"), physics, watch.get(physics, "data").ptr
 
     def ready(self, instance: Any) -> bool:
         return type(instance._elapsed) is type(instance._limit) is int
@@ -102,9 +116,6 @@ class DMControl(Core):
         ids, objects = batch.ids, self.objects
         bodies = [*map(self._bodies.__getitem__, ids)]
         models, datas, controls, warnings, views = zip(*bodies, strict=True)
-        # A user's wrapper may have had the physics load another model.
-        if self.watched and tuple(objects[env].physics.data.ptr for env in ids) != datas:
-            return False
         before = b"".join(warnings)
         self._simulate(batch, zip(ids, models, datas, controls, actions, strict=True))
         if b"".join(warnings) != before:

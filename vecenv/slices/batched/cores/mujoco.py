@@ -1,6 +1,7 @@
 """Gymnasium's MuJoCo envs, with only the physics called per env, and the rest in NumPy."""
 
 import sys
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -11,18 +12,25 @@ from vecenv.shm.channel import ACTIVITY
 from vecenv.slices.batched.batch import STEPPING, Batch
 from vecenv.slices.batched.cores import mujoco_arms, mujoco_tasks
 from vecenv.slices.batched.cores.core import Core
-from vecenv.slices.batched.cores.mujoco_tasks import HalfCheetah, Outcome
+from vecenv.slices.batched.cores.mujoco_tasks import HalfCheetah, Holder, Outcome
 from vecenv.slices.batched.layer import Unbatchable
+from vecenv.slices.batched.parameters import Parameters, each_env
+from vecenv.slices.batched.watch import Snapshot, Watch
 
 TASKS = {
-    f"gymnasium.envs.mujoco.{module}_v{version}": (task, version)
+    f"gymnasium.envs.mujoco.{module}_v{version}": task
     for module, task in (mujoco_tasks.BY_MODULE | mujoco_arms.BY_MODULE).items()
     for version in (4, 5)
 }
-"""Each task and its version, by the module of Gymnasium's class."""
+"""By the module of Gymnasium's class."""
 
 _ACTION_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
-_SEEDING = ("_np_random", "_np_random_seed", "_ezpickle_args", "_ezpickle_kwargs")
+# The beginnings of the attributes that a step reads, and that must be the same in all the envs.
+_OPTIONS = (
+    "_exclude_current", "_include_c", "_include_qfrc", "_use_contact_forces", "_main_body",
+    "_terminate_when_unhealthy", "_healthy_z", "_healthy_angle", "_healthy_state",
+    "_contact_force_range", "_contact_cost_range",
+)  # fmt: skip
 
 
 class _Body(NamedTuple):
@@ -31,7 +39,7 @@ class _Body(NamedTuple):
     model: Any
     data: Any
     ctrl: ndarray
-    locator: memoryview
+    locators: list[memoryview]
     views: list[memoryview]
 
 
@@ -45,37 +53,56 @@ class Mujoco(Core):
     kind = "mujoco"
     saving = 25.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        first = next(iter(objects.values()))
-        # A task keeps each of its arguments in a private attribute.
-        private = [name for name in vars(first) if name.startswith("_") and name not in _SEEDING]
-        self._parameters = attrgetter("frame_skip", "model.opt.timestep", *private)
-        self._weighs = type(first).__name__ == "HumanoidEnv"
-        super().__init__(objects, inner, watched)
-
-        task_class, version = TASKS[type(first).__module__]
-        self._task = task_class(first, version)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
+        first = self.first
+        module = next(cls.__module__ for cls in type(first).__mro__ if cls.__module__ in TASKS)
+        self._task = TASKS[module](first, sys.modules[module])
+        # To ask a model for its options takes longer than to read all the rest.
+        holders = {env: Holder(each, each.model.opt) for env, each in objects.items()}
+        read, name = self._task.read_parameters, type(first).__name__
+        self._parameters = Parameters(holders, read, self.watcher, name)
+        self._taken: tuple = ()
+        """The parameters that the task has."""
         sizes = attrgetter("model.nq", "model.nv", "model.nu", "model.nbody", "model.ntendon")
         if not self._task.exact or len({*map(sizes, objects.values())}) > 1:
-            raise Unbatchable(f"{type(first).__name__} has an unusual model")
-        self.cost = 28.0 if task_class is HalfCheetah else 20.0  # Its real step is the leanest.
+            raise Unbatchable(f"{name} has an unusual model")
+        self.cost = 28.0 if TASKS[module] is HalfCheetah else 20.0  # Its real step is the leanest.
         mujoco = sys.modules["mujoco"]
         self._physics, self._add_forces = mujoco.mj_step, mujoco.mj_rnePostConstraint
         self._bodies = {env: self._body(instance) for env, instance in objects.items()}
-        self._frames, self._action_shape = first.frame_skip, (first.model.nu,)
+        self._action_shape = (first.model.nu,)
         # The types of the task's parameters decide those of its infos, with the actions' dtype.
-        self._form = repr([task_class, version, *map(type, self._parameters(first))])
-        self._needs_forces = self._task.forces or watched
+        self._form = repr([module, self._parameters.types])
+        self._needs_forces = self._task.forces or self.watcher.always
         self._forces_due: set[int] = set()
 
     def _body(self, instance: Any) -> _Body:
         task, data = self._task, instance.data
         views = [view.data for view in task.observed(data) + task.extra(data)]
-        return _Body(instance.model, data, data.ctrl, task.locator(data).data, views)
+        locators = [view.data for view in task.locators(instance.model, data)]
+        return _Body(instance.model, data, data.ctrl, locators, views)
 
-    def settings(self, instance: Any) -> tuple:
-        masses = instance.model.body_mass.tobytes() if self._weighs else None
-        return *self._parameters(instance), instance.init_qpos.tobytes(), masses
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        names = sorted(name for name in vars(instance) if name.startswith(_OPTIONS))
+        return tuple(watch.get(instance, name) for name in names)
+
+    def held(self, instance: Any, watch: Watch) -> tuple:
+        return watch.get(instance, "model"), watch.get(instance, "data")
+
+    def all_ready(self, instances: Iterable[Any]) -> bool:
+        return True
+
+    def review(self) -> None:
+        self._parameters.of([*self.objects])
+
+    def _give_parameters(self, ids: Sequence[int]) -> bool:
+        """Give the task those of these envs, unless the real envs must take the step."""
+        parameters = self._parameters.of(ids)
+        if parameters is not None and parameters is not self._taken:
+            self._task.take(parameters)
+            self._taken = parameters
+        return parameters is not None
 
     def settle(self) -> None:
         while self._forces_due:
@@ -87,15 +114,18 @@ class Mujoco(Core):
         if actions.dtype not in _ACTION_DTYPES or actions.shape[1:] != self._action_shape:
             return False
         task, ids, words = self._task, batch.ids, batch.words
-        physics, frames = self._physics, self._frames
+        if not self._give_parameters(ids):
+            return False
+        physics = self._physics
         add_forces = self._add_forces if self._needs_forces else None
         if add_forces is None:
             self._forces_due.update(ids)
         bodies = [*map(self._bodies.__getitem__, ids)]
-        count, locators = len(bodies), [body.locator for body in bodies]
+        count, locators = len(bodies), [view for body in bodies for view in body.locators]
         before = task.locate(_gather(locators, count))
         views: list[memoryview] = []
-        for env, (model, data, ctrl, _, own), action in zip(ids, bodies, actions):  # noqa: B905
+        rows = zip(ids, bodies, actions, each_env(task.given.frames))  # noqa: B905
+        for env, (model, data, ctrl, _, own), action, frames in rows:
             words[ACTIVITY] = STEPPING + env
             views += own
             ctrl[...] = action
@@ -127,10 +157,12 @@ class Mujoco(Core):
         """Find the envs that raise, so that they fail alone."""
         for row, env in enumerate(batch.ids):
             try:
+                self._give_parameters([env])
                 self._task.finish(*(column[[row]] for column in columns))
             except Exception as error:
                 batch.errors.setdefault(env, error)
         if batch.errors.keys() >= {*batch.ids}:
             return np.zeros(len(batch.ids)), None, {}
+        self._give_parameters(batch.ids)
         with np.errstate(all="ignore"):
             return self._task.finish(*columns)

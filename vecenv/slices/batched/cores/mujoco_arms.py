@@ -1,5 +1,6 @@
 """Gymnasium's MuJoCo tasks that stay in one place: the inverted pendulums, Reacher and Pusher."""
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,8 @@ class InvertedDoublePendulum(MujocoTask):
     def extra(self, data: Any) -> list[ndarray]:
         return [data.qvel[1:3]]
 
-    def locator(self, data: Any) -> ndarray:
-        return data.site_xpos[0]
+    def locators(self, model: Any, data: Any) -> list[ndarray]:
+        return [data.site_xpos[0]]
 
     def finish(self, state: ndarray, at: ndarray, motion: ndarray, actions: ndarray) -> Outcome:
         joints, (x, _, height) = self.env.model.nq, at.T
@@ -45,7 +46,7 @@ class InvertedDoublePendulum(MujocoTask):
         speed, fallen = 1e-3 * spins[:, 0] + 5e-3 * spins[:, 1], height <= 1
         if not self.v5:
             return 10 - distance - speed, fallen, {}
-        alive = self.env._healthy_reward * ~fallen
+        alive = self.given.healthy_reward * ~fallen
         info = {"reward_survive": self.as_python(alive)}
         info |= {"distance_penalty": -distance, "velocity_penalty": -speed}
         return alive - distance - speed, fallen, info
@@ -54,16 +55,16 @@ class InvertedDoublePendulum(MujocoTask):
 class Reacher(MujocoTask):
     hidden = 0
 
-    def __init__(self, env: Any, version: int) -> None:
-        super().__init__(env, version)
+    def __init__(self, env: Any, module: ModuleType) -> None:
+        super().__init__(env, module)
         self._tip, self._target = env.data.body("fingertip").id, env.data.body("target").id
 
     def observed(self, data: Any) -> list[ndarray]:
         tip = data.body("fingertip").xpos[: 2 if self.v5 else 3]
         return [data.qpos[:2], data.qpos, data.qvel[:2], tip]
 
-    def locator(self, data: Any) -> ndarray:
-        return data.xpos
+    def locators(self, model: Any, data: Any) -> list[ndarray]:
+        return [data.xpos]
 
     def locate(self, gathered: ndarray) -> ndarray:
         places = gathered.reshape(len(gathered), -1, 3)
@@ -78,8 +79,8 @@ class Reacher(MujocoTask):
         state[:, self.width - shown : self.width] = at[:, :shown]
         near, control = -lengths(motion), -np.add.reduce(actions * actions, 1)
         if self.v5:
-            near = near * self.env._reward_dist_weight
-            control = control * self.env._reward_control_weight
+            near = near * self.given.reward_dist_weight
+            control = control * self.given.reward_control_weight
         return near + control, None, {"reward_dist": near, "reward_ctrl": control}
 
 
@@ -91,10 +92,10 @@ class Pusher(MujocoTask):
         return [data.qpos[:7], data.qvel[:7], *places]
 
     def finish(self, state: ndarray, at: ndarray, motion: ndarray, actions: ndarray) -> Outcome:
-        env, tip, thing, goal = self.env, state[:, 14:17], state[:, 17:20], state[:, 20:23]
-        near = -lengths(thing - tip) * env._reward_near_weight
-        placed = -lengths(thing - goal) * env._reward_dist_weight
-        control = -np.add.reduce(actions * actions, 1) * env._reward_control_weight
+        tip, thing, goal = state[:, 14:17], state[:, 17:20], state[:, 20:23]
+        near = -lengths(thing - tip) * self.given.reward_near_weight
+        placed = -lengths(thing - goal) * self.given.reward_dist_weight
+        control = -np.add.reduce(actions * actions, 1) * self.given.reward_control_weight
         info = {"reward_dist": placed, "reward_ctrl": control, "reward_near": near}
         return placed + control + near, None, info
 

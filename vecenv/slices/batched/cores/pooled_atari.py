@@ -9,25 +9,26 @@ from vecenv.slices.batched.batch import Batch
 from vecenv.slices.batched.cores.core import Core
 from vecenv.slices.batched.cores.pooled_screens import FRAME, PooledScreens, tiles_are_exact
 from vecenv.slices.batched.layer import Unbatchable
+from vecenv.slices.batched.watch import Snapshot, Watch
 
 
 class PooledAtari(Core):
     kind = "atari"
     saving, cost = 40.0, 40.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
-        _, frame_skip, *image = self.settings(self.first)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
+        _, frame_skip, *image = self.common
         if frame_skip == 1 or image != [1, FRAME, True] or not tiles_are_exact():
             raise Unbatchable("AtariEnv has no frame skip, or other images than the usual ones")
         self._early_frames, self._start = range(frame_skip - 1), min(objects)
         rows, _ = self.first.ale.getScreenDims()
         self._screens = PooledScreens(max(objects) + 1 - self._start, rows)
 
-    def settings(self, instance: Any) -> tuple:
-        stack = instance._stack
-        image = stack.screen.shape[2], stack.frames.shape[1:], stack.area
-        return instance._game, instance._frame_skip, *image
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        stack = watch.get(instance, "_stack")
+        image = stack.screen.shape[2], stack.frames.shape[1:], watch.get(stack, "area")
+        return watch.get(instance, "_game"), watch.get(instance, "_frame_skip"), *image
 
     def ready(self, instance: Any) -> bool:
         return instance._started

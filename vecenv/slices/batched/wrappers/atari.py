@@ -8,6 +8,7 @@ import numpy as np
 from vecenv.slices.batched.batch import Batch, take
 from vecenv.slices.batched.cores.atari import Atari
 from vecenv.slices.batched.layer import Layer, Unbatchable
+from vecenv.slices.batched.watch import Snapshot, Watch
 from vecenv.slices.batched.wrappers.images import Resizers
 
 
@@ -16,8 +17,8 @@ class FrameSkip(Layer):
 
     reads_observations = True  # It makes its own, which a wrapper above must not pass over.
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         self.require_alike()
         if type(self.frames()) is not int or self.frames() < 1:
             raise Unbatchable(f"{type(self.first).__name__} skips {self.frames()!r} frames")
@@ -29,10 +30,10 @@ class FrameSkip(Layer):
             self.emulators.observing = False
 
     def frames(self) -> int:
-        return self.settings(self.first)[0]
+        return self.common[0]
 
     def step(self, batch: Batch) -> None:
-        if not self.unchanged(batch.ids):
+        if not self.unchanged():
             self.step_each(batch)
             return
         totals = dict.fromkeys(batch.ids, 0.0)
@@ -48,11 +49,13 @@ class FrameSkip(Layer):
         """Each frame and how many follow it. An env's last frame gives its flags and info."""
         ids, actions = batch.ids, batch.actions
         for remaining in reversed(range(self.frames())):
-            frame = Batch(ids, actions, batch.words, batch.errors)
+            frame = batch.part(ids, actions, batch.errors)
             self.inner.step(frame)
             yield remaining, frame
             for env in frame.terminated | frame.truncated if remaining else frame.ids:
                 batch.infos[env] = frame.info(frame.row(env))
+                if env in frame.odd_flags:
+                    batch.odd_flags[env] = frame.odd_flags[env]
             if frame.terminated or frame.truncated or batch.errors:
                 batch.terminated |= frame.terminated
                 batch.truncated |= frame.truncated
@@ -75,8 +78,8 @@ class FrameSkip(Layer):
 class MaxAndSkip(FrameSkip):
     """SB3's `MaxAndSkipEnv` and Gymnasium's `MaxAndSkipObservation`."""
 
-    def settings(self, instance: Any) -> tuple:
-        return (instance._skip,)
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        return (watch.get(instance, "_skip"),)
 
     def add(self, totals: dict[int, Any], env: int, reward: Any) -> None:
         totals[env] += float(reward)
@@ -99,23 +102,23 @@ class MaxAndSkip(FrameSkip):
 class AtariPreprocessing(FrameSkip):
     saving = 300.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         self._resizers = Resizers()
-        self._cores = {env: wrapper.unwrapped for env, wrapper in objects.items()}
 
-    def settings(self, instance: Any) -> tuple:
-        return (instance.frame_skip,)
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        return (watch.get(instance, "frame_skip"),)
 
     def take_frame(self, frame: Batch, remaining: int) -> None:
         def look(env: int, reward: Any) -> None:
-            wrapper, ale = self.objects[env], self._cores[env].ale
+            wrapper = self.objects[env]
             if wrapper.terminal_on_life_loss:
-                before, wrapper.lives = wrapper.lives, ale.lives()
+                before, wrapper.lives = wrapper.lives, wrapper.ale.lives()
                 if wrapper.lives < before:
                     frame.terminated.add(env)
             wrapper.game_over = env in frame.terminated
             if remaining < 2 and not (wrapper.game_over or env in frame.truncated):
+                ale = wrapper.ale
                 grab = ale.getScreenGrayscale if wrapper.grayscale_obs else ale.getScreenRGB
                 grab(wrapper.obs_buffer[remaining])
 
@@ -134,17 +137,13 @@ class AtariPreprocessing(FrameSkip):
 
 
 class EpisodicLife(Layer):
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
-        self._cores = {env: wrapper.unwrapped for env, wrapper in objects.items()}
-
     def step(self, batch: Batch) -> None:
         self.inner.step(batch)
 
         def count_lives(env: int, reward: Any) -> None:
             wrapper = self.objects[env]
             wrapper.was_real_done = env in batch.terminated or env in batch.truncated
-            before, wrapper.lives = wrapper.lives, self._cores[env].ale.lives()
+            before, wrapper.lives = wrapper.lives, wrapper.env.unwrapped.ale.lives()
             if 0 < wrapper.lives < before:
                 batch.terminated.add(env)
 

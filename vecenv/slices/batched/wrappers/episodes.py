@@ -7,18 +7,25 @@ from vecenv.slices.batched.layer import Layer
 
 
 class Idle(Layer):
-    """A wrapper that does nothing in a step. The stack leaves it out of the steps."""
+    """A wrapper that does nothing in a step. The stack makes no layer for it."""
 
     saving = 0.3
 
+    @staticmethod
+    def is_ready(instance: Any) -> bool:
+        """False while the wrapper has yet to check something, which it does on the plain path."""
+        return True
+
 
 class OrderEnforcing(Idle):
-    def ready(self, instance: Any) -> bool:
+    @staticmethod
+    def is_ready(instance: Any) -> bool:
         return instance._has_reset
 
 
 class PassiveEnvChecker(Idle):
-    def ready(self, instance: Any) -> bool:
+    @staticmethod
+    def is_ready(instance: Any) -> bool:
         return instance.checked_step and getattr(instance, "checked_data_reuse", True)
 
 
@@ -50,8 +57,7 @@ class Statistics(Layer):
         for env, reward in zip(batch.ids, batch.rewards):  # noqa: B905
             try:
                 if env in ended:
-                    flags = env in batch.terminated, env in batch.truncated
-                    result = None, reward, *flags, batch.info(batch.row(env))
+                    result = None, reward, *batch.flags(env), batch.info(batch.row(env))
                     batch.infos[env] = self.finish_for_real(env, result)[4]
                 else:
                     count(wrappers[env], reward)

@@ -14,12 +14,12 @@ import numpy as np
 from numpy import ndarray
 
 from vecenv.slices.batched.batch import Column, stacked
+from vecenv.slices.batched.watch import Watch
 from vecenv.slices.batched.wrappers.transforms import (
     ActionTransform,
     ObservationTransform,
     RewardTransform,
     Transform,
-    enclosed,
 )
 
 # Only what is correctly rounded: NumPy's other functions may differ between their loops.
@@ -41,7 +41,7 @@ def is_formula(function: Any) -> bool:
     return (
         modules is not None
         and all(function.__globals__.get(name) is np for name in modules)
-        and all(type(value) in (int, float) for value in enclosed(function))
+        and all(type(cell.cell_contents) in (int, float) for cell in function.__closure__ or ())
     )
 
 
@@ -72,9 +72,12 @@ def _modules_used(code: CodeType) -> list[str] | None:
 class Formula(Transform):
     saving, cost = 1.5, 3.0
 
-    def settings(self, instance: Any) -> tuple:
-        code = instance.func.__code__
-        return code.co_code, code.co_names, repr(code.co_consts), *enclosed(instance.func)
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        numbers, function = watch.enclosed(instance.func), instance.func
+        if not is_formula(function):
+            return (function,)
+        code = function.__code__
+        return code.co_code, code.co_names, repr(code.co_consts), *numbers
 
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
         values = stacked(column)

@@ -12,6 +12,7 @@ from numpy import ndarray
 from vecenv.simulators.screens import Resizer
 from vecenv.slices.batched.batch import Batch, Column
 from vecenv.slices.batched.layer import Layer
+from vecenv.slices.batched.watch import Snapshot, Watch
 from vecenv.slices.batched.wrappers.transforms import ObservationTransform
 from vecenv.validation import require
 
@@ -46,15 +47,15 @@ def are_images(column: Column, *channels: tuple[int, ...]) -> bool:
 class ResizeObservation(ObservationTransform):
     saving = 200.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         self._resizers = Resizers()
 
-    def settings(self, instance: Any) -> tuple:
-        return instance.cv2_shape, instance.observation_space.shape
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        return watch.get(instance, "cv2_shape"), watch.space(instance, "observation_space").shape
 
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
-        (width, height), shape = self.settings(self.first)
+        (width, height), shape = self.common
         # Gymnasium's versions differ on images of one channel.
         if shape not in ((height, width), (height, width, 3)) or not are_images(column, shape[2:]):
             return None
@@ -65,17 +66,17 @@ class ResizeObservation(ObservationTransform):
 class WarpFrame(ObservationTransform):
     saving = 150.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         self._resizers, self._cv2 = Resizers(), require("cv2", "atari")
 
-    def settings(self, instance: Any) -> tuple:
-        return instance.height, instance.width
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        return watch.get(instance, "height"), watch.get(instance, "width")
 
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
         if not are_images(column, (3,)):
             return None
-        cv2, resize, size = self._cv2, self._resizers.resize, self.settings(self.first)
+        cv2, resize, size = self._cv2, self._resizers.resize, self.common
         return [
             resize(env, cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), *size)[:, :, None]
             for env, image in zip(ids, column, strict=True)
@@ -85,8 +86,8 @@ class WarpFrame(ObservationTransform):
 class GrayscaleObservation(ObservationTransform):
     saving = 150.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         self._last: dict[int, tuple[ndarray, ndarray]] = {}
         """A copy of each env's last image, and its grey."""
 

@@ -14,6 +14,7 @@ from numpy import float64, ndarray
 
 from vecenv.slices.batched.batch import Batch, Column, stacked
 from vecenv.slices.batched.layer import Layer
+from vecenv.slices.batched.watch import Snapshot, Watch
 from vecenv.slices.batched.wrappers.transforms import ObservationTransform
 
 _REWARD_TYPES = {float, float64, np.float32, int}
@@ -39,13 +40,13 @@ class Gatherer:
 class NormalizeObservation(ObservationTransform):
     saving, cost = 40.0, 40.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         self._statistics_class = type(self.first.obs_rms)
         self._means, self._variances = Gatherer(), Gatherer()
 
-    def settings(self, instance: Any) -> tuple:
-        return instance.epsilon, instance._update_running_mean
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        return watch.get(instance, "epsilon"), watch.get(instance, "_update_running_mean")
 
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
         statistics = [self.objects[env].obs_rms for env in ids]
@@ -98,8 +99,8 @@ class NormalizeReward(Layer):
 
     saving = 35.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, watched: bool) -> None:
-        super().__init__(objects, inner, watched)
+    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+        super().__init__(objects, inner, snapshot)
         self._statistics_class = type(self.first.return_rms)
 
     def step(self, batch: Batch) -> None:

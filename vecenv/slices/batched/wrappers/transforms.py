@@ -1,7 +1,7 @@
 """Wrappers that change only the action, the observation or the reward.
 
-The three base classes call the wrapper's own method for each env, which serves for a user's
-wrapper. A subclass adds `together`, and falls back on that for whatever it does not cover.
+A subclass of one of the three base classes adds `together`. For whatever that does not cover, they
+call the real wrapper's method for each env.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict
-from numpy import ndarray
 
 from vecenv.slices.batched.batch import Batch, Column, DictColumn, float_rewards, stacked
-from vecenv.slices.batched.layer import Layer, array_setting
+from vecenv.slices.batched.layer import Layer
+from vecenv.slices.batched.watch import Watch
 
 
 class Transform(Layer):
@@ -25,7 +25,7 @@ class Transform(Layer):
         return None
 
     def transform(self, batch: Batch, column: Column) -> Column:
-        if batch.ids and self.unchanged(batch.ids):
+        if batch.ids and self.unchanged():
             try:
                 if (result := self.together(batch.ids, column)) is not None:
                     return result
@@ -34,17 +34,8 @@ class Transform(Layer):
         return self.one_by_one(batch, column)
 
     def one_by_one(self, batch: Batch, column: Column) -> Column:
-        wrappers, method, copies = self.objects, self.method, []
-
-        def call(env: int, value: Any) -> Any:
-            result = getattr(wrappers[env], method)(value)
-            copies.append(result.copy() if type(result) is ndarray else result)
-            return result
-
-        results = batch.for_each(call, column)
-        # A function may return one buffer for all the envs, which each call then overwrites.
-        several = len(results) > 1 and type(results[0]) is type(results[-1]) is ndarray
-        return copies if several and np.may_share_memory(results[0], results[-1]) else results
+        wrappers, method = self.objects, self.method
+        return batch.for_each(lambda env, value: getattr(wrappers[env], method)(value), column)
 
 
 class ActionTransform(Transform):
@@ -89,30 +80,30 @@ class ElementwiseAction(ActionTransform):
 
 
 class ClipAction(ElementwiseAction):
-    def settings(self, instance: Any) -> tuple:
-        space = enclosed(instance.func)[0].action_space
-        return array_setting(space.low), array_setting(space.high)
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        space = watch.space(watch.enclosed(instance.func)[0], "action_space")
+        return watch.numbers(watch.get(space, "low")), watch.numbers(watch.get(space, "high"))
 
 
 class RescaleAction(ElementwiseAction):
-    def settings(self, instance: Any) -> tuple:
-        return tuple(map(array_setting, enclosed(instance.func)))
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        return tuple(map(watch.numbers, watch.enclosed(instance.func)))
 
 
 class FlattenObservation(ObservationTransform):
     saving, cost = 2.0, 2.0
 
-    def settings(self, instance: Any) -> tuple:
-        space = enclosed(instance.func)[0].observation_space
-        parts: Any = space.spaces if type(space) is Dict else {None: space}
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        space = watch.space(watch.enclosed(instance.func)[0], "observation_space")
+        parts: Any = watch.get(space, "spaces") if type(space) is Dict else {None: space}
         if any(type(part) is not Box for part in parts.values()):
             return ()
-        return tuple((key, part.dtype.char) for key, part in parts.items())
+        return tuple((key, watch.get(part, "dtype").char) for key, part in parts.items())
 
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
         # A missing key raises, which leaves the column to the real method.
         arrays: Any = column.arrays if type(column) is DictColumn else {None: stacked(column)}
-        parts = self.settings(self.first)
+        parts = self.common
         flat = [arrays[key].astype(dtype).reshape(len(ids), -1) for key, dtype in parts]
         return flat[0] if len(flat) == 1 else np.concatenate(flat, 1)
 
@@ -120,8 +111,8 @@ class FlattenObservation(ObservationTransform):
 class ClipReward(RewardTransform):
     saving, cost = 5.0, 5.0
 
-    def settings(self, instance: Any) -> tuple:
-        return tuple(enclosed(instance.func))
+    def settings(self, instance: Any, watch: Watch) -> tuple:
+        return tuple(watch.enclosed(instance.func))
 
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
         rewards = float_rewards(column)
@@ -134,8 +125,3 @@ class SignReward(RewardTransform):
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
         rewards = float_rewards(column)
         return None if rewards is None else np.sign(rewards)
-
-
-def enclosed(function: Any) -> list[Any]:
-    """The variables of a closure. Gymnasium's wrappers keep their arguments only there."""
-    return [cell.cell_contents for cell in function.__closure__ or ()]
