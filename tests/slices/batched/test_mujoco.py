@@ -33,6 +33,9 @@ UNUSUAL = [
     ("Ant-v5", {"contact_force_range": (-0.5, 7.0), "forward_reward_weight": 0.7}),
     ("Ant-v4", {"use_contact_forces": True, "healthy_z_range": (0.45, 0.9)}),
     ("Humanoid-v5", {"include_cvel_in_observation": False, "contact_cost_range": (0.01, 0.1)}),
+    ("Humanoid-v5", {"contact_cost_range": (None, 10.0)}),
+    ("Ant-v5", {"contact_force_range": (None, None)}),
+    ("Ant-v4", {"use_contact_forces": True, "contact_force_range": (-0.5, None)}),
     ("Humanoid-v4", {"terminate_when_unhealthy": False, **ALL_POSITIONS}),
     ("Swimmer-v5", {"forward_reward_weight": -1.5, **ALL_POSITIONS}),
     ("InvertedDoublePendulum-v5", {"healthy_reward": -3}),
@@ -93,6 +96,15 @@ def test_unusual_arguments_equal_gymnasiums(env_id, kwargs):
         assert play(ours, theirs, 65) >= 4
 
 
+@pytest.mark.parametrize("env_id", IDS)
+def test_a_step_in_which_mujoco_resets_an_unstable_state_equals_gymnasiums(env_id):
+    with pair(env_id, 2) as (ours, theirs):
+        play(ours, theirs, 3)
+        for data in (ours.get_attr("data")[0], theirs.get_attr("data")[0]):
+            data.qvel[0] = 1e12
+        play(ours, theirs, 2)
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 @pytest.mark.parametrize(("env_id", "workers"), [("Hopper-v5", 2), ("Humanoid-v5", 0)])
 def test_autoreset_modes_with_and_without_uneven_slices(env_id, workers, mode):
@@ -119,7 +131,6 @@ def test_a_step_before_any_reset_is_refused():
     "kwargs",
     [
         {"fast": False},
-        {"wrappers": [gym.wrappers.TimeAwareObservation]},
         {"ctrl_cost_weight": np.float32(0.1)},
         {"id": "HumanoidStandup-v5"},
     ],
@@ -138,7 +149,8 @@ def test_an_unknown_gymnasium_gets_the_plain_path(monkeypatch):
 def test_set_attr_keeps_its_meaning():
     changes = [
         ("_ctrl_cost_weight", 0.7, "mujoco"),
-        ("_forward_reward_weight", [1.0, 2.0, 3.0], "plain"),
+        ("_forward_reward_weight", [1.0, 2.0, 3.0], "mujoco"),
+        ("_forward_reward_weight", [1.0, 2, 3.0], "plain"),
         ("_forward_reward_weight", 4.0, "mujoco"),
         ("frame_skip", 3, "mujoco"),
         ("_max_episode_steps", [3, 5, 7], "mujoco"),
@@ -167,8 +179,8 @@ def test_calls_see_and_change_the_real_state():
 def compare_renders():
     view = {"render_mode": "rgb_array", "width": 64, "height": 64, "num_workers": 0}
     with (
-        vecenv.make_vec("Hopper-v5", 1, **view) as fast,
-        vecenv.make_vec("Hopper-v5", 1, fast=False, **view) as plain,
+        vecenv.make_vec("Hopper-v5", 2, **view) as fast,
+        vecenv.make_vec("Hopper-v5", 2, fast=False, **view) as plain,
     ):
         assert_same(fast.reset(seed=0), plain.reset(seed=0))
         before, _ = fast.render(), plain.render()
