@@ -12,14 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from vecenv.isolation.bytecode import Access, accesses
+from vecenv.bytecode import MUTATORS, Access, accesses
 from vecenv.isolation.ownership import ATOMS, CONTAINERS, attributes, is_own, walk
 
 _MISSING: Any = object()
-_MUTATORS = {
-    "add", "append", "appendleft", "clear", "discard", "extend", "fill", "insert", "pop", "popitem",
-    "popleft", "remove", "setdefault", "sort", "update",
-}  # fmt: skip
 _INNER_ENVS = ("env", "aec_env", "gym_env", "_env")
 
 
@@ -230,4 +226,4 @@ def _is_library(value: Any, packages: Collection[str]) -> bool:
 def _is_changed_by(value: object, method: str) -> bool:
     if issubclass(type(value), Space):
         return method == "sample"
-    return method in _MUTATORS and issubclass(type(value), (*CONTAINERS, np.ndarray))
+    return method in MUTATORS and issubclass(type(value), (*CONTAINERS, np.ndarray))

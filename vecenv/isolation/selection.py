@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv.isolation.bytecode import accesses
+from vecenv.bytecode import accesses
 from vecenv.isolation.common import is_common_to_forks, outermost
 from vecenv.isolation.ownership import ATOMS, attributes, is_own
 from vecenv.isolation.reach import Reach, enclosed

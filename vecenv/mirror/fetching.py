@@ -6,9 +6,9 @@ import sys
 import types
 from typing import Any, NoReturn
 
+from vecenv.bytecode import mentions
 from vecenv.errors import VecEnvError
 from vecenv.mirror import store
-from vecenv.mirror.bytecode import mentions
 
 Path = tuple[str, ...]
 """From a module to a global, to a class's attribute, or to a function's defaults."""

@@ -18,10 +18,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from vecenv.mirror import store
-from vecenv.mirror.bytecode import GlobalsUsage, usage
 from vecenv.mirror.catalogue import Origin, namespace, public
 from vecenv.mirror.digests import UNKNOWN, Digester
 from vecenv.mirror.fetching import Absent, Home, Path, Unsent, fetch, is_stored, problem, put_off
+from vecenv.mirror.reading import GlobalsUsage, usage
 
 Summary = dict[Path, tuple[bytes, Home]]
 

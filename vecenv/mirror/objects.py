@@ -18,10 +18,10 @@ import numpy as np
 
 from vecenv import pickling
 from vecenv.mirror import reopening, script, sets, store
-from vecenv.mirror.bytecode import usage
 from vecenv.mirror.catalogue import Catalogue
 from vecenv.mirror.libraries import BOUND_MODULES
 from vecenv.mirror.reach import Reach
+from vecenv.mirror.reading import usage
 from vecenv.mirror.redaction import redacted
 from vecenv.mirror.sharing import Sharing
 from vecenv.mirror.store import Key, Span, Store

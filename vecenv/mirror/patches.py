@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv.bytecode import mentions
 from vecenv.mirror import fetching
-from vecenv.mirror.bytecode import mentions
 from vecenv.mirror.catalogue import Catalogue, namespace, public
 
 _SHIMMED = ("numpy", "gymnasium", "collections")

@@ -20,8 +20,9 @@ from typing import Any
 
 import gymnasium
 
-from vecenv.mirror.bytecode import Reads, mentions, reads
+from vecenv.bytecode import mentions
 from vecenv.mirror.catalogue import FOUNDATIONS, Catalogue, namespace, public
+from vecenv.mirror.reading import Reads, reads
 from vecenv.mirror.redaction import holds_settings, settings_of
 from vecenv.mirror.sets import is_set_of_strings
 from vecenv.pickling import singleton_name

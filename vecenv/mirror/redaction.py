@@ -11,8 +11,8 @@ import types
 from collections.abc import Collection
 from typing import Any
 
-from vecenv.mirror.bytecode import reads
 from vecenv.mirror.fetching import NOT_RECORDED, Absent, problem
+from vecenv.mirror.reading import reads
 
 _PLAIN_BASES = {"object", "SimpleNamespace", "Namespace", "_AttributeHolder", "ABC", "Generic"}
 _HOOKS = {"__getattr__", "__getattribute__", "__reduce__", "__reduce_ex__", "__new__"}

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vecenv.errors import VecEnvError
-from vecenv.mirror.bytecode import GlobalsUsage
 from vecenv.mirror.fetching import Unsent, fetch, problem
+from vecenv.mirror.reading import GlobalsUsage
 
 _IN_A_CLASS = re.compile(r"\w\.(?!<locals>)")
 _ABOUT = ("__name__", "__file__", "__package__", "__doc__")

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.isolation.bytecode import Change
+from vecenv.bytecode import Change
 from vecenv.storage import bytecode
 from vecenv.storage.attributes import ATOMS, FEW, few_children
 from vecenv.storage.refilling import form_of, global_generators, is_generator

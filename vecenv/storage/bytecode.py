@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vecenv.isolation.bytecode import Access, accesses
+from vecenv.bytecode import Access, accesses
 
 _CONVERTERS = frozenset(
     {"bool", "int", "float", "str", "tuple", "list", "dict", "copy", "deepcopy"}

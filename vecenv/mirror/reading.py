@@ -1,0 +1,96 @@
+"""What a function's code does with globals, attributes and imports, for a snapshot to follow."""
+
+import functools
+import types
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from vecenv.bytecode import Operation, accesses, nested, operations
+
+_READERS_OF_ALL = {"vars", "asdict", "astuple"}
+
+
+class GlobalsUsage(NamedTuple):
+    names: frozenset[str]
+    """The globals that the function mentions."""
+    changed: frozenset[str]
+    """The globals that it assigns, or changes in place."""
+    cached: frozenset[str]
+    """The globals and attributes that it reads and then assigns, as in `if x is None: x = ...`."""
+
+    @property
+    def computes_names(self) -> bool:
+        return not self.names.isdisjoint(("globals", "eval", "exec"))
+
+
+@functools.lru_cache(1024)
+def usage(code: types.CodeType) -> GlobalsUsage:
+    cached = set()
+    for inner in nested(code):
+        read = set()
+        for kind, name, _ in operations(inner):
+            if kind in ("global", "attribute"):
+                read.add(name)
+            elif kind in ("set global", "set attribute") and name in read:
+                cached.add(name)
+    used = [each.counting_mutators() for each in accesses(code) if each.root == "global"]
+    names = frozenset(each.path[0] for each in used)
+    return GlobalsUsage(names, frozenset(a.path[0] for a in used if a.change), frozenset(cached))
+
+
+class Reads(NamedTuple):
+    globals: set[str]
+    attributes: set[str]
+    strings: set[str]
+    imports: list[tuple[str, tuple[str, ...]]]
+    """Each is a module, with its leading dots, and the names taken from it."""
+    unpacked: set[str]
+    """Variables and attributes that are read whole, as `x` is in `vars(x)` or `x.__dict__`."""
+    searched: set[str]
+    """Variables and attributes in which a computed name is looked up: `getattr(x, name)`."""
+
+
+@functools.lru_cache(4096)
+def reads(code: types.CodeType) -> Reads:
+    """What a function reads, with all that is nested in it, or what a module's top level does."""
+    found = Reads(set(), set(), set(), [], set(), set())
+    for inner in [code] if code.co_name == "<module>" else nested(code):
+        found.strings.update(_strings(inner.co_consts))
+        steps = operations(inner)
+        for at, (kind, name, _) in enumerate(steps):
+            if kind == "import":
+                level, taken = (each.value for each in steps[at - 2 : at])
+                found.imports.append(("." * level + name, taken or ()))
+            if kind not in ("global", "attribute"):
+                continue
+            (found.globals if kind == "global" else found.attributes).add(name)
+            if name == "__dict__":
+                found.unpacked.add(str(steps[at - 1].value))
+            elif name in _READERS_OF_ALL or name == "getattr":
+                subject, is_computed = _subject(steps[at + 1 : at + 12])
+                if subject and name != "getattr":
+                    found.unpacked.add(subject)
+                elif subject and is_computed:
+                    found.searched.add(subject)
+    return found
+
+
+def _subject(arguments: Sequence[Operation]) -> tuple[str | None, bool]:
+    """The last name in a first argument such as `a.b.c`, and whether the second is computed."""
+    if not (arguments and arguments[0].kind in ("global", "local", "cell")):
+        return None, False
+    end = 1
+    while end < len(arguments) - 1 and arguments[end].kind == "attribute":
+        end += 1
+    # What follows a lone constant is a constant default, or the call.
+    following = [each.kind for each in arguments[end : end + 2]]
+    is_constant = following in (["constant", "constant"], ["constant", "call"])
+    return arguments[end - 1].value, not is_constant
+
+
+def _strings(constants: tuple | frozenset) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings(constant)
