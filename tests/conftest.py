@@ -38,6 +38,30 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    text = "fail, and do not skip, a test that lacks a package"
+    parser.addoption("--require-imports", action="store_true", help=text)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_a_package_is_missing((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_a_package_is_missing((yield), collector.config)
+
+
+def _fail_if_a_package_is_missing(report, config):
+    """No later lane would run a test that `importorskip` skips in `make test`."""
+    missing = report.skipped and "could not import" in str(report.longrepr)
+    if missing and config.getoption("--require-imports"):
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[2]}. Mark the test `needs`: see docs/testing.md."
+    return report
+
+
 @pytest.fixture(autouse=True)
 def leak_check(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

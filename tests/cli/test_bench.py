@@ -51,6 +51,7 @@ def test_every_contender_but_the_limit_sleeps_for_the_policy(capsys, tmp_path):
         assert rate <= (2 if name == "vecenv Pool" else 4) / 0.05, name
 
 
+@pytest.mark.needs("envpool")
 def test_envpool_and_ale_join_for_an_atari_task(capsys):
     pytest.importorskip("envpool")
     options = ["--num-envs=2", "--num-workers=1", "--peers=envpool,ale", "--policy-seconds=0.05"]
