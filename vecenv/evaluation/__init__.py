@@ -27,7 +27,7 @@ class Evaluation:
         count, mean = len(self.returns), self.returns.mean(0)
         if count == 1:
             return f"return {_shown(mean)} (1 episode, of {self.lengths[0]} steps)"
-        margin = _students_t(count - 1) * self.returns.std(0, ddof=1) / np.sqrt(count)
+        margin = students_t(count - 1) * self.returns.std(0, ddof=1) / np.sqrt(count)
         return (
             f"return {_shown(mean)} ± {_shown(margin)} (mean and 95% interval of {count} episodes, "
             f"of {self.lengths.mean():.1f} steps on average)"
@@ -93,8 +93,9 @@ def _with_starts(policy: Callable[..., Any]) -> Callable[[Any, np.ndarray], Any]
     return lambda observations, _: policy(observations)
 
 
-def _students_t(freedom: int) -> float:
-    """The 97.5% quantile. With t = sqrt(freedom) * tan(a), the density is a power of cos(a)."""
+def students_t(freedom: int) -> float:
+    """The 97.5% quantile of Student's t with `freedom` degrees of freedom."""
+    # With t = sqrt(freedom) * tan(a), the density is a power of cos(a).
     edges = np.linspace(0, np.pi / 2, 100_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
     return float(np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
