@@ -18,17 +18,17 @@ from tests.support.resuming import play, started, vector
 from vecenv.storage import recording
 
 ZEROS = np.zeros(4, np.int64)
-BALLAST = bytes(30_000)  # Three calls with this overflow a log's buffer.
+BALLAST = bytes(30_000)  # Three calls with this make a log's file grow.
 
 
 def fill_up(envs):
-    """For the workers, no file can grow past a log's buffer."""
+    """For the workers, no file can grow past a log's first size."""
     for worker in envs.workers:
         resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
 
 
-def overflow(envs):
-    for _ in range(3):
+def overflow(envs, calls=3):
+    for _ in range(calls):
         for env in range(envs.num_envs):
             envs.apply(lambda _, ballast: None, BALLAST, env_id=env)
 
@@ -79,12 +79,14 @@ def test_an_episode_is_recorded_whole_or_not_at_all(front, mishap, fault):
     with front(probes(), record_dir="crashes") as envs:
         envs.reset(seed=0)
         overflow(envs)
+        envs.step(ZEROS)
         MISHAPS[mishap](envs)
-        overflow(envs)
+        overflow(envs, 5)
         with pytest.raises((ArithmeticError, vecenv.WorkerCrashed)) as caught:
             envs.step(poisoned(fault))
-    assert getattr(caught.value, "recording", None) is None
-    assert not list(Path().glob("crashes/*"))
+    recordings = [steps_in(path) for path in Path().glob("crashes/*")]
+    assert recordings == ([2] if getattr(caught.value, "recording", None) else [])
+    assert not (recordings and mishap == "full")
 
 
 def test_a_disk_that_really_fills_up_and_is_emptied_again():
@@ -148,21 +150,12 @@ def test_a_checkpoint_has_the_episode_all_the_same(mishap):
     make = functools.partial(vector, Uncopyable, 1, checkpoints=True)
     with make(num_workers=1, record_dir="crashes") as envs:
         play(started(envs), 5)
-        MISHAPS[mishap](envs)
         overflow(envs)
+        MISHAPS[mishap](envs)
+        overflow(envs, 5)
         play(envs, 5)
         state = pickle.loads(pickle.dumps(envs.state_dict()))
         expected = play(envs, 5)
     with make() as envs:
         envs.load_state_dict(state)
         assert_same(play(envs, 5), expected)
-
-
-def test_a_checkpoint_says_so_when_the_start_of_the_episode_was_removed():
-    with vector(Uncopyable, 1, 1, checkpoints=True, record_dir="crashes") as envs:
-        overflow(started(envs))
-        shutil.rmtree("crashes")
-        with pytest.raises(vecenv.VecEnvError, match="The log of its episode was removed"):
-            envs.state_dict()
-        envs.reset()
-        envs.load_state_dict(envs.state_dict())

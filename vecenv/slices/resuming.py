@@ -125,9 +125,6 @@ class Resumer:
         context, envs, instance = self._context, self._envs, self._envs.instance(env)
         log = envs.runners[env].entries() if context.job.log_dir else b""
         problem, replayed = broken and f"it {broken}. Reset it first", False
-        remedy = f"Pass checkpoints=True, or {_OWN_METHODS}"
-        if log is None:
-            log, remedy = b"", "The log of its episode was removed: save again after its next reset"
         copied, obstacle = self._copy(env, chunks)
         settings = context.job.settings[env]
         if obstacle:
@@ -136,7 +133,7 @@ class Resumer:
             replayed = logged and not rebuilt and replaying.has_an_episode(log)
             unstarted = logged and env not in self._episodes.last
             if not (problem or replayed or unstarted or rebuilt):
-                problem = f"{obstacle}. {remedy}"
+                problem = f"{obstacle}. Pass checkpoints=True, or {_OWN_METHODS}"
         callers = refilling.global_generators() if not context.in_worker else {}
         # Only the slice's own values go in here. The env's classes are known by name in `copied`.
         standing = {
