@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import Env
 
 from vecenv.errors import VecEnvError
 from vecenv.slices.generators import Generators
@@ -18,31 +19,32 @@ from vecenv.storage.checkpoint import Chunks, Pickled
 from vecenv.storage.origin import Origin
 from vecenv.storage.reading import Reader
 
-_LOOKS = 2  # Some envs start their simulator only in the first reset.
+_TRIAL_RESETS = 2  # Some envs start their simulator only in the first reset.
 
 
 class Replayer:
-    """One is made for each env, as soon as that is built."""
+    """Notes how each episode of one env starts, and replays it. Make it when the env is new."""
 
-    def __init__(self, instance: Any, origin: Origin, env: int, generators: Generators) -> None:
+    def __init__(self, instance: Env, origin: Origin, env: int, generators: Generators) -> None:
         self._origin = origin
         self._instance, self._env, self._generators = instance, env, generators
         self._built = copy.deepcopy(_numbers(instance))
         self._uncopyable: Collection[int] = ()
-        self._looks = _LOOKS
+        self._trials_left = _TRIAL_RESETS
+        """At how many more resets to find out which layers cannot be copied."""
 
     def start(self) -> dict[str, Any]:
         """For the log: what the env carries into an episode, such as a normaliser's statistics."""
-        if self._looks:
-            self._looks -= 1
+        if self._trials_left:
+            self._trials_left -= 1
             self._uncopyable = layers.obstacles(layers_of(self._instance), self._origin)
         if not self._uncopyable:
             return {}
         chunks: Chunks = {}
         try:
             copied = layers.save(layers_of(self._instance), self._origin, chunks, self._uncopyable)
-        except Exception:  # It is for a save to report, and no reason to fail a reset.
-            self._looks = 1
+        except Exception:  # A save will report the error. It is no reason to fail a reset.
+            self._trials_left = 1
             return {}
         # Counters and settings. A number that was set later, or never changed, may be a handle.
         now, built = _numbers(self._instance), self._built
@@ -53,27 +55,22 @@ class Replayer:
         return {"start": (copied, chunks, changed, self._generators.save(self._env))}
 
     def replay(self, log: bytes) -> Any:
-        """Returns the last observation."""
-        instance, observation, form = self._instance, None, None
-        for kind, data in recording.entries_of(log):
-            if kind == recording.FORM:
-                form = pickle.loads(data)
-            elif kind == recording.RESET:
-                entry = pickle.loads(data)
-                if "start" in entry:
-                    self._restore_start(*entry["start"])
-                del entry["python"], entry["numpy"]  # With no workers, these are the caller's.
-                recording.restore_random_state(instance, entry)
-                observation, _ = instance.reset(**entry["arguments"])
-            elif kind == recording.CALL:
-                function, arguments = pickle.loads(data)
+        """Play a logged episode again, and return its last observation."""
+        observation = None
+        for kind, function, args, kwargs in recording.events(log, self._instance, self._rewind):
+            if kind == "call":
                 with contextlib.suppress(Exception):  # In the run, too, only that call failed.
-                    function(instance, *arguments)
+                    function(*args, **kwargs)
             else:
-                raw = kind == recording.RAW_ACTION
-                action = recording.raw_action(form, data) if raw else pickle.loads(data)
-                observation, *_ = instance.step(action)
+                observation, *_ = function(*args, **kwargs)
         return observation
+
+    def _rewind(self, instance: Env, entry: dict[str, Any]) -> None:
+        """Put the env into the state that a logged reset began in."""
+        if "start" in entry:
+            self._restore_start(*entry["start"])
+        del entry["python"], entry["numpy"]  # With no workers, these generators are the caller's.
+        recording.restore_random_state(instance, entry)
 
     def _restore_start(
         self, copied: Pickled, chunks: Chunks, changed: dict[int, dict[str, Any]], drawn: Any
@@ -91,22 +88,25 @@ class Replayer:
 
 
 def has_an_episode(log: bytes) -> bool:
+    """Whether the log holds a reset."""
     return any(kind == recording.RESET for kind, _ in recording.entries_of(log))
 
 
-def generator_state(instance: Any) -> Any:
+def generator_state(instance: Env) -> dict[str, Any] | None:
+    """The state of the env's `np_random`, if that has been made."""
     generator = vars(layers_of(instance)[-1]).get("_np_random")
     return getattr(getattr(generator, "bit_generator", None), "state", None)
 
 
-def verify(instance: Any, found: Any, observation: Any, generator: Any) -> None:
+def verify(instance: Env, found: object, observation: object, generator: object) -> None:
+    """Raise unless a replay ended with the saved observation and `generator_state`."""
     if not same(found, observation):
         raise VecEnvError("the replay of its episode led to another observation")
     if not same(generator_state(instance), generator):
         raise VecEnvError("the replay of its episode left np_random in another state")
 
 
-def _numbers(instance: Any) -> list[dict[str, Any]]:
+def _numbers(instance: Env) -> list[dict[str, Any]]:
     """Each layer's numeric attributes. An empty container may later hold the simulator's parts."""
     return [
         {name: value for name, value in vars(layer).items() if _is_numeric(value)}

@@ -9,10 +9,11 @@ import struct
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from gymnasium import Env
 
 from vecenv.errors import VecEnvError
 from vecenv.mirror.store import Address, Recipe, for_a_recording
@@ -28,10 +29,20 @@ _END_MARK = ENTRY.pack(b"E", _DIGEST_BYTES)
 
 
 class UnreadableRecording(VecEnvError):
-    """The fault is the file's, or this machine's, and not the env's."""
+    """A recording is damaged, or cannot be loaded on this machine. The env is not at fault."""
+
+
+class Event(NamedTuple):
+    """A logged reset, step or call. `function(*arguments, **keywords)` repeats it."""
+
+    kind: Literal["reset", "step", "call"]
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
 
 
 def entry(kind: bytes, data: bytes) -> bytes:
+    """The bytes of one entry of a log."""
     return ENTRY.pack(kind, len(data)) + data
 
 
@@ -46,13 +57,8 @@ def entries_of(log: bytes) -> Iterator[tuple[bytes, bytes]]:
         yield kind, log[end - length : end]
 
 
-def raw_action(form: Any, data: bytes) -> Any:
-    dtype, shape, is_array = form
-    action = np.frombuffer(data, dtype).reshape(shape).copy()
-    return action if is_array else action[()]
-
-
-def random_state(env: Any) -> dict[str, Any]:
+def random_state(env: Env) -> dict[str, Any]:
+    """The env's own generators, as a reset entry holds them."""
     env = getattr(env, "unwrapped", env)
     state = {"generator": env.np_random} if hasattr(env, "np_random") else {}
     for simulator in SIMULATORS:
@@ -60,7 +66,7 @@ def random_state(env: Any) -> dict[str, Any]:
     return state
 
 
-def restore_random_state(env: Any, state: dict[str, Any]) -> None:
+def restore_random_state(env: Env, state: dict[str, Any]) -> None:
     """Put back the generators that a reset entry holds."""
     env = getattr(env, "unwrapped", env)
     if "python" in state:
@@ -76,6 +82,30 @@ def restore_random_state(env: Any, state: dict[str, Any]) -> None:
             env.np_random = saved
     for simulator in SIMULATORS:
         simulator.load_state(env, state)
+
+
+def events(
+    log: bytes, env: Env, before_reset: Callable[[Env, dict[str, Any]], None]
+) -> Iterator[Event]:
+    """The resets, steps and calls in a log, each ready to be run on `env`.
+
+    An entry is unpickled only when its turn comes, since it may need what the env has imported by
+    then. `before_reset` is given each reset's entry, to restore the state that the reset began in.
+    """
+    for kind, data in entries_of(log):
+        if kind == FORM:
+            dtype, shape, is_array = pickle.loads(data)
+        elif kind == RAW_ACTION:
+            action = np.frombuffer(data, dtype).reshape(shape).copy()
+            yield Event("step", env.step, (action if is_array else action[()],), {})
+        elif kind == ACTION:
+            yield Event("step", env.step, (pickle.loads(data),), {})
+        elif kind == RESET:
+            before_reset(env, start := pickle.loads(data))
+            yield Event("reset", env.reset, (), {**start["arguments"]})
+        elif kind == CALL:
+            function, arguments = pickle.loads(data)
+            yield Event("call", function, (env, *arguments), {})
 
 
 def save(record_dir: str, recipe: Recipe, env: int, failure: str, log: bytes) -> str:
@@ -104,13 +134,13 @@ def save(record_dir: str, recipe: Recipe, env: int, failure: str, log: bytes) ->
 
 
 def whole(entries: bytes) -> bytes:
-    """The file that holds these entries."""
+    """The contents of a recording with these entries."""
     data = _HEADER.pack(MAGIC, VERSION) + entries + _END_MARK
     return data + hashlib.sha256(data).digest()
 
 
 def read(path: str | os.PathLike[str]) -> bytes:
-    """The entries of a recording. All of it is checked, and none of its code runs."""
+    """The entries of a recording. The whole file is checked, and none of its code runs."""
     try:
         with open(path, "rb") as file:
             header = file.read(_HEADER.size)

@@ -5,19 +5,27 @@ import faulthandler
 import pickle
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from gymnasium import Env
 
 from vecenv.engine.guardian import guarding
 from vecenv.mirror import arrival
 from vecenv.storage import moved, recording
-from vecenv.storage.recording import UnreadableRecording
+from vecenv.storage.recording import Event, UnreadableRecording
 from vecenv.workers import registry
+
+_PLACES = {"reset": "reset", "step": "step {}", "call": "a call after step {}"}
 
 
 def replay(path: str, debug: bool) -> bool:
-    """Whether the env got through the recording. A crash ends this process."""
-    (_, first), *entries = recording.entries_of(recording.read(path))
+    """Repeat a recording, and return whether the env got through it. A crash ends this process.
+
+    With `debug`, pdb stops before the last thing that was recorded.
+    """
+    log = recording.read(path)
+    _, first = next(recording.entries_of(log))
     moved.install()
     with contextlib.ExitStack() as stack:
         with _loading(path):
@@ -30,12 +38,12 @@ def replay(path: str, debug: bool) -> bool:
             registry.install(setup["registrations"])
             factory = pickle.loads(setup["factory"])
         _say(f"Recorded: {failure}")
-        return _play(env_id, _Episode(path, factory, entries, debug))
+        return _play(path, log, env_id, factory, debug)
 
 
 @contextlib.contextmanager
 def _loading(path: str) -> Iterator[None]:
-    """What goes wrong within this is not the env's doing. Version 1 has no checksum to show so."""
+    """Blame errors on the file and not on the env. Version 1 has no checksum to show damage."""
     try:
         yield
     except Exception as error:
@@ -45,78 +53,53 @@ def _loading(path: str) -> Iterator[None]:
         ) from error
 
 
-def _play(env_id: int, episode: "_Episode") -> bool:
+def _play(path: str, log: bytes, env_id: int, factory: Callable[[], Env], debug: bool) -> bool:
+    """Build the env and repeat the log's events. Returns whether nothing raised."""
     if not faulthandler.is_enabled():
         faulthandler.enable(2)
+    kinds = (kind for kind, _ in recording.entries_of(log))
+    count = sum(kind not in (recording.SETUP, recording.FORM) for kind in kinds)
+    env, steps, place = None, 0, "construction"
     try:
-        episode.play()
+        env = _invoke(Event("call", factory, (), {}), place, count == 0, debug)
+        events = recording.events(log, env, recording.restore_random_state)
+        for number in range(1, count + 1):
+            with _loading(path):
+                event = next(events)
+            steps += event.kind == "step"
+            place = _PLACES[event.kind].format(steps)
+            try:
+                _invoke(event, place, number == count, debug)
+            except Exception as error:
+                if event.kind != "call":
+                    raise
+                _say(f"Going on after {error!r} in {place}.")  # In the run, too, only it failed.
     except UnreadableRecording:
         raise
     except Exception:
         traceback.print_exc()
-        _say(f"env {env_id} raised in {episode.place}.")
+        _say(f"env {env_id} raised in {place}.")
         return False
     finally:
-        if episode.env is not None:
-            episode.env.close()
+        if env is not None:
+            env.close()
     _say(
-        f"Replayed {episode.steps} steps, and nothing failed. The cause lay outside the episode: "
+        f"Replayed {steps} steps, and nothing failed. The cause lay outside the episode: "
         "a signal, a lack of memory, another env in the process, or an earlier episode."
     )
     return True
 
 
+def _invoke(event: Event, place: str, is_last: bool, debug: bool) -> Any:
+    _, function, args, kwargs = event
+    if is_last:
+        _say(f"Now the last thing recorded: {place}.")
+        if debug:
+            import pdb
+
+            pdb.set_trace(header="`step` enters the env.")
+    return function(*args, **kwargs)
+
+
 def _say(line: str) -> None:
     print(line, flush=True)  # A crash would lose what is still buffered.
-
-
-class _Episode:
-    def __init__(
-        self, path: str, factory: Any, entries: list[tuple[bytes, bytes]], debug: bool
-    ) -> None:
-        self.env: Any = None
-        self.steps = 0
-        self.place = "construction"
-        self._path, self._factory, self._entries, self._debug = path, factory, entries, debug
-        self._left = len(entries)
-
-    def play(self) -> None:
-        """An entry is loaded only when its turn comes: it may need what the env has imported."""
-        self.env, form = self._invoke(self._factory), None
-        for kind, data in self._entries:
-            self._left -= 1
-            with _loading(self._path):
-                raw = kind == recording.RAW_ACTION
-                value = recording.raw_action(form, data) if raw else pickle.loads(data)
-                if kind == recording.RESET:
-                    recording.restore_random_state(self.env, value)
-                    arguments = {**value["arguments"]}
-                elif kind == recording.CALL:
-                    function, call_arguments = value
-            if kind == recording.FORM:
-                form = value
-            elif kind == recording.RESET:
-                self.place = "reset"
-                self._invoke(self.env.reset, **arguments)
-            elif kind == recording.CALL:
-                self._call(function, call_arguments)
-            else:
-                self.steps += 1
-                self.place = f"step {self.steps}"
-                self._invoke(self.env.step, value)
-
-    def _call(self, function: Any, arguments: tuple) -> None:
-        self.place = f"a call after step {self.steps}"
-        try:
-            self._invoke(function, self.env, *arguments)
-        except Exception as error:  # In the run, too, only that call failed.
-            _say(f"Going on after {error!r} in {self.place}.")
-
-    def _invoke(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._left:
-            _say(f"Now the last thing recorded: {self.place}.")
-            if self._debug:
-                import pdb
-
-                pdb.set_trace(header="`step` enters the env.")
-        return function(*args, **kwargs)
