@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.bytecode import Change
-from vecenv.storage import bytecode
+from vecenv.bytecode import Access, Change, accesses
+from vecenv.storage import classes
 from vecenv.storage.attributes import ATOMS, FEW, few_children
 from vecenv.storage.refilling import form_of, global_generators, is_generator
 
@@ -83,7 +83,7 @@ class Ambient:
     def _read(self, function: types.FunctionType, cls: type | None) -> None:
         """A function that is no method is saved with its own closure."""
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for root, (first, *rest), change in bytecode.uses(function.__code__):
+        for root, (first, *rest), change in _uses(function):
             holder: Any = cls
             if root in ("global", "module"):
                 holder = function.__globals__ if root == "global" else sys.modules
@@ -94,7 +94,7 @@ class Ambient:
                 holder, rest = cells[first], [first, *rest]
             elif rest[:1] == ["__class__"]:
                 rest = rest[1:]
-            elif first != "cls" and not _instance_attributes(cls).isdisjoint(rest[:1]):
+            elif first != "cls" and classes.assigned_attributes(cls, True).intersection(rest[:1]):
                 continue
             self._resolve(holder, rest, change, function)
 
@@ -152,7 +152,7 @@ class Ambient:
         if isinstance(value, type | types.ModuleType) or inspect.isroutine(value):
             return False
         for method in _methods(cls, False) if form_of(value) else ():
-            if any(use.root == "self" and use.change for use in bytecode.uses(method.__code__)):
+            if any(use.root == "self" and use.change for use in _uses(method)):
                 return True
         inside = (child for _, child in few_children(value))
         return depth > 0 and any(self._changes_by_itself(each, depth - 1) for each in inside)
@@ -213,13 +213,11 @@ def _methods(cls: type, even_if_installed: bool) -> list[types.FunctionType]:
     """Those that may run between a reset and a checkpoint."""
     return [
         method
-        for name, method in bytecode.methods_of(cls)
+        for name, method in classes.methods_of(cls)
         if name not in ("__init__", "__post_init__", "__del__", "close", "render")
         and _is_the_envs(method, even_if_installed)
     ]
 
 
-@functools.lru_cache(1024)
-def _instance_attributes(cls: type) -> frozenset[str]:
-    methods = (method for _, method in bytecode.methods_of(cls))
-    return frozenset().union(*(bytecode.own_attributes(each.__code__) for each in methods))
+def _uses(function: types.FunctionType) -> list[Access]:
+    return [each.counting_mutators() for each in accesses(function.__code__)]

@@ -1,85 +1,70 @@
-"""Reads from bytecode what a class does with its arguments and its attributes."""
+"""Reads from a class's code what it does with its constructor's arguments and its attributes."""
 
-import dis
 import functools
 import inspect
 import re
-import types
 from collections.abc import Iterator
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from vecenv.bytecode import Access, accesses
+from vecenv.bytecode import accesses, operations
 
+# Names that may stand between a parameter and the attribute that is said to hold it.
 _CONVERTERS = frozenset(
     {"bool", "int", "float", "str", "tuple", "list", "dict", "copy", "deepcopy"}
     | {"np", "numpy", "array", "asarray", "float32", "float64"}
     | {"math", "abs", "min", "max", "round", "sqrt", "pi", "radians", "deg2rad", "clip"}
 )
-_CHANCE = re.compile(r"rand|choice|rng|uniform|integers|sample|shuffle")
-_MUTATORS = frozenset(
-    {"add", "append", "appendleft", "clear", "discard", "extend", "fill", "insert", "pop"}
-    | {"popitem", "popleft", "remove", "reverse", "rotate", "setdefault", "sort", "update"}
-)
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF")
+_RANDOM = re.compile(r"rand|choice|rng|uniform|integers|sample|shuffle")
 
 
 class Construction(NamedTuple):
-    """What the `__init__` methods of a class store."""
+    """What the `__init__` methods of a class and its bases store."""
 
     arguments: dict[str, str]
     """By attribute, the parameter that decides its value."""
     parameters: frozenset[str]
     passed_on: frozenset[str]
-    """The attributes that a call makes from parameters."""
+    """The attributes that a call makes from parameters, as in `self.ground = Ground(size)`."""
     drawn: frozenset[str]
-    """The attributes that are left to chance."""
+    """The attributes whose values are drawn at random."""
 
 
-def methods_of(cls: type) -> Iterator[tuple[str, types.FunctionType]]:
-    """Those that are written in Python, with its bases' and those behind properties."""
+class _Assignment(NamedTuple):
+    target: str
+    is_attribute: bool
+    variables: set[str]
+    """The function's own variables in the assigned expression, apart from `self`."""
+    names: set[str]
+    """The globals and attributes in the assigned expression."""
+
+
+def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
+    """By name, the Python methods and properties of a class and its bases."""
     for base in cls.__mro__:
         for name, value in vars(base).items():
             held = (value.fget, value.fset) if isinstance(value, property) else (value,)
             for each in held:
-                is_method = isinstance(each, types.FunctionType | classmethod | staticmethod)
-                if is_method and isinstance(inner := inspect.unwrap(each), types.FunctionType):
+                is_method = isinstance(each, FunctionType | classmethod | staticmethod)
+                if is_method and isinstance(inner := inspect.unwrap(each), FunctionType):
                     yield name, inner
 
 
-@functools.lru_cache(4096)
-def uses(code: types.CodeType) -> list[Access]:
-    """A function's `accesses`, where a call such as `x.append(...)` is a change of `x`."""
-    return [
-        Access(root, path[:-1], "item")
-        if len(path) > 1 and path[-1] in _MUTATORS and not change
-        else Access(root, path, change)
-        for root, path, change in accesses(code)
-    ]
-
-
-def _names(instruction: dis.Instruction) -> tuple[str, ...]:
-    """From Python 3.13 on, one instruction may load two locals."""
-    value = instruction.argval
-    return value if isinstance(value, tuple) else (value,)
-
-
-def own_attributes(code: types.CodeType) -> set[str]:
-    """Those that a method assigns."""
-    assigned = (path for root, path, change in uses(code) if (root, change) == ("self", "name"))
-    return {path[1] for path in assigned if len(path) == 2}
-
-
 @functools.lru_cache(1024)
-def assigned_later(cls: type) -> frozenset[str]:
-    """The attributes to which a method other than `__init__` gives a new value."""
-    later = (method for name, method in methods_of(cls) if name != "__init__")
-    return frozenset().union(*(own_attributes(method.__code__) for method in later))
+def assigned_attributes(cls: type, with_constructor: bool) -> frozenset[str]:
+    """The attributes of `self` that the methods of a class assign."""
+    chosen = (each for name, each in methods_of(cls) if with_constructor or name != "__init__")
+    return frozenset().union(*(_assigned_by(method.__code__) for method in chosen))
+
+
+def _assigned_by(code: CodeType) -> set[str]:
+    paths = (path for root, path, change in accesses(code) if (root, change) == ("self", "name"))
+    return {path[1] for path in paths if len(path) == 2}
 
 
 @functools.lru_cache(1024)
 def words(cls: type) -> frozenset[str]:
-    """The attributes and the strings that its methods mention."""
+    """The attributes and the strings that the methods of a class mention."""
     codes = [method.__code__ for _, method in methods_of(cls)]
     mentioned = (word for code in codes for word in (*code.co_names, *code.co_consts))
     return frozenset(word for word in mentioned if isinstance(word, str))
@@ -87,6 +72,7 @@ def words(cls: type) -> frozenset[str]:
 
 @functools.lru_cache(1024)
 def construction(cls: type) -> Construction:
+    """Which attributes of a new instance hold its arguments."""
     methods = [(name, method.__code__) for name, method in methods_of(cls)]
     arguments: dict[str, str] = {}
     computed: set[str] = set()
@@ -98,43 +84,45 @@ def construction(cls: type) -> Construction:
         called += code.co_names
         parameters = set(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount])
         all_parameters |= parameters
-        for target, is_attribute, local, other in _assignments(code):
-            by_chance = any(map(_CHANCE.search, other))
-            is_copied = local <= parameters and all(map(str.isupper, other - _CONVERTERS))
+        for target, is_attribute, variables, names in _assignments(code):
+            is_random = any(map(_RANDOM.search, names))
+            is_copied = variables <= parameters and all(map(str.isupper, names - _CONVERTERS))
             if not is_attribute:
-                parameters -= set() if is_copied else {target}
-            elif target.lstrip("_") in local & parameters and not by_chance:
+                if not is_copied:
+                    parameters.discard(target)
+            elif target.lstrip("_") in variables & parameters and not is_random:
                 arguments[target] = target.lstrip("_")
-            elif local and is_copied:
-                arguments[target] = " or ".join(sorted(local))
-            elif local or other:
+            elif variables and is_copied:
+                arguments[target] = " or ".join(sorted(variables))
+            elif variables or names:
                 computed.add(target)
-                passed_on.update([target] if local & parameters and not by_chance else [])
-                drawn.update([target] if by_chance else [])
-    for wanted in called:  # Such as a `reset` that the constructor calls.
+                if is_random:
+                    drawn.add(target)
+                elif variables & parameters:
+                    passed_on.add(target)
+    for wanted in called:  # Such as a `reset` that the constructor calls. The list grows meanwhile.
         for code in (code for name, code in methods if name == wanted != "__init__"):
-            computed |= own_attributes(code)
+            computed |= _assigned_by(code)
             called += set(code.co_names).difference(called)
     kept = {name: argument for name, argument in arguments.items() if name not in computed}
     return Construction(kept, *map(frozenset, (all_parameters, passed_on, drawn)))
 
 
-def _assignments(code: types.CodeType) -> Iterator[tuple[str, bool, set[str], set[str]]]:
-    """Each target, whether it is an attribute, and the locals and other names in its value."""
-    local: set[str] = set()
-    other: set[str] = set()
-    stored = False
-    for instruction in dis.get_instructions(code):
-        operation = instruction.opname
-        if operation.startswith(("STORE_ATTR", "STORE_FAST", "STORE_DEREF")):
-            yield _names(instruction)[0], operation == "STORE_ATTR", local, other
-            stored = True
-            continue
-        if operation.startswith(_LOCAL_LOADS) and _names(instruction) == code.co_varnames[:1]:
+def _assignments(code: CodeType) -> Iterator[_Assignment]:
+    variables: set[str] = set()
+    names: set[str] = set()
+    was_stored = False
+    for kind, name, _ in operations(code):
+        is_variable = kind in ("local", "cell")
+        if kind in ("set attribute", "set local", "set cell"):
+            yield _Assignment(name, kind == "set attribute", variables, names)
+            was_stored = True
+        elif is_variable and (name,) == code.co_varnames[:1]:
             continue  # `self`, which may lead to the next target of the same statement.
-        if stored or operation in ("POP_TOP", "STORE_SUBSCR", "RAISE_VARARGS"):
-            local, other, stored = set(), set(), False
-        if operation.startswith(_LOCAL_LOADS):
-            local |= set(_names(instruction)).difference(code.co_varnames[:1])
-        elif operation == "LOAD_GLOBAL" or operation in _ATTRIBUTE_LOADS:
-            other.add(instruction.argval)
+        else:
+            if was_stored or kind in ("end", "set item"):
+                variables, names, was_stored = set(), set(), False
+            if is_variable:
+                variables.add(name)
+            elif kind in ("global", "attribute"):
+                names.add(name)

@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv.storage import ambient, bytecode
+from vecenv.storage import ambient, classes
 from vecenv.storage.attributes import (
     ATOMS,
     FEW,
@@ -65,15 +65,15 @@ def arguments_of(layers: Sequence[object], depths: Iterable[int]) -> Iterator[tu
     ids = {*map(id, layers)}
     for depth in depths:
         cls: type = type(layers[depth])
-        parameters = bytecode.construction(cls).parameters
+        parameters = classes.construction(cls).parameters
         fields = fields_of(layers[depth]) if parameters and not saves_itself(cls) else {}
         holders = {"": (cls, fields)} | {
             f".{name}": (type(value), fields_of(value))
             for name, value in fields.items()
-            if name in bytecode.construction(cls).passed_on and id(value) not in ids
+            if name in classes.construction(cls).passed_on and id(value) not in ids
         }
         for where, (holder, held) in holders.items():
-            for name, parameter in bytecode.construction(holder).arguments.items():
+            for name, parameter in classes.construction(holder).arguments.items():
                 is_state = name in held and name not in OF_THE_BUILD and id(held[name]) not in ids
                 if is_state and (not where or parameter in parameters):
                     place = f"{depth}{where}.{name} {cls.__name__}({parameter}"
@@ -90,7 +90,7 @@ def _plain_parts(place: str, value: Any, cls: type, depth: int) -> Iterator[tupl
     elif depth and not callable(value):
         for key, child in few_children(value):
             # A configuration of the whole run has entries that are none of the env's business.
-            if not isinstance(key, str) or key in bytecode.words(cls):
+            if not isinstance(key, str) or key in classes.words(cls):
                 yield from _plain_parts(f"{place}.{key}", child, cls, depth - 1)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv.storage import bytecode
+from vecenv.storage import classes
 from vecenv.storage.attributes import ATOMS, OF_THE_BUILD, children, few_children, fields_of
 
 Paths = dict[str, tuple[str | None, bool]]
@@ -46,7 +46,7 @@ def paths_of(layers: Sequence[object]) -> Paths:
                     visit(f"{place}.{key}", child, depth - 1)
 
     for index, layer in enumerate(layers):
-        skipped = _NO_PATHS | bytecode.construction(type(layer)).drawn
+        skipped = _NO_PATHS | classes.construction(type(layer)).drawn
         for name, value in fields_of(layer).items():
             if type(value) not in _NUMBERS and name not in skipped:
                 visit(f"layer {index}.{name}", value, _DEPTH)

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv.storage import attributes, bytecode
+from vecenv.storage import attributes, classes
 
 Form = tuple[Any, ...]
 """An object's class, and whatever else it cannot be given afterwards."""
@@ -120,5 +120,5 @@ def lasting_parts(value: object) -> Iterator[tuple[object, Any]]:
     if isinstance(value, dict):
         yield from attributes.children(value)
     elif not isinstance(value, _CONTAINERS):
-        replaced = bytecode.assigned_later(type(value))
+        replaced = classes.assigned_attributes(type(value), with_constructor=False)
         yield from (each for each in attributes.children(value) if each[0] not in replaced)
