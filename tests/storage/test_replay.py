@@ -161,7 +161,7 @@ def test_pdb_stops_just_before_the_call_that_failed():
         envs.step(ZEROS)
         with pytest.raises(vecenv.WorkerCrashed) as caught:
             envs.step(poisoned("abort"))
-    commands = "p 'steps so far', self.env.steps\ncontinue\n"
+    commands = "p 'steps so far', env.steps\ncontinue\n"
     code, out, _ = replay(caught.value.recording, "--pdb", text=commands)
     assert "('steps so far', 1)" in out
     assert code == -signal.SIGABRT

@@ -61,7 +61,7 @@ def _play(path: str, log: bytes, env_id: int, factory: Callable[[], Env], debug:
     count = sum(kind not in (recording.SETUP, recording.FORM) for kind in kinds)
     env, steps, place = None, 0, "construction"
     try:
-        env = _invoke(Event("call", factory, (), {}), place, count == 0, debug)
+        env = _invoke(None, Event("call", factory, (), {}), place, count == 0, debug)
         events = recording.events(log, env, recording.restore_random_state)
         for number in range(1, count + 1):
             with _loading(path):
@@ -69,7 +69,7 @@ def _play(path: str, log: bytes, env_id: int, factory: Callable[[], Env], debug:
             steps += event.kind == "step"
             place = _PLACES[event.kind].format(steps)
             try:
-                _invoke(event, place, number == count, debug)
+                _invoke(env, event, place, number == count, debug)
             except Exception as error:
                 if event.kind != "call":
                     raise
@@ -90,14 +90,15 @@ def _play(path: str, log: bytes, env_id: int, factory: Callable[[], Env], debug:
     return True
 
 
-def _invoke(event: Event, place: str, is_last: bool, debug: bool) -> Any:
+def _invoke(env: Env | None, event: Event, place: str, is_last: bool, debug: bool) -> Any:
+    """Run an event. `env` is here for the user to inspect in pdb."""
     _, function, args, kwargs = event
     if is_last:
         _say(f"Now the last thing recorded: {place}.")
         if debug:
             import pdb
 
-            pdb.set_trace(header="`step` enters the env.")
+            pdb.set_trace(header="`step` enters the env, and `p env` shows it.")
     return function(*args, **kwargs)
 
 
