@@ -122,9 +122,12 @@ def _kind_of(instruction: str) -> str:
 
 
 @functools.lru_cache(4096)
-def accesses(code: CodeType) -> tuple[Access, ...]:
-    """What a function, with its `nested` code, reads and changes outside its own locals."""
-    first = code.co_varnames[0] if code.co_argcount else None
+def accesses(code: CodeType, argument: str | None = None) -> tuple[Access, ...]:
+    """What a function, with its `nested` code, reads and changes outside its own locals.
+
+    `argument` names the one that is to be the root "self", in place of the first.
+    """
+    first = argument or (code.co_varnames[0] if code.co_argcount else None)
     found = (each for inner in nested(code) for each in _accesses(inner, first, code.co_freevars))
     return tuple(dict.fromkeys(found))
 

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec, VectorizeMode, _find_spec, load
 
 from vecenv.engine.options import ENGINE_KEYWORDS
 from vecenv.hosted import HostedVectorEnv
-from vecenv.validation import MOST_ENVS, whole_number
+from vecenv.validation import env_count
 from vecenv.vector import AsyncVectorEnv
 
 EntryPoint = str | Callable[..., Any]
@@ -71,7 +71,7 @@ def make_vec(
     else:
         spec = find_spec(id)  # type: ignore[arg-type]
     stored, spec.kwargs = spec.kwargs, {}
-    num_envs = whole_number("num_envs", stored.pop("num_envs", num_envs), 1, MOST_ENVS)
+    num_envs = env_count("num_envs", stored.pop("num_envs", num_envs))
     vector_kwargs = dict(stored.pop("vector_kwargs", vector_kwargs) or {})
     wrappers = stored.pop("wrappers", wrappers) or []
     if not isinstance(wrappers, Sequence) or not all(map(callable, wrappers)):

@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.support.fronts import finish, start
 
 # Programs import this. `Vector` is the class under test, and `restart` does nothing on Gymnasium's.
-# conftest.py sets KIT_CONTEXT.
+# `Default` leaves the number of workers to vecenv, on two cores. conftest.py sets KIT_CONTEXT.
 KIT = """
 import os, sys, gymnasium as gym
 
@@ -29,6 +29,14 @@ def Vector(env_fns, context=os.environ.get("KIT_CONTEXT") or None, num_workers=1
     logging.getLogger("vecenv").disabled = True
     options = {"context": context, "num_workers": num_workers, "on_failure": "restart"}
     return vecenv.AsyncVectorEnv(env_fns, **options)
+
+def Default(env_fns, cores=2, **options):
+    if "gymnasium" in sys.argv[0]:
+        return Vector(env_fns)
+    import logging, vecenv
+    logging.getLogger("vecenv").disabled = True
+    os.sched_setaffinity(0, (sorted(os.sched_getaffinity(0)) * 2)[os.getpid() % 2 :][:cores])
+    return vecenv.AsyncVectorEnv(env_fns, context=os.environ.get("KIT_CONTEXT"), **options)
 
 def restart(envs):
     envs.reset()

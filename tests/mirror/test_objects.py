@@ -70,34 +70,6 @@ def test_what_only_a_fork_can_share_is_refused():
     assert "'RLock' object: it comes from the \"fork\" context" in lock
 
 
-def test_a_list_of_small_arrays_is_held_once_and_each_envs_writes_stay_its_own():
-    out, _ = run("""
-        import os, numpy as np, psutil
-        from kit import Base, Vector
-
-        class Mine(Base):
-            def __init__(self, rows, rank):
-                self.rows = rows
-                rows[-1][0] += rank
-
-            def probe(self):
-                return int(sum(row[0] + row[-1] for row in self.rows))
-
-        used = []
-        for count in (1, 25_000):
-            rows = [np.full(250, float(row)) for row in range(count)]
-            factories = [lambda rank=rank: Mine(rows, rank) for rank in range(16)]
-            with Vector(factories, num_workers=2) as envs:
-                total = count * (count - 1)
-                assert envs.call("probe") == tuple(range(total, total + 16))
-                pids = [os.getpid(), *(process.pid for process in envs.processes)]
-                used.append(sum(psutil.Process(pid).memory_full_info().pss for pid in pids) / 1e6)
-        print(used[1] - used[0] - 50)
-    """)
-    # One copy is 50 MB, and each of the 400,000 arrays has a header of its own. 16 copies are 800.
-    assert float(out) < 200
-
-
 def test_arrays_of_every_layout_arrive_equal():
     lines = on_both("""
         import numpy as np

@@ -44,6 +44,8 @@ def test_later_changes_reach_no_env_that_looks_late_or_is_restarted():
     assert lines == ["((2000000.0, 1.0, [1], [1], 'old'),)"] * 2
 
 
+@pytest.mark.needs("dm_control")
+@pytest.mark.usefixtures("either_way")
 def test_a_constant_that_the_script_sets_in_dm_control_reaches_the_task(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
     lines = on_both("""

@@ -11,18 +11,19 @@ from tests.support.envs import Echo
 from tests.support.lockstep import quick
 
 
-def test_one_env_behind_every_factory_becomes_a_copy_each():
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("num_workers", [1, None])
+def test_one_env_behind_every_factory_becomes_a_copy_each(context, num_workers):
     env = Echo()
-    with vecenv.AsyncVectorEnv([lambda: env] * 3, num_workers=1) as envs:
+    with vecenv.AsyncVectorEnv([lambda: env] * 3, context=context, num_workers=num_workers) as envs:
         envs.reset()
         assert envs.step([4, 5, 6])[0].tolist() == [[0, 0, 1, 4], [0, 0, 1, 5], [0, 0, 1, 6]]
 
 
-@pytest.mark.parametrize("num_workers", [0, 1])
-def test_one_env_behind_every_factory_is_refused_where_it_is_not_copied(num_workers):
+def test_one_env_behind_every_factory_is_refused_where_it_is_not_copied():
     env = Echo()
     with pytest.raises(vecenv.VecEnvError, match="env 0 and env 1 returned the same object"):
-        vecenv.AsyncVectorEnv([lambda: env] * 2, **quick(num_workers))
+        vecenv.AsyncVectorEnv([lambda: env] * 2, num_workers=0)
 
 
 class Greedy(Echo):

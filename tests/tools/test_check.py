@@ -79,6 +79,7 @@ def test_a_hang_is_a_finding_and_leaves_the_other_questions_open():
     assert {findings.seed.status, findings.sibling.status, findings.processes.status} == {"unknown"}
 
 
+@pytest.mark.needs("nle")
 def test_the_seed_of_raw_nethack_is_ineffective_and_the_remedy_works():
     pytest.importorskip("nle")
     from vecenv.envs.nethack import SeedNetHack

@@ -133,4 +133,4 @@ def test_an_error_before_a_workers_first_line_is_in_the_report(monkeypatch, tmp_
     (tmp_path / "vecenv.py").write_text("raise ImportError('this is not the package')")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(vecenv.WorkerCrashed, match="ImportError: this is not the package"):
-        vecenv.AsyncVectorEnv([Probe])
+        vecenv.AsyncVectorEnv([Probe], context="spawn")

@@ -1,7 +1,6 @@
 """Workers start from any kind of parent, and say so when the system has too little for them."""
 
 import resource
-import threading
 from pathlib import Path
 
 import gymnasium as gym
@@ -63,7 +62,7 @@ def test_a_script_with_no_main_guard_and_no_close_runs_once_and_exits_silently(w
     assert result == (0, "the script runs\n[2 4] [6]\ncaught\n", "")
 
 
-def test_workers_import_what_their_envs_need_and_not_what_the_parent_did():
+def test_fresh_workers_import_what_their_envs_need_and_not_what_the_parent_did():
     Path("huge.py").write_text(
         "import gymnasium as gym\n"
         "print('importing huge', flush=True)\n"
@@ -72,7 +71,7 @@ def test_workers_import_what_their_envs_need_and_not_what_the_parent_did():
     )
     code = """
         import huge, vecenv
-        with vecenv.make_vec("CartPole-v1", 2, num_workers=1) as envs:
+        with vecenv.make_vec("CartPole-v1", 2, num_workers=1, context="spawn") as envs:
             print(envs.reset()[0].shape)
     """
     assert output_of(script(code)) == "importing huge\n(2, 4)\n"
@@ -90,11 +89,9 @@ def test_a_worker_can_host_a_vector_env_of_its_own_and_both_go_when_it_is_killed
             envs.call("suffer", "kill")
 
 
-def test_a_factory_that_cannot_be_pickled_is_forked_with_a_warning_and_can_be_restarted(front):
-    lock = threading.Lock()
-    with pytest.warns(UserWarning, match="env 0 cannot be pickled"):
-        envs = front([lambda: lock and Probe()] * 2, context=None, on_failure="restart")
-    with envs:
+def test_a_factory_that_cannot_be_pickled_is_forked_and_can_be_restarted(front):
+    names = (name for name in range(9))
+    with front([lambda: Probe(next(names))] * 2, context=None, on_failure="restart") as envs:
         envs.reset(seed=0)
         assert envs.step([100, 0])[3].tolist() == [True, False]
 
@@ -105,7 +102,7 @@ def patched_in_the_parent():
 
 def test_a_name_that_the_parent_added_to_gymnasium_reaches_the_envs(monkeypatch):
     monkeypatch.setattr(gym, "patched", 5, raising=False)
-    with vecenv.AsyncVectorEnv([patched_in_the_parent]) as envs:
+    with vecenv.AsyncVectorEnv([patched_in_the_parent], context="spawn") as envs:
         assert envs.get_attr("name") == (5,)
 
 

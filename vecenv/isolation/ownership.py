@@ -14,13 +14,14 @@ import gymnasium
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), object})
 CONTAINERS = (list, dict, set, collections.deque, bytearray)
-"""The mutable ones."""
+"""The standard containers that can change."""
+CACHE = type(functools.cache(int))
 
-# Known to keep no env's state in the process, wherever they are installed.
-_TRUSTED = frozenset({"gymnasium", "gym", "vecenv", "numpy", "torch", "builtins"})
+# Known to keep no env's state in the process, wherever they are installed. MiniGrid's classes hold
+# a cache of drawn tiles, which would look like such state.
+_TRUSTED = frozenset({"gymnasium", "gym", "minigrid", "vecenv", "numpy", "torch", "builtins"})
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
-_CACHE = type(functools.cache(int))
 _MOST_WALKED = 2000
 
 
@@ -96,7 +97,7 @@ def _parts(value: Any, packages: Collection[str]) -> Iterable[object]:
         return (value.__func__,)
     if kind is property:
         return value.fget, value.fset
-    if kind is _CACHE:  # Its function, keys and results.
+    if kind is CACHE:  # Its function, keys and results.
         return gc.get_referents(value)
     if issubclass(kind, (type, types.ModuleType)):
         return ()

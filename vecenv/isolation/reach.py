@@ -4,16 +4,18 @@ No code of the env's is run: names are looked up in the dicts of modules, classe
 """
 
 import contextlib
+import functools
 import sys
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 
 from vecenv.bytecode import MUTATORS, Access, accesses
-from vecenv.isolation.ownership import ATOMS, CONTAINERS, attributes, is_own, walk
+from vecenv.isolation.common import is_common_to_forks
+from vecenv.isolation.ownership import ATOMS, CACHE, CONTAINERS, attributes, is_own, walk
 
 _MISSING: Any = object()
 _INNER_ENVS = ("env", "aec_env", "gym_env", "_env")
@@ -53,6 +55,8 @@ class Reach:
         """By id, the globals, class attributes and enclosed variables that the code names."""
         self.defaults: list[Named] = []
         """The default arguments that all envs' calls share."""
+        self.variables: dict[str, Callable[[], object]] = {}
+        """By name, how to read each global and class attribute that the code names."""
         self.foreign: dict[int, Any] = {}
         """By id, the libraries' modules, functions and objects that were reached."""
         self.words: set[str] = set()
@@ -60,6 +64,9 @@ class Reach:
         self._parts_of_shared: set[int] = set()
         self._assigned: list[Named] = []
         self._changed_if_shared: list[Named] = []
+        self._changed_through_self: list[tuple[Access, object]] = []
+        self._shared_kinds: set[type] = set()
+        """The own classes of which an instance is shared, or will be when a cache is filled."""
         self._seen: dict[tuple[int, ...], object] = {}
         self._unread: list[tuple[types.FunctionType, object, bool]] = []
 
@@ -80,6 +87,14 @@ class Reach:
         """The shared things that the code assigns, or changes in place."""
         yield from self._assigned
         yield from (each for each in self._changed_if_shared if self.is_shared(each.value))
+        for access, value in self._changed_through_self:  # It may hold a shared thing by now.
+            for depth, key in enumerate(access.path[1:], 2):
+                value = _look_up(value, key)[0]
+                if self.is_shared(value) and (depth < len(access.path) or access.change == "item"):
+                    yield Named(".".join(access.path), value)
+        for cls in self._shared_kinds:
+            if method := _method_that_changes_self(cls, self.words, self.packages):
+                yield Named(f"an object through {cls.__name__}.{method}", None)
 
     def _is_new(self, *key: object) -> bool:
         ids = tuple(map(id, key))
@@ -98,8 +113,18 @@ class Reach:
                 self._unread.append((part, first_argument, shared))
             elif is_own(cls.__module__, self.packages):
                 self._add_class(cls)
+                if shared and cls is not part and not is_common_to_forks(part):
+                    self._shared_kinds.add(cls)
             else:
                 self.foreign[id(part)] = part
+                if shared and kind is CACHE:
+                    self._shared_kinds.update(self._classes_made_by(part.__wrapped__))
+
+    def _classes_made_by(self, function: Any) -> Iterator[type]:
+        for name in getattr(getattr(function, "__code__", None), "co_names", ()):
+            value = function.__globals__.get(name)
+            if issubclass(type(value), type) and is_own(value.__module__, self.packages):
+                yield value
 
     def _add_class(self, cls: type, instance: object = _MISSING) -> None:
         if not self._is_new(cls) and instance is _MISSING:
@@ -125,10 +150,14 @@ class Reach:
                 if callable(value) or not shared:
                     self._add_value(value, shared, first_argument)
             return
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+        for name, default in _defaults_of(function).items():
             self._add_value(default, shared)
             if shared and type(default) not in ATOMS:
-                self.defaults.append(Named(f"a default of {function.__qualname__}", default))
+                named = Named(f"the default of {name} in {function.__qualname__}", default)
+                self.defaults.append(named)
+                uses = (each.counting_mutators() for each in accesses(function.__code__, name))
+                if any(each.root == "self" and each.change for each in uses):
+                    self._changed_if_shared.append(named)
         self.words.update(function.__code__.co_names)
         real_globals = {} if self._before_copying else attributes(sys.modules.get(str(module)))
         for access in accesses(function.__code__):
@@ -140,12 +169,16 @@ class Reach:
             elif access.root == "global":
                 value = function.__globals__.get(name, _MISSING)
                 self._follow(access, value, shared or real_globals.get(name, _MISSING) is value)
+                if value is not _MISSING:
+                    self.variables[name] = functools.partial(function.__globals__.get, name)
             elif access.root == "cell":
                 self._follow(access, cells.get(name, _MISSING), shared)
             elif access.root == "module":
                 self._follow(access, sys.modules.get(name, _MISSING), True)
             else:
                 self._follow(access, first_argument, False)
+                if (use := access.counting_mutators()).change and "metadata" not in use.path:
+                    self._changed_through_self.append((use, first_argument))
 
     def _follow(self, access: Access, value: Any, shared: bool) -> None:
         """Look up each part of a dotted name in turn, from the value of the first."""
@@ -157,10 +190,15 @@ class Reach:
         last, in_library = None, False
         for depth, key in enumerate(path):
             if depth:
-                value, is_classes = _look_up(value, key)
+                holder, (value, is_classes) = value, _look_up(value, key)
                 shared = shared or is_classes
             if value is _MISSING:
                 break
+            if depth and shared and not in_library:
+                holder = _class_of(holder) if is_classes else holder
+                self.variables[".".join(path[: depth + 1])] = functools.partial(
+                    _stored, holder, key
+                )
             in_library = in_library or _is_library(value, self.packages)
             last = Named(".".join(path[: depth + 1]), value)
             if in_library:
@@ -187,6 +225,34 @@ def enclosed(function: types.FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             values[name] = cell.cell_contents
     return values
+
+
+def _defaults_of(function: types.FunctionType) -> dict[str, Any]:
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    last = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
+    return {**dict(last), **(function.__kwdefaults__ or {})}
+
+
+def _method_that_changes_self(cls: type, words: set[str], packages: Collection[str]) -> str | None:
+    """Only a method that some code mentions counts, or one that a call of the object runs."""
+    for base in (base for base in cls.__mro__ if is_own(base.__module__, packages)):
+        for name, method in vars(base).items():
+            is_called = name == "__call__" or (name in words and not name.startswith("__"))
+            if is_called and type(method) is types.FunctionType:
+                uses = (each.counting_mutators() for each in accesses(method.__code__))
+                if any(each.root == "self" and each.change for each in uses):
+                    return name
+    return None
+
+
+def _class_of(value: Any) -> type:
+    if type(value) is _AnyInstance:
+        return value.cls
+    return value if issubclass(type(value), type) else type(value)
+
+
+def _stored(holder: object, key: str) -> object:
+    return _look_up(holder, key)[0]
 
 
 def _look_up(value: Any, key: str) -> tuple[Any, bool]:

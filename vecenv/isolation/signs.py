@@ -3,9 +3,11 @@
 A false alarm costs only speed. A sign is worded to follow "an env", as in "changes os.environ".
 """
 
+import collections
 import contextlib
 import ctypes
 import inspect
+import itertools
 import os
 import random
 import signal
@@ -30,6 +32,7 @@ _TELLING_WORDS = {
 }
 _CALLBACKS = ("control", "passive", "sensor", "contactfilter", "act_dyn", "act_gain", "act_bias")
 _LONGEST_CHECKED_ARRAY = 1 << 20
+_LONGEST_CHECKED_LIST = 2000
 
 
 class Watch:
@@ -40,6 +43,7 @@ class Watch:
         self._kinds: dict[tuple[type, ...], Reach] = {}
         self._factories: set[object] = set()
         self._fingerprints: dict[int, tuple[Named, Reach, int]] = {}
+        self._variables: dict[tuple[int, str], tuple[Callable[[], object], object]] = {}
         self._settings = _settings_of_the_process()
         self._asked_for_the_pid: set[str] = set()
         self._variable: str | None = None
@@ -88,6 +92,8 @@ class Watch:
         for named in (*reach.shared.values(), *reach.defaults):
             if id(named.value) not in self._fingerprints:
                 self._fingerprints[id(named.value)] = named, reach, _fingerprint(named.value, reach)
+        for name, read in reach.variables.items():
+            self._variables.setdefault((id(reach), name), (read, read()))
         # Gymnasium's viewer, once vecenv has patched it, and dm_control's make their own context
         # current for each frame.
         drawers = ("mujoco_renderer", "physics", "_physics")
@@ -106,6 +112,9 @@ class Watch:
         for named, reach, before in self._fingerprints.values():
             if _fingerprint(named.value, reach) != before:
                 yield f"changes {named.name}, which the envs of a process share"
+        for (_, name), (read, first) in self._variables.items():
+            if (now := read()) is not first and not (type(now) in ATOMS and now == first):
+                yield f"changes {name}, which the envs of a process share"
 
     def _signs(self) -> Iterator[str]:
         if self._variable is not None:
@@ -148,15 +157,21 @@ def _is_changed_by_use(value: object) -> bool:
 
 
 def _fingerprint(value: object, reach: Reach) -> int:
-    """It does not depend on the order of the parts, since a cache reorders its own when read."""
+    """Only the order within a sequence counts, since a cache reorders its parts when read."""
     total = 0
     for part in walk(value, reach.packages):
         kind = type(part)
         if kind is np.ndarray and not (part.dtype.hasobject or is_common_to_forks(part)):
             total += zlib.crc32(part.flat[: _LONGEST_CHECKED_ARRAY // part.itemsize].tobytes())
+        elif kind in (list, collections.deque):
+            total += hash(tuple(map(_atom, itertools.islice(part, _LONGEST_CHECKED_LIST))))
         else:
-            total += hash((kind, part if kind in ATOMS else None))
+            total += hash((kind, _atom(part)))
     return total
+
+
+def _atom(value: object) -> object:
+    return value if type(value) in ATOMS else None
 
 
 def _settings_of_the_process() -> dict[str, object]:

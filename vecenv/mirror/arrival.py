@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import importlib.util
 import os
+import signal
 import sys
 import types
 import warnings
@@ -16,7 +17,8 @@ from typing import Any, NamedTuple, cast
 import gymnasium
 
 from vecenv import pickling
-from vecenv.mirror import patches, script, store
+from vecenv.errors import VecEnvError
+from vecenv.mirror import fetching, patches, script, store
 from vecenv.mirror.catalogue import Origin
 from vecenv.mirror.libraries import LIBRARIES
 from vecenv.mirror.logs import Follower, Logs
@@ -38,6 +40,15 @@ class Program(NamedTuple):
 def install(address: store.Address) -> None:
     """Make this process see what the one that filled the store does."""
     _install(store.connect(address).entries["program",])
+
+
+def signal_handler(number: int) -> Callable[[int, types.FrameType | None], object]:
+    """The script's handler for the signal of a timer."""
+    path = (f"handler of {signal.Signals(number).name}",)
+    try:
+        return fetching.fetch("signal", path)
+    except fetching.Unsent as reason:
+        raise VecEnvError(fetching.problem("signal", path, reason)) from None
 
 
 @contextlib.contextmanager

@@ -1,22 +1,26 @@
-"""Open objects that each worker can open again for itself: files being read, and databases."""
+"""Open objects that each worker can open again for itself: files, databases, thread pools."""
 
 import io
 import os
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 
 def can_reopen(value: Any) -> bool:
     if type(value) is io.BufferedReader:
         return not value.closed and isinstance(value.name, str) and os.path.isfile(value.name)
-    return type(value) is getattr(sys.modules.get("sqlite3"), "Connection", None)
+    database = getattr(sys.modules.get("sqlite3"), "Connection", None)
+    return type(value) in (database, ThreadPoolExecutor)
 
 
 def identify(value: Any) -> object:
     """What is open, and how far it has been read or changed."""
     if type(value) is io.BufferedReader:
         return os.path.abspath(value.name), value.tell()
+    if type(value) is ThreadPoolExecutor:
+        return value._max_workers
     return _files_of(value), value.total_changes
 
 
@@ -25,6 +29,9 @@ def reduce(value: Any) -> tuple:
         if not os.path.samestat(os.stat(value.name), os.fstat(value.fileno())):
             raise pickle.PicklingError(f"{value.name} is no longer the file that was opened")
         return _file, identify(value)
+    if type(value) is ThreadPoolExecutor:
+        start = getattr(value, "_initializer", None), getattr(value, "_initargs", ())
+        return ThreadPoolExecutor, (value._max_workers, "", *start)
     files = _files_of(value)
     if len(files) > 1 or (files["main"] and value.in_transaction):
         raise pickle.PicklingError(

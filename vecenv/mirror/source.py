@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
@@ -102,6 +103,8 @@ class _Writer:
         catalogue, packer = self._catalogue, self._packer
         settings = libraries.read(self._setting, self._is_wanted)
         factories = self._factories()
+        if not for_a_recording:
+            self._write_timer_handlers()
         for place, value in self._patched.items():
             self._store.publish(("value", *place), packer.value(value, place))
         for name in catalogue.outlines:
@@ -141,6 +144,14 @@ class _Writer:
                 problem = f"The factory of env {env} cannot be pickled ({error})"
                 raise Unpicklable(problem) from error
         return {env: pickled[id(env_fn)] for env, env_fn in enumerate(self._env_fns)}
+
+    def _write_timer_handlers(self) -> None:
+        """An env may set a timer, and rely on the script's handler for its signal."""
+        for name in vars(signal).keys() & {"SIGALRM", "SIGVTALRM", "SIGPROF"}:
+            if callable(handler := signal.getsignal(signal.Signals[name])):
+                is_named = "signal" in self._reach.packages
+                pickled = self._setting(handler) if is_named else "their code names no timer"
+                self._store.publish(("value", "signal", f"handler of {name}"), pickled)
 
     def _write_script(self, module: str) -> None:
         """The globals of a module that a worker cannot import, for code that looks them up."""

@@ -1,7 +1,6 @@
 """The lives of a slice's envs: building, resetting, calling, rebuilding and closing them."""
 
 import contextlib
-import pickle
 import sys
 import traceback
 from collections.abc import Callable
@@ -67,15 +66,11 @@ class Envs:
                 self.fail(self._ids[0], BUILD, error)
 
     def _build(self, env: int) -> None:
-        job, inherited = self._job, self._context.inherited
+        job, factory = self._job, self._context.inherited[env - self._ids.start]
         self._words[ACTIVITY] = activity(BUILD, env)
         self._generators.enter(env)
         if job.log_dir:
             log.discard(log.path_of(job.log_dir, env))
-        if inherited is not None:
-            factory = inherited[env - self._ids.start]
-        else:  # Unpickled for each env, so that what a factory closes over is never shared.
-            factory = pickle.loads(job.recipe.factories[env])
         instance = self._make(factory)
         self.instances[env] = self.runners[env] = instance
         self.changes += 1
@@ -85,7 +80,8 @@ class Envs:
         settings = job.settings.setdefault(env, {})
         if COPY_DATA in settings:
             self.copies[env] = settings.pop(COPY_DATA)
-        callers = None if self._context.in_worker else factory
+        callers = None if self._context.in_worker else vars(factory)["__wrapped__"]
+        is_alone = len(self._ids) == 1 or env not in self.origins
         self.origins[env] = built = origin.of_an_env(layers_of(instance), callers)
         if job.checkpoints:
             self.replayers[env] = Replayer(instance, built, env, self._generators)
@@ -94,7 +90,7 @@ class Envs:
             path, complain = log.path_of(job.log_dir, env), self._failures.disk_failed
             self.runners[env] = log.Recorder(instance, path, settings, start, complain)
         if settings:
-            rebuilding.catch_up(env, instance, built, settings, self.copies, len(self._ids) == 1)
+            rebuilding.catch_up(env, instance, built, settings, self.copies, is_alone)
         if self._failures.restarts:
             self.start_afresh(env, self._restarts_of(env))
 

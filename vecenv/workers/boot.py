@@ -48,7 +48,7 @@ def main(settings: WorkerSettings, handles: Handles, script: Script | None = Non
         gc.freeze()
         if collecting:
             gc.enable()
-        run(settings, handles, script, {n: h for n, h in handlers.items() if callable(h)})
+        run(settings, handles, script, handlers)
     except Terminated:
         signals.exiting = True
         _die_of(signal.SIGTERM)

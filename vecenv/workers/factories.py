@@ -41,7 +41,11 @@ class Factories(Sequence[Callable]):
         return len(self._ids)
 
     def __getitem__(self, index: Any) -> Any:
-        return functools.partial(self._build, self._ids[index])
+        """Its `__wrapped__` is the factory that the user gave, if this process has that."""
+        env = self._ids[index]
+        factory = functools.partial(self._build, env)
+        vars(factory)["__wrapped__"] = self._script and self._script.env_fns[env]
+        return factory
 
     def _build(self, env: int, *arguments: Any, **keywords: Any) -> Any:
         job, is_first = self._job, env == self._ids.start + self._built

@@ -11,14 +11,19 @@ from types import FrameType
 from typing import Any
 
 from vecenv.isolation.interception import intercepted
+from vecenv.mirror import arrival
 from vecenv.shm.channel import TIMERS
 
 Handler = Callable[[int, FrameType | None], object]
 
 
 @contextlib.contextmanager
-def running_handlers(handlers: Mapping[int, Handler], words: Any) -> Iterator[None]:
-    """`handlers` are the script's, by signal. `words[TIMERS]` counts the timers that are set."""
+def running_handlers(handlers: Mapping[int, object], words: Any) -> Iterator[None]:
+    """`words[TIMERS]` counts the timers that are set.
+
+    `handlers` has what this process inherited for each signal that the script handles. A fresh
+    worker inherits no function, and so takes that from the snapshot.
+    """
     if not hasattr(signal, "setitimer"):
         yield
         return
@@ -47,7 +52,8 @@ def running_handlers(handlers: Mapping[int, Handler], words: Any) -> Iterator[No
         left, interval = signal.getitimer(timer)
         if timer in running and (interval or not left):
             note(timer, interval)
-            handlers[number](number, frame)
+            handler = handlers[number]
+            (handler if callable(handler) else arrival.signal_handler(number))(number, frame)
 
     for number in handlers.keys() & timers.keys():
         signal.signal(number, receive)

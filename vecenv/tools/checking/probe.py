@@ -21,7 +21,9 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.engine.sweep import GUARDIAN_MODULE, Leader, Sweep, markers_in
 from vecenv.errors import WorkerCrashed
+from vecenv.isolation.captures import Copies
 from vecenv.isolation.randomness import Randomness
+from vecenv.isolation.signs import Watch
 from vecenv.pickling import dumps
 from vecenv.simulators import SIMULATORS
 from vecenv.slices.batched.stack import describe_path
@@ -65,6 +67,10 @@ class Probe:
 
     def __init__(self, envs: AsyncVectorEnv, timeout: float) -> None:
         self._envs, self._timeout = envs, timeout
+
+    def add_instance(self) -> str | None:
+        """Returns its simulator's advice on seeding, if that has any."""
+        return self.do("construction", self._envs.workers[0].start_method == "fork")
 
     def do(self, operation: str, *arguments: Any) -> Any:
         """Call a method of `_Stage`."""
@@ -136,11 +142,13 @@ class _Stage(gymnasium.Env):
             range(2), collections.defaultdict(int), Randomness.of_the_script([])
         )
         """Each player has its own, as each env of a worker has."""
+        self._watch = Watch()
+        self._watch.intercept_calls()
 
     def attempt(self, operation: str, *arguments: Any) -> Any:
         try:
-            if operation in ("construction", "survey"):
-                return getattr(self, operation)()
+            if operation in ("construction", "sign", "survey"):
+                return getattr(self, operation)(*arguments)
             self._generators.enter(arguments[0])
             return getattr(self._players[arguments[0]], operation)(*arguments[1:])
         except Exception as error:
@@ -148,18 +156,25 @@ class _Stage(gymnasium.Env):
             place = f'  File "{frame.filename}", line {frame.lineno} in {frame.name}'
             return _Raised(f"{type(error).__name__}: {error}", place)
 
-    def construction(self) -> str | None:
-        """Add an instance, and return its simulator's advice on seeding, if it has any."""
+    def construction(self, is_forked: bool) -> str | None:
         env_fn = self._env_fn
         with contextlib.suppress(Exception):  # As in a worker, each gets a factory of its own.
-            env_fn = pickle.loads(dumps(env_fn))
+            env_fn = (
+                Copies([env_fn], False).of(env_fn) if is_forked else pickle.loads(dumps(env_fn))
+            )
         self._generators.enter(len(self._players))
         env = make_env(env_fn)
         for simulator in SIMULATORS:
             simulator.after_construction(in_worker=True)
         self._players.append(_Player(env))
+        self._watch.add(env_fn, env)
         core = getattr(env, "unwrapped", env)
         return next(filter(None, (each.seeding_advice(core) for each in SIMULATORS)), None)
+
+    def sign(self) -> str | None:
+        """Why a vector env would give this env a process of its own, if it would."""
+        self._watch.stop_intercepting()
+        return self._watch.look()
 
     def survey(self) -> list[str]:
         """The processes that descend from this one and stay, orphans and daemons too."""

@@ -61,15 +61,18 @@ class _Check:
         seed = sibling = processes = path = resumes = _NOT_REACHED
         try:
             with self._fresh_process() as probe:
-                advice = probe.do("construction")
+                advice = probe.add_instance()
                 path = Finding("ok", probe.do("path", 0))
-                first, reseeded = (list(self._play(probe, 0, _SEED)) for _ in range(2))
+                playing = self._play(probe, 0, _SEED)
+                first, sign = [next(playing)], probe.do("sign")  # Workers look after one reset too.
+                first += playing
+                reseeded = list(self._play(probe, 0, _SEED))
                 probe.do("close", 0)
                 processes = _judge_processes(probe.do("survey"))
             repeated = self._alone(_SEED)
             seed = _judge_seed(first, repeated, reseeded, advice)
             alone = None if _difference(first, repeated) else (first, self._alone(_OTHER_SEED))
-            sibling = self._beside_a_sibling(alone)
+            sibling = _with_sign(self._beside_a_sibling(alone), sign)
             if not self._misfit and all(each.status == "ok" for each in (seed, sibling, processes)):
                 self._step_for_real()
                 resumes = self._judge_resumption()
@@ -97,7 +100,7 @@ class _Check:
 
     def _alone(self, seed: int) -> Trace:
         with self._fresh_process() as probe:
-            probe.do("construction")
+            probe.add_instance()
             trace = list(self._play(probe, 0, seed))
             probe.do("close", 0)
         return trace
@@ -106,7 +109,7 @@ class _Check:
         try:
             with self._fresh_process() as probe:
                 for _ in range(2):
-                    probe.do("construction")
+                    probe.add_instance()
                 one, other = self._play(probe, 0, _SEED), self._play(probe, 1, _OTHER_SEED)
                 turns = list(itertools.islice(zip(one, other, strict=True), 9 * self._steps // 10))
                 probe.do("close", 1)  # This must not take away what the first still needs.
@@ -147,6 +150,13 @@ def _judge_seed(first: Trace, repeated: Trace, reseeded: Trace, advice: str | No
             "Have reset() set up all state, so that nothing carries over from earlier episodes.",
         )
     return Finding("ok", "One seed gives one run, in a new process and in a used env.")
+
+
+def _with_sign(sibling: Finding, sign: str | None) -> Finding:
+    if sign is None:
+        return sibling
+    default = f"It {sign}, so each env gets a process of its own unless you pass num_workers."
+    return sibling._replace(detail=f"{sibling.detail}\n{default}")
 
 
 def _judge_processes(commands: list[str]) -> Finding:
