@@ -1,58 +1,65 @@
-"""The time to start 8 CartPoles, beside another checkout's: `python -m benchmarks.startup OTHER`.
+"""Time and memory until the first step of 8 envs that use torch: `python -m benchmarks.startup`.
 
-Each start is in a new process, from the constructor's call to the end of the first reset. CPU time
-is that of the caller and all its children.
+Each start is in a new process that has imported torch, and has a worker for each env. Time runs
+from the constructor's call. Memory is the PSS of the caller and all its descendants.
 """
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-PREAMBLES = {
-    "a bare script": "",
-    "with torch and a 1 GB global": "import numpy, torch\nBUFFER = numpy.ones(125_000_000)",
+GYMNASIUM = "from gymnasium.vector import AsyncVectorEnv as Envs"
+SB3 = "from stable_baselines3.common.env_util import make_vec_env"
+MAKE_VEC_ENV = "make_vec_env(make, 8, vec_env_cls=SubprocVecEnv, vec_env_kwargs={})"
+SIDES = {
+    "Gymnasium": (GYMNASIUM, "Envs([make] * 8)"),
+    "vecenv": ("from vecenv import AsyncVectorEnv as Envs", "Envs([make] * 8, num_workers=8)"),
+    "SB3, forked": (
+        f"{SB3}\nfrom stable_baselines3.common.vec_env import SubprocVecEnv",
+        MAKE_VEC_ENV.format({"start_method": "fork"}),
+    ),
+    "vecenv.sb3": (
+        f"{SB3}\nfrom vecenv.sb3 import SubprocVecEnv",
+        MAKE_VEC_ENV.format({"num_workers": 8}),
+    ),
 }
 SCRIPT = """
-import time, gymnasium as gym, psutil, vecenv
+import time, gymnasium as gym, numpy as np, psutil, torch
+{}
 
-def cpu():
-    children = [child.cpu_times() for child in psutil.Process().children(recursive=True)]
-    return time.process_time() + sum(times.user + times.system for times in children)
+def make():
+    squash = lambda obs: torch.tanh(torch.from_numpy(obs)).numpy()
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), squash, None)
 
-began, used = time.perf_counter(), cpu()
-with vecenv.AsyncVectorEnv([lambda: gym.make("CartPole-v1")] * 8) as envs:
-    envs.reset(seed=0)
-    print(time.perf_counter() - began, cpu() - used)
+began = time.perf_counter()
+envs = {}
+envs.reset()
+envs.step(np.zeros(8, int))
+seconds = time.perf_counter() - began
+job = [psutil.Process(), *psutil.Process().children(recursive=True)]
+print(seconds, sum(process.memory_full_info().pss for process in job) / 1e6)
+envs.close()
 """
 
 
-def start(script: Path, checkout: Path) -> list[float]:
-    variables = {**os.environ, "PYTHONPATH": str(checkout)}
-    variables["PYTHONPYCACHEPREFIX"] = str(script.parent / "bytecode")
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)
-    output = subprocess.check_output([sys.executable, script], env=variables, cwd=script.parent)
-    return [float(seconds) for seconds in output.split()]
+def start(script: Path, side: str) -> list[float]:
+    script.write_text(SCRIPT.format(*SIDES[side]))
+    return [*map(float, subprocess.check_output([sys.executable, script]).split())]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("other", type=Path, help="the folder of the checkout to compare with")
-    parser.add_argument("--rounds", type=int, default=9)
-    args = parser.parse_args()
-    checkouts = (Path(__file__).parents[1].resolve(), args.other.resolve())
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "train.py")
-        for name, preamble in PREAMBLES.items():
-            script.write_text(preamble + SCRIPT)
-            # The first round is dropped: it compiles the bytecode.
-            rounds = [[start(script, c) for c in checkouts] for _ in range(args.rounds + 1)][1:]
-            for column, clock in enumerate(("wall", "CPU")):
-                ours, theirs = (statistics.median(r[k][column] for r in rounds) for k in (0, 1))
-                print(f"{name}, {clock}: {ours:.3f} s against {theirs:.3f} s, {ours / theirs:.2f}x")
+        results = [{side: start(script, side) for side in SIDES} for _ in range(rounds)]
+    for side in SIDES:
+        seconds, megabytes = (statistics.median(r[side][k] for r in results) for k in (0, 1))
+        print(f"{side:12} {seconds:.2f} s  {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -28,11 +28,11 @@ def survive(front, mode, context, faults, seed, *kinds):
     ("front", "mode", "context", "faults", "seed"),
     [
         ("vector", "NextStep", "spawn", 6, 1),
-        ("pool", "SameStep", "fork", 15, 2),
-        ("ordered", "Disabled", "fork", 10, 3),
-        ("batched", "SameStep", "fork", 10, 4),
-        ("hosted", "NextStep", "fork", 10, 5),
-        ("envpool", "NextStep", "fork", 10, 6),
+        ("pool", "SameStep", "default", 15, 2),
+        ("ordered", "Disabled", "default", 10, 3),
+        ("batched", "SameStep", "default", 10, 4),
+        ("hosted", "NextStep", "default", 10, 5),
+        ("envpool", "NextStep", "default", 10, 6),
     ],
 )
 def test_a_few_random_faults(front, mode, context, faults, seed):
@@ -41,15 +41,15 @@ def test_a_few_random_faults(front, mode, context, faults, seed):
 
 @pytest.mark.parametrize(("front", "seed"), [("vector", 2), ("pool", 0)])
 def test_a_storm_of_exceptions_from_signal_handlers(front, seed):
-    counts = survive(front, "NextStep", "fork", 100, seed, "interrupt", "alarm")
+    counts = survive(front, "NextStep", "default", 100, seed, "interrupt", "alarm")
     assert counts["exceptions from handlers"] > 50
 
 
 ROUNDS = int(os.environ.get("VECENV_CHAOS_ROUNDS", 1))
 SETUPS = [
-    *itertools.product(("vector", "pool", "ordered", "batched"), MODES, ["fork"]),
-    *itertools.product(("batched-pool", "hosted"), MODES[:2], ["fork"]),
-    *[("sb3", "SameStep", "fork"), ("envpool", "NextStep", "fork")] * 2,
+    *itertools.product(("vector", "pool", "ordered", "batched"), MODES, ["default"]),
+    *itertools.product(("batched-pool", "hosted"), MODES[:2], ["default"]),
+    *[("sb3", "SameStep", "default"), ("envpool", "NextStep", "default")] * 2,
     *itertools.product(("vector", "pool"), MODES[:2], ["spawn"]),
 ]
 
@@ -58,5 +58,5 @@ SETUPS = [
 @pytest.mark.parametrize("part", range(ROUNDS * len(SETUPS)))
 def test_two_thousand_random_faults_a_round(part):
     front, mode, context = SETUPS[part % len(SETUPS)]
-    counts = survive(front, mode, context, 97 if context == "fork" else 15, seed=100 + part)
+    counts = survive(front, mode, context, 97 if context == "default" else 15, seed=100 + part)
     assert counts["restarts"] > 0

@@ -85,5 +85,4 @@ def test_a_job_that_cannot_fit_is_refused_by_name_at_once(setup, call, words, mo
             except (vecenv.VecEnvError, ValueError) as error:
                 print(error)
         """)
-    print(out)
     assert words in out

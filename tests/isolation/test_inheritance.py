@@ -171,6 +171,5 @@ def test_a_list_of_small_arrays_is_held_once_and_each_envs_writes_stay_its_own()
                 used.append(sum(process.memory_full_info().pss for process in job) / 1e6)
         print(used[1] - used[0] - 50)
     """)
-    print(out)
-    # One copy is 50 MB, and 16 are 800. Each array also has a header wherever it is used.
-    assert float(out) < 200
+    # One copy is 50 MB, and 16 are 800. Each process adds 10 MB, and a header for each array.
+    assert float(out) < 300

@@ -119,7 +119,7 @@ def prepare_forks(origin: Origin, options: Options, shared: bool, strict: bool) 
     """
     assert origin.template is not None
     try:
-        origin.template.run(Script.limit_threads, options.threads or 1)
+        origin.template.run(Script.prepare, options.threads or 1)
         if shared or options.restart_limit:
             sign = origin.template.run(Script.copy_captures, strict or not shared)
             return sign if shared else None

@@ -14,7 +14,7 @@ def intercepted(home: types.ModuleType, replacements: Mapping[str, Callable]) ->
     swaps = {id(getattr(home, name)): new for name, new in replacements.items()}
     names = [
         (module, name, value)
-        for module in (home, *own_modules())
+        for module in (home, *own_modules(inherited=True))
         for name, value in list(attributes(module).items())
         if id(value) in swaps
     ]

@@ -45,8 +45,19 @@ def env_classes() -> list[type]:
     return classes
 
 
-def own_modules() -> list[types.ModuleType]:
-    """The user's modules, and those of any package that defines an env."""
+def own_modules(inherited: bool = False) -> list[types.ModuleType]:
+    """The user's modules, and those of any package that defines an env.
+
+    With `inherited`, the last answer serves unless modules have been imported since. A fork that
+    looks at every module has to copy the pages of them all.
+    """
+    if not inherited:
+        _own_modules.cache_clear()
+    return _own_modules(len(sys.modules))
+
+
+@functools.lru_cache(1)
+def _own_modules(imported: int) -> list[types.ModuleType]:
     with_envs = {cls.__module__ for cls in env_classes()}
     packages = {name.partition(".")[0] for name in with_envs}
     modules = sys.modules.copy().items()

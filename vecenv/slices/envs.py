@@ -37,6 +37,8 @@ class Envs:
         """For a rebuild: the `Load` that each env was last given, or folded into."""
         self.changes = 0
         """Counts the envs that were added to `instances`, or taken out."""
+        self.calls = 0
+        """Counts the calls into the envs, any of which may have changed an env."""
         self._context, self._job, self._words = context, context.job, context.words
         self._ids, self._make, self._outbox = ids, make, context.outbox
         self._seal: Callable[[Any], Sealed] = seal if context.in_worker else Kept
@@ -162,6 +164,7 @@ class Envs:
             self._outbox.note_started(self.instances[env])
 
     def call(self, message: Call) -> None:
+        self.calls += 1
         reply, job = self._outbox.open(), self._job
         for env, call in message.calls.items():
             self._words[ACTIVITY] = activity(CALL, env)

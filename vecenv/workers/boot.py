@@ -134,8 +134,9 @@ class _Signals:
 
 
 def _adopt(settings: WorkerSettings, marker: str) -> None:
-    os.environ.clear()
-    os.environ.update(settings.environ)
+    for name in os.environ.keys() - settings.environ.keys():
+        del os.environ[name]
+    os.environ.update(settings.environ.items() - os.environ.items())
     hold_marker(marker)
     os.chdir(settings.cwd)
     sys.path[:] = settings.sys_path

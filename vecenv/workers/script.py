@@ -1,8 +1,10 @@
 """What a template holds, and so what each of its forks starts with."""
 
+import importlib
 from collections.abc import Callable, Sequence
 
 from vecenv.isolation.captures import CannotCopy, Copies
+from vecenv.isolation.ownership import own_modules
 from vecenv.workers.threads import limit_threads
 
 
@@ -14,8 +16,10 @@ class Script:
         self.copies: Copies | None = None
         self.kept_open: object = None
 
-    def limit_threads(self, threads: int) -> None:
+    def prepare(self, threads: int) -> None:
         limit_threads(threads)
+        importlib.import_module("vecenv.workers.loop")
+        own_modules()
 
     def copy_captures(self, strict: bool) -> str | None:
         """Returns the reason, if `strict` forbids that."""

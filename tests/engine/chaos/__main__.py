@@ -13,7 +13,8 @@ def main(front, mode, context, faults, seed, *kinds):
     logging.getLogger("vecenv").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", vecenv.StallWarning)
     shorten_pauses()
-    saboteur = Saboteur(kinds or KINDS, int(faults), int(seed), slow_restarts=context != "fork")
+    context = None if context == "default" else context
+    saboteur = Saboteur(kinds or KINDS, int(faults), int(seed), slow_restarts=context == "spawn")
     print(json.dumps(DRIVERS[front](saboteur, mode, context, int(seed)).run()))
 
 

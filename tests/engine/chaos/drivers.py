@@ -44,7 +44,7 @@ class Driver:
         }
         # The timeouts are short, to keep stops cheap. Only at first are they not survived, and
         # then a slow machine gets longer.
-        start_timeout = 1 if context == "fork" else 4
+        start_timeout = 4 if context == "spawn" else 1
         for tries_left in reversed(range(5)):
             try:
                 self.envs = self.build(start_timeout=start_timeout, **options)
