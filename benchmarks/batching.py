@@ -12,6 +12,7 @@ import gymnasium as gym
 import vecenv
 from benchmarks import workloads
 from vecenv.tools.bench import measure, summarise
+from vecenv.tools.limit import limit
 from vecenv.tools.rounds import random_actions, timed
 
 cartpole = partial(gym.make, "CartPole-v1")
@@ -34,6 +35,10 @@ def against_plain(env_fn, **options):
     return "fast=False", ours, partial(ours, fast=False)
 
 
+def against_limit(env_fn):
+    return "the limit", partial(stepping, env_fn), partial(limit, env_fn, 16)
+
+
 CASES = {
     "cheetah-bonus": against_stock(workloads.cleanrl_mujoco_with_bonus, workloads.cleanrl_mujoco),
     "breakout-bonus": against_stock(workloads.breakout_with_bonus, workloads.breakout),
@@ -41,6 +46,8 @@ CASES = {
     "random-gravity": against_plain(workloads.random_cartpole),
     "get-attr": against_plain(cartpole, between=lambda envs: envs.get_attr("gravity")),
     "set-attr": against_plain(cartpole, between=lambda envs: envs.set_attr("gravity", 9.0)),
+    "breakout": against_limit(workloads.breakout),
+    "cleanrl-breakout": against_limit(workloads.cleanrl_breakout),
 }
 
 
