@@ -69,7 +69,7 @@ class FrameStack:
         self._resizer = Resizer(screen.shape, size, area=area, extra=extra)
         height, width = size
         channels = screen.shape[2]
-        self.screen, self.area = screen, area
+        self.screen = screen
         self.frames = np.zeros((depth * channels, height, width), np.uint8)
 
         # NumPy moves overlapping one-dimensional arrays without a temporary.
@@ -79,13 +79,12 @@ class FrameStack:
 
     def push(self) -> None:
         """Drop the oldest frame and append `screen`."""
-        self.append(self._resizer.resize(self.screen).transpose(2, 0, 1))
+        self.repeat()
+        self._newest[:] = self._resizer.resize(self.screen).transpose(2, 0, 1)
 
-    def append(self, frame: np.ndarray | None) -> None:
-        """The same for a frame that is resized already. None repeats the newest."""
+    def repeat(self) -> None:
+        """Drop the oldest frame and append the newest again."""
         self._older[:] = self._newer
-        if frame is not None:
-            self._newest[:] = frame
 
     def fill(self) -> None:
         """Replace every frame with `screen`."""

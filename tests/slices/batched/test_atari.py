@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from tests.slices.batched.twins import twins
 from tests.support.lockstep import DISABLED, MODES, NEXT_STEP, SAME_STEP
-from vecenv.slices.batched.cores.atari import Screen
 from vecenv.slices.batched.wrappers.images import grey
 
 pytestmark = pytest.mark.usefixtures("few_envs_are_batched")
@@ -115,16 +114,6 @@ def test_any_preprocessing_equals_the_real_one(name, limit, mode, preprocessing)
         pair.play(150)
         pair.assert_same_objects()
         assert pair.kind == "atari"
-
-
-@pytest.mark.parametrize("name", ["Riverraid", pytest.param("Enduro", marks=pytest.mark.slow)])
-def test_a_screen_equals_the_emulators_however_much_changes(name):
-    env = game(name).unwrapped
-    screen, rng = Screen(env.ale), np.random.default_rng(0)
-    for _ in range(150):
-        for _ in range(rng.choice([1, 1, 1, 12])):
-            env.ale.act(rng.integers(18))
-        assert np.array_equal(screen.grab(), env.ale.getScreenRGB())
 
 
 @pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.slow)])

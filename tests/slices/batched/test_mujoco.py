@@ -190,6 +190,7 @@ def compare_renders():
         assert (fast.render()[0] != before[0]).any()
 
 
+@pytest.mark.needs("OpenGL")
 def test_render_shows_the_stepped_state():
     # Elsewhere, since later tests fork this process, which must not hold a GL context.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.slices.batched.bytecode import Item, Name, Use, summary_of
 from vecenv.slices.batched.forms import Part
+from vecenv.slices.batched.uses import Item, Name, Use, summary_of
 
 _GENERATORS = ("random", "numpy.random", "torch", "scipy.stats")
 _OWN_GENERATORS = ("default_rng", "Generator", "RandomState", "Random")

@@ -12,38 +12,6 @@ from vecenv.slices.batched.layer import Unbatchable
 from vecenv.slices.batched.watch import Snapshot, Watch
 
 _GRABBERS = {"rgb": "getScreenRGB", "grayscale": "getScreenGrayscale", "ram": "getRAM"}
-_MANY_PIXELS = 1500
-
-
-class Screen:
-    """One emulator's screen in colour.
-
-    Its colour numbers are read in a thirtieth of the time that the colours take, and few change
-    from one frame to the next. So only those are looked up, in a palette learnt from the emulator.
-    """
-
-    def __init__(self, ale: Any) -> None:
-        self.ale = ale
-        self._numbers, self._previous = ale.getScreen(), ale.getScreen()
-        self._image = ale.getScreenRGB()
-        self._pixels = self._image.reshape(-1).view("V3")
-        self._palette, self._learnt = np.zeros(256, "V3"), np.zeros(256, bool)
-
-    def grab(self) -> ndarray:
-        """The next call changes the result."""
-        self._numbers, self._previous = self._previous, self._numbers
-        self.ale.getScreen(self._numbers)
-        (changed,) = (self._numbers != self._previous).ravel().nonzero()
-        if len(changed) > _MANY_PIXELS:
-            self.ale.getScreenRGB(self._image)
-            return self._image
-        numbers = self._numbers.take(changed)
-        if np.count_nonzero(self._learnt.take(numbers)) == len(numbers):
-            self._pixels.put(changed, self._palette.take(numbers))
-        else:
-            self.ale.getScreenRGB(self._image)
-            self._palette[numbers], self._learnt[numbers] = self._pixels[changed], True
-        return self._image
 
 
 class Atari(Core):
@@ -57,7 +25,6 @@ class Atari(Core):
         self.observing = True
         """If False, observations are None, and the wrapper above calls `grab` for a few."""
         self._frames, self._grabber = range(first._frameskip), _GRABBERS[first._obs_type]
-        self._screens: dict[int, Screen] = {}
 
     @property
     def saving(self) -> float:  # type: ignore[override]
@@ -102,10 +69,5 @@ class Atari(Core):
         return True
 
     def grab(self, env: int) -> ndarray:
-        """An env's observation, which the next call may change."""
-        ale = self.objects[env].ale
-        if self._grabber != "getScreenRGB":
-            return getattr(ale, self._grabber)()
-        if env not in self._screens or self._screens[env].ale is not ale:
-            self._screens[env] = Screen(ale)
-        return self._screens[env].grab()
+        """The observation that an env's latest step would have returned."""
+        return getattr(self.objects[env].ale, self._grabber)()

@@ -84,28 +84,10 @@ class WarpFrame(ObservationTransform):
 
 
 class GrayscaleObservation(ObservationTransform):
-    saving = 150.0
-
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
-        super().__init__(objects, inner, snapshot)
-        self._last: dict[int, tuple[ndarray, ndarray]] = {}
-        """A copy of each env's last image, and its grey."""
+    saving = 120.0
 
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
-        return [*map(self._grey, ids, column)] if are_images(column, (3,)) else None
-
-    def _grey(self, env: int, image: ndarray) -> ndarray:
-        """Computes only the pixels that have changed, if those are few."""
-        last, result = self._last.get(env, (None, None))
-        if last is not None and result is not None and last.shape == image.shape:
-            (changed,) = (image != last).ravel().nonzero()
-            if len(changed) < result.size // 4:
-                pixels = changed // 3
-                result.put(pixels, grey(image.reshape(-1, 3).take(pixels, 0)))
-                last[...] = image
-                return result.copy()
-        self._last[env] = image.copy(), grey(image)
-        return self._last[env][1].copy()
+        return [*map(grey, column)] if are_images(column, (3,)) else None
 
 
 class GrayscaleWithChannel(GrayscaleObservation):
@@ -115,7 +97,7 @@ class GrayscaleWithChannel(GrayscaleObservation):
 
 
 def grey(image: ndarray) -> ndarray:
-    """Adds whole planes, which is ten times as fast as a sum along the short last axis."""
+    """Gymnasium's grey. Adding whole planes is far quicker than its sum along the last axis."""
     red, green, blue = _LUMINANCE
     total = image[..., 0] * red
     total += image[..., 1] * green
