@@ -180,7 +180,7 @@ def test_envs_that_keep_changing_are_seldom_examined(examinations):
 
 def test_steps_that_the_real_envs_must_take_soon_go_to_the_plain_path(batch_sizes):
     with vecenv.AsyncVectorEnv([partial(gym.make, "CartPole-v1")] * 32, num_workers=0) as envs:
-        record(envs, 700, policy=lambda: np.ones(32, np.uint8))
-        assert max(batch_sizes) == 0 and len(batch_sizes) < 600
-        record(envs, 100)
+        record(envs, 750, policy=lambda: np.ones(32, np.uint8))
+        assert max(batch_sizes) == 0 and len(batch_sizes) < 700
+        record(envs, 350)
         assert max(batch_sizes) == 32

@@ -85,7 +85,7 @@ WRAPPERS = st.one_of(
     *map(st.just, (w.FlattenObservation, clip_action, statistics, squash_observation)),
     st.sampled_from([reverse_action, users.Onlooker, users.InPlace, users.Noisy]),
     st.sampled_from([users.Delayed, users.Randomised, users.Meddling]),
-    st.sampled_from([gym.Wrapper, OwnLimit]),
+    st.sampled_from([gym.Wrapper, OwnLimit, users.Shaped]),
 )
 SCRIPTED = st.sets(st.sampled_from(users.Scripted.DEEDS), max_size=4).map(
     lambda deeds: partial(users.Scripted, deeds=frozenset(deeds))

@@ -55,6 +55,22 @@ class Delayed(gym.ActionWrapper):
         return action if previous is None else previous
 
 
+class Shaped(gym.Wrapper):
+    """Repeats the action and adds a bonus, and touches nothing but its own numbers."""
+
+    steps, weight = 0, 0.1
+
+    def step(self, action):
+        self.steps += 1
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if self.steps % 3 == 0 and not (terminated or truncated):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward + self.bonus(observation), terminated, truncated, info
+
+    def bonus(self, observation):
+        return self.weight * float(np.abs(observation).max())
+
+
 def _vary(env, factor):
     core = env.unwrapped
     for name in ("force_mag", "m", "force", "power", "LINK_MASS_2", "_ctrl_cost_weight"):

@@ -1,7 +1,7 @@
 """Keeps batching from costing more than it saves, however often the envs change."""
 
 _RESERVE = 10  # How many times in a row the envs may be examined.
-_WASTE = 0.02  # The share of a plain step's time that may go to trying again.
+_WASTE = 0.01  # The share of a plain step's time that may go to trying again.
 
 
 class Budget:
@@ -14,9 +14,15 @@ class Budget:
         """`examination` is what it costs to find the envs' batched forms."""
         self._examination = examination
         self._balance = self._most = _RESERVE * examination
+        self._suspended = False
 
     def allows_batching(self) -> bool:
-        return self._balance > 0
+        """Once the balance is spent, batching waits until a run of steps is paid for.
+
+        Single batched steps among plain ones find the caches cold, and cost more than estimated.
+        """
+        self._suspended = self._balance <= (self._examination / 4 if self._suspended else 0)
+        return not self._suspended
 
     def pay_for_examination(self) -> bool:
         """False, with nothing spent, if too little has been saved."""

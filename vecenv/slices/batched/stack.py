@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 
 from vecenv.slices.batched.batch import Batch
+from vecenv.slices.batched.confinement import Confinement
 from vecenv.slices.batched.cores.core import Core
 from vecenv.slices.batched.forms import Form, Part, Recogniser, structure
 from vecenv.slices.batched.layer import Layer, Unbatchable
@@ -23,7 +24,8 @@ from vecenv.slices.batched.wrappers.episodes import Idle
 # In microseconds:
 _COST = 4.0  # A batched step with no layers.
 _WATCHING = 1.5  # For each layer, and again for each env, to see that nothing has changed.
-_MISSING = 2.0  # For each env whose core takes the step by itself after all.
+_REVIEW, _REVIEW_OF_AN_OBJECT = 80.0, 1.0  # To check the envs after a call, with cold caches.
+_MISSING = 4.0  # For each env whose core takes the step by itself after all.
 
 Chains = dict[int, list[Part]]
 """Some objects of each env, from the core up."""
@@ -54,12 +56,12 @@ class Stack:
         for env, instance in core.objects.items():
             self._conditions[env].append((core.ready, instance))
         self._cost, self.saving = self._estimate()
-        self.review_cost = 4 * _WATCHING * len(self._layers) + _WATCHING * sum(
-            map(len, chains.values())
-        )
+        self.review_cost = _REVIEW + _REVIEW_OF_AN_OBJECT * sum(map(len, chains.values()))
         self.fewest = break_even(self._cost, self.saving)
         self._waiting = set(envs)
-        self._checked_in = self.watcher.turn
+        self._checked_in = -1
+        custom = (part.instance for chain in chains.values() for part in chain if part.is_custom)
+        self._confinement = Confinement(() if exposed else custom)
         self.why_in_turn = why_in_turn(chains) if self.has_users else None
         """Why each env must finish its step before the next begins, if it must."""
 
@@ -119,6 +121,7 @@ class Stack:
             if not (self._snapshots[-1].holds(ids) and self.watcher.code.intact()):
                 watcher.outdated = True
                 return False
+            self._note_confinement()
         if not self._waiting:
             return True
         for env in self._waiting.intersection(ids):
@@ -155,7 +158,11 @@ class Stack:
         for snapshot in self._snapshots:
             snapshot.holds(self._ids)
         self._core.review()
+        self._note_confinement()
         self._checked_in = self.watcher.turn
+
+    def _note_confinement(self) -> None:
+        self.watcher.confined = not self._exposed and self._confinement.holds()
 
     def has_begun_to_share(self) -> bool:
         return not self.why_in_turn and why_in_turn(self._chains) is not None

@@ -101,6 +101,8 @@ class Watcher:
         """Whether other code may run within or between any steps, and not only in a call."""
         self.turn = 0
         """Goes up when other code has run. What was checked in this turn is still true."""
+        self.confined = False
+        """Whether the custom wrappers' steps can change nothing. See `confinement.py`."""
         self.outdated = False
         """Whether something has changed, so that the stack must be built again."""
         self.code = Watch()

@@ -148,7 +148,7 @@ class Custom(Layer):
 
     def _resume(self, batch: Batch, ids: Iterable[int], messages: Iterable[Any]) -> None:
         """Run each env's wrapper until it pauses, returns or raises."""
-        self.watcher.turn += 1
+        self.watcher.turn += not self.watcher.confined
         greenlets, words, seconds = self._greenlets, batch.words, batch.seconds
         for env, message in zip(ids, messages):  # noqa: B905
             words[ACTIVITY] = STEPPING + env

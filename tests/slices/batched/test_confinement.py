@@ -1,0 +1,88 @@
+"""The envs go unchecked only beneath wrappers that cannot change them."""
+
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import wrappers as w
+
+from tests.slices.batched import wrappers as users
+from tests.slices.batched.twins import twins
+from vecenv.slices.batched.confinement import Confinement
+
+SCALE, ENVS = 2.0, []
+
+
+def pendulum():
+    return gym.make("Pendulum-v1", max_episode_steps=5)
+
+
+def squash(value):
+    return math.tanh(SCALE * value)
+
+
+def rewarding(reward, **members):
+    return type("Mine", (gym.RewardWrapper,), {"reward": reward, **members})
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        users.Shaped,
+        users.InPlace,
+        rewarding(lambda self, reward: max(squash(reward), self.floor), floor=-1),
+        lambda env: w.TransformReward(env, squash),
+    ],
+)
+def test_a_wrapper_that_only_computes_is_confined(wrapper):
+    assert Confinement([wrapper(pendulum())]).holds()
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        users.Meddling,
+        users.Noisy,
+        lambda env: users.Scripted(env, ()),
+        lambda env: w.TransformReward(env, lambda reward: env),
+        lambda env: w.TransformReward(env, lambda reward, env=env: reward),
+        rewarding(lambda self, reward: self.env),
+        rewarding(lambda self, reward: self.unwrapped.g),
+        rewarding(lambda self, reward: squash(self)),
+        rewarding(lambda self, reward: [self.env.reset() for _ in range(2)]),
+        rewarding(lambda self, reward: ENVS[0]),
+        rewarding(lambda self, reward: globals()),
+        rewarding(lambda self, reward: self.core, core=property(lambda self: 1.0)),
+        rewarding(lambda self, reward: self.g, __getattr__=lambda self, name: 1.0),
+        rewarding(lambda *arguments: arguments[0].env),
+    ],
+)
+def test_a_wrapper_that_may_reach_the_env_is_not_confined(wrapper):
+    assert not Confinement([wrapper(pendulum())]).holds()
+
+
+class Latecomer(gym.Wrapper):
+    """Is confined until its third reset gives it the env, which its steps then change."""
+
+    core, resets = None, 0
+
+    def reset(self, **arguments):
+        self.resets += 1
+        if self.resets == 3:
+            self.core = self.unwrapped
+        return self.env.reset(**arguments)
+
+    def step(self, action):
+        if core := self.core:
+            core.g = core.g * np.float64(1.1).item()
+        return self.env.step(action)
+
+
+@pytest.mark.usefixtures("few_envs_are_batched")
+def test_a_reset_may_end_a_wrappers_confinement(batch_sizes):
+    assert Confinement([Latecomer(pendulum())]).holds()
+    with twins(lambda: Latecomer(pendulum())) as pair:
+        pair.play(22)
+        pair.assert_same_objects()
+    assert set(batch_sizes) == {3}

@@ -1,0 +1,89 @@
+"""Recognises custom wrappers that cannot change the env beneath them, except by stepping it.
+
+After any other wrapper has run, all that the batched forms took from the envs is checked again,
+which costs a tenth of a HalfCheetah's step. A *confined* wrapper needs no such check: its `step`
+names only `self.env.step`, plain numbers, NumPy, `math`, and functions that are confined too.
+"""
+
+import builtins
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from types import FunctionType
+
+import numpy as np
+from gymnasium import Wrapper
+
+from vecenv.bytecode import Access, accesses
+
+_PLAIN = {type(None), bool, int, float, str, np.bool_, np.int64, np.float32, np.float64}
+_BUILTINS = {
+    "abs", "all", "any", "bool", "dict", "enumerate", "float", "int", "isinstance", "len", "list",
+    "max", "min", "range", "round", "sum", "tuple", "zip",
+}  # fmt: skip
+
+
+class Confinement:
+    """Whether all of some wrappers are confined."""
+
+    def __init__(self, wrappers: Iterable[Wrapper]) -> None:
+        self._lookups: dict[tuple[int, str], tuple[Mapping[str, object], str, object]] = {}
+        """Each namespace and name that the code looks up, and the function or module there."""
+        self._seen: set[tuple[FunctionType, int]] = set()
+        self._namespace_of = functools.cache(vars)  # `vars` of a class is a new object each time.
+        self._code_is_confined = all(map(self._is_confined, wrappers))
+
+    def holds(self) -> bool:
+        """Ask again after other code has run: a reset may put anything in an attribute."""
+        return self._code_is_confined and all(
+            (value := namespace.get(name)) is known or (known is None and type(value) in _PLAIN)
+            for namespace, name, known in self._lookups.values()
+        )
+
+    def _is_confined(self, wrapper: Wrapper) -> bool:
+        hooks = ("__getattr__", "__getattribute__", "__setattr__")
+        hooked = any(hook in vars(cls) for cls in type(wrapper).__mro__[:-1] for hook in hooks)
+        return not hooked and self._allows_attribute(wrapper, "step")
+
+    def _look_up(self, namespace: Mapping[str, object], name: str) -> object:
+        value = namespace.get(name)
+        known = None if type(value) in _PLAIN else value
+        self._lookups[id(namespace), name] = namespace, name, known
+        return value
+
+    def _allows_attribute(self, wrapper: Wrapper, name: str) -> bool:
+        if not self._allows_value(self._look_up(vars(wrapper), name), None):
+            return False
+        for namespace in map(self._namespace_of, type(wrapper).__mro__):
+            value = self._look_up(namespace, name)
+            if name in namespace:
+                return self._allows_value(value, wrapper)
+        return True
+
+    def _allows_value(self, value: object, owner: Wrapper | None) -> bool:
+        """`owner` is the wrapper that a function would get as its first argument."""
+        if type(value) is not FunctionType:
+            return type(value) in _PLAIN
+        if (value, id(owner)) in self._seen:
+            return True
+        self._seen.add((value, id(owner)))
+        code = value.__code__
+        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        return (
+            (owner is None or code.co_argcount > 0)
+            and _PLAIN.issuperset(map(type, defaults))
+            and all(self._allows_access(access, value, owner) for access in accesses(code))
+        )
+
+    def _allows_access(self, access: Access, function: FunctionType, owner: Wrapper | None) -> bool:
+        name, *attributes = access.path
+        if access.root == "self":
+            if owner is None or (attributes == ["env", "step"] and not access.change):
+                return True
+            return len(attributes) == 1 and self._allows_attribute(owner, attributes[0])
+        if access.root != "global" or access.change:
+            return False
+        value = self._look_up(function.__globals__, name)
+        if name in vars(builtins) and name not in function.__globals__:
+            return name in _BUILTINS or name.endswith("Error")
+        return value is np or value is math or (not attributes and self._allows_value(value, None))
