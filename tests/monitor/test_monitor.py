@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from vecenv.engine.placement import split
-from vecenv.monitor import stalls
+from vecenv.monitor import diagnosis, readings, stalls
 from vecenv.monitor.diagnosis import name_envs, workers_to_overlap
 from vecenv.monitor.readings import Readings, WorkerReading
 from vecenv.system import usage
@@ -22,21 +22,20 @@ class Run:
 
     def __init__(self, monkeypatch, num_envs=4, num_workers=4, quota=math.inf):
         self.now = self.waited = self.next_look = 0.0
-        self.steps = 0
+        self.steps = self.scans = 0
         self.slices = split(num_envs, num_workers)
         self.pids = list(range(10**7, 10**7 + num_workers))
         self.timings = np.zeros((4, num_envs))
         self.busy, self.cpu, self.queued = (collections.defaultdict(float) for _ in range(3))
         self.running = [None] * num_workers
         topology = Topology((Cpu(0, 0, 0), Cpu(0, 1, 1)), quota)
-        monkeypatch.setattr(stalls, "read_topology", lambda: topology)
-        monkeypatch.setattr(stalls, "read_usage", self.read_usage)
+        monkeypatch.setattr(diagnosis, "read_topology", lambda: topology)
+        monkeypatch.setattr(readings, "read_usage", self.read_usage)
         monkeypatch.setattr(stalls, "read_one", lambda pid: self.read_usage([pid])[pid])
-        monkeypatch.setattr(stalls, "monotonic", lambda: self.now)
-        monkeypatch.setattr(stalls, "thread_time", lambda: 0.0)
         self.monitor = stalls.StallMonitor(self.read)
 
     def read_usage(self, pids):
+        self.scans += len(pids) > 1
         return {pid: Usage(self.cpu[pid], self.queued[pid]) for pid in pids}
 
     def read(self):
@@ -82,7 +81,7 @@ class Run:
     def look(self):
         if self.now >= self.next_look:
             self.next_look = self.now + 0.25
-            self.monitor.look()
+            self.monitor.check()
 
 
 def texts(caught):
@@ -152,7 +151,7 @@ def test_a_slowdown_that_keeps_coming_back_is_reported_ever_more_rarely(monkeypa
     run = Run(monkeypatch, 1, 1)
     for _ in range(25):
         run.play(30, lambda env: 0.1)
-        run.play(5, lambda env: 1)
+        run.play(8, lambda env: 1)
     assert 2 <= len(caught) <= 6
 
 
@@ -231,7 +230,7 @@ def test_a_replacement_worker_starts_with_a_clean_record(monkeypatch, caught):
     run.play(5, lambda env: 0.02)
     run.pids[1] += 10
     run.play(5, lambda env: 0.02)
-    assert not caught and run.pids[1] in run.monitor.origins
+    assert not caught and run.monitor.watches[1].pid == run.pids[1]
     run.play(5, lambda env: 0.4 if env else 0.02, cpu=0)
     assert texts(caught)[0].startswith("env 1 slowed from 50 to 2.5")
 
@@ -262,16 +261,19 @@ def test_a_system_that_does_not_count_queueing_admits_the_doubt(monkeypatch, cau
     assert "a lack of free CPUs looks the same" in texts(caught)[0]
 
 
-def test_costly_looks_are_spaced_out_to_under_a_hundredth_of_the_time(monkeypatch):
-    run, spent = Run(monkeypatch), [0.0]
+def test_a_healthy_run_scans_the_process_table_only_at_its_start(monkeypatch):
+    run = Run(monkeypatch, 8, 2)
+    run.play(60, lambda env: 0.02)
+    assert 0 < run.scans <= 3
 
-    def thread_time():
-        spent[0] += 0.02
-        return spent[0]
 
-    monkeypatch.setattr(stalls, "thread_time", thread_time)
-    run.play(200, lambda env: 0.05)
-    assert 0 < spent[0] / 2 < 0.01 * run.now
+def test_one_long_pause_does_not_make_computing_envs_seem_to_wait_in_turn(monkeypatch, caught):
+    run = Run(monkeypatch, 8, 2)
+    run.play(0.5, lambda env: 0.02)
+    run.busy.update({pid: run.busy[pid] + 600 for pid in run.pids})
+    run.now += 600
+    run.play(10, lambda env: 0.02)
+    assert not caught
 
 
 def test_many_envs_are_named_briefly():

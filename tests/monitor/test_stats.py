@@ -13,6 +13,8 @@ from gymnasium.error import ClosedEnvironmentError
 
 import vecenv
 from tests.support.timed import Delegating, Paced, run
+from vecenv.monitor.readings import Readings, WorkerReading
+from vecenv.monitor.stats import summarise
 
 
 @pytest.mark.alone
@@ -93,3 +95,33 @@ def test_stats_print_as_a_table_and_flatten_to_plain_numbers():
     assert str(stats).endswith("(the 16 slowest of 40)")
     with pytest.raises(ClosedEnvironmentError):
         envs.stats()
+
+
+@pytest.mark.parametrize(
+    ("waited", "calls", "worker", "advised"),
+    [
+        (3.0, 0.0, {}, True),
+        (1.5, 0.0, {}, False),
+        (2.1, 0.0, {}, False),
+        (3.0, 1.5, {}, False),
+        (3.0, 0.0, {"served": 5}, False),
+        (3.0, 0.0, {"restarts": 1}, False),
+    ],
+    ids=["a loss", "a gain", "a slight loss", "long calls", "too early", "after a crash"],
+)
+def test_no_workers_are_advised_if_hand_overs_cost_more_than_two_save(
+    waited, calls, worker, advised
+):
+    each = WorkerReading(os.getpid(), range(1), 0, 1.0, "idle", None, None, 1000)._replace(**worker)
+    workers = [each, each._replace(env_ids=range(1, 2))]
+    stats = summarise(Readings(9.0, waited, *np.ones((4, 2)), workers, 2000, calls), {})
+    assert ("num_workers=0" in stats.advice) == ("num_workers=0" in str(stats)) == advised
+    assert ("waited 3.0 s for 2.0 s" in stats.advice) == advised
+
+
+def test_a_run_without_workers_is_not_advised_to_drop_them():
+    with vecenv.AsyncVectorEnv([Paced] * 2, num_workers=0) as envs:
+        envs.reset()
+        for _ in range(200):
+            envs.step([0, 0])
+        assert envs.stats().advice == ""

@@ -13,6 +13,7 @@ from tests.support.lockstep import MODES, SAME_STEP, quick, record
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.needs("mo-gymnasium")
 def test_mo_gymnasiums_rewards_are_batched(mode):
     mo = pytest.importorskip("mo_gymnasium")
 
@@ -100,6 +101,7 @@ def test_the_api_of_gym_021_runs_and_its_time_limit_decides_the_flags(make):
         assert make is not Tower or envs.render() == ("rgb_array",) * 2
 
 
+@pytest.mark.needs("gym")
 def test_an_env_of_the_gym_package_runs_with_its_spaces_converted():
     old = pytest.importorskip("gym")
 

@@ -16,21 +16,28 @@ _REVIEW_SECONDS = 0.25
 
 
 class Meter:
-    """The counters. The dispatcher adds to `waited` and `steps`, and heeds `next_review`."""
+    """The caller's counters, and access to the workers'.
+
+    The engine adds to `steps`, to `waited` for every wait, and also to `waited_for_calls` if the
+    wait was not for a reset or step. It calls `Observer.review` once `next_review` has passed.
+    """
 
     def __init__(self, read_workers: Callable[[], list[WorkerReading]], in_process: bool) -> None:
         self.read_workers, self.in_process = read_workers, in_process
-        self.waited, self.steps, self.next_review = 0.0, 0, math.inf
+        self.waited = self.waited_for_calls = 0.0
+        self.steps, self.next_review = 0, math.inf
         self.timings = np.empty((0, 4))
         self._ready_at = 0.0
         self._steps_seen = 0
 
     def start(self, timings: np.ndarray) -> None:
-        self.timings, self.waited = timings, 0.0
+        """Begin to count. `timings` is the shared array in which workers time each env."""
+        self.timings = timings
+        self.waited = self.waited_for_calls = 0.0
         self.next_review = self._ready_at = monotonic()
 
     def has_paused(self) -> bool:
-        """Whether no step came since it was last asked. If so, the next step gets a review."""
+        """Whether no step has come since the last call. If so, the next step gets a review."""
         seen, self._steps_seen = self._steps_seen, self.steps
         if paused := seen == self._steps_seen:
             self.next_review = 0.0
@@ -38,16 +45,17 @@ class Meter:
 
     def read(self) -> Readings:
         workers = self.read_workers()
-        waited = sum(worker.busy_seconds for worker in workers) if self.in_process else self.waited
+        waited, for_calls = self.waited, self.waited_for_calls
+        if self.in_process:
+            waited, for_calls = sum(worker.busy_seconds for worker in workers), 0.0
         step_seconds, timed_steps, reset_seconds, resets = self.timings.T.copy()
+        timings = step_seconds, timed_steps, reset_seconds, resets
         elapsed = monotonic() - self._ready_at
-        return Readings(
-            elapsed, waited, step_seconds, timed_steps, reset_seconds, resets, workers, self.steps
-        )
+        return Readings(elapsed, waited, *timings, workers, self.steps, for_calls)
 
 
 class Observer:
-    """Acts on a meter that has been started."""
+    """Reviews a started `Meter` a few times a second, and turns its counters into `Stats`."""
 
     def __init__(self, meter: Meter, waiter: Waiter, node: str | None) -> None:
         self._meter, self._waiter = meter, waiter
@@ -57,6 +65,7 @@ class Observer:
         self._busy, self._served = 0.0, 0
 
     def review(self) -> None:
+        """Adapt the waiting to the length of recent steps, and warn of any stall."""
         self._meter.next_review = monotonic() + _REVIEW_SECONDS
         workers = self._meter.read_workers()
         busy, served = max(worker.busy_seconds for worker in workers), workers[0].served
@@ -65,10 +74,11 @@ class Observer:
             self._waiter.expect(each)
             self._parking.review(each)
         self._busy, self._served = busy, served
-        self._monitor.look()
+        self._monitor.check()
 
     def stats(self) -> Stats:
-        return summarise(self._meter.read(), self._monitor.origins)
+        origins = {watch.pid: watch.origin for watch in self._monitor.watches}
+        return summarise(self._meter.read(), origins)
 
     def close(self) -> None:
         self._parking.end()

@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from time import monotonic, process_time, thread_time
-from typing import Any
 
 _BUSY_SHARE = 0.02  # Of one core, used by the caller's other threads.
 _LONG_STEP = 5e-4  # Shorter steps lose less than small networks gain from the spinning.
@@ -15,8 +14,9 @@ _PAUSE_SECONDS = 0.05  # This long without a step, and the caller is learning.
 
 
 class OpenMPParking:
-    """After each parallel region, GNU OpenMP's threads spin for milliseconds in wait for the next.
+    """Stops GNU OpenMP's threads from spinning while workers step.
 
+    After each parallel region, those threads spin for milliseconds in wait for the next.
     That is just when workers step, and it halves their speed. The runtime hardly spins if it counts
     more threads than CPUs, but it doesn't know of the workers. A few of its threads, parked, stand
     in for them. They leave once `paused()`, since a learner is faster with the spinning.
@@ -29,7 +29,7 @@ class OpenMPParking:
         chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
         self._workers = 0 if chosen else workers
         self._paused = paused
-        self._runtimes: list[tuple[Any, int]] = []
+        self._runtimes: list[tuple[ctypes.CDLL, int]] = []
         self._parked: threading.Thread | None = None
         self._over = threading.Event()
         self._since, self._used = monotonic(), process_time() - thread_time()
@@ -69,9 +69,12 @@ class OpenMPParking:
 
 
 def _park(
-    runtimes: list[tuple[Any, int]], over: threading.Event, paused: Callable[[], bool]
+    runtimes: list[tuple[ctypes.CDLL, int]], over: threading.Event, paused: Callable[[], bool]
 ) -> None:
-    """A team lasts as long as the thread that started it. `getpid` is work that does nothing."""
+    """Hold an idle team of threads in each runtime, until `over` is set or `paused()`.
+
+    A team lasts as long as the thread that started it. `getpid` is work that does nothing.
+    """
     for runtime, threads in runtimes:
         runtime.GOMP_parallel(ctypes.CDLL(None).getpid, None, threads, 0)
     while not over.wait(_PAUSE_SECONDS) and not paused():

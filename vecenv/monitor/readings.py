@@ -4,36 +4,41 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vecenv.system.usage import Usage, read_usage
+
 
 class WorkerReading(NamedTuple):
+    """One worker's counters, and what the worker is doing."""
+
     pid: int
-    """The caller's own with `num_workers=0`. It changes when a worker is replaced."""
+    """The caller's pid with `num_workers=0`. It changes when the worker is replaced."""
     env_ids: range
     restarts: int
     busy_seconds: float
     """Time spent on finished resets and steps. A replacement starts again from 0."""
     operation: str
-    """What it is doing now: "step", "reset", "idle" and so on."""
+    """Such as "step", "reset" or "idle"."""
     env_id: int | None
-    """The env that it is in now, if any."""
+    """The env that is running, or None if there is no single one."""
     progress: tuple[int, ...] | None
-    """Changes whenever it moves on to another env or command. None with nothing to do."""
+    """Changes whenever the worker moves on to another env or command. None with nothing to do."""
     served: int = 0
-    """The commands that it has completed."""
+    """The number of commands that the worker has completed."""
     kind: str = "plain"
     reason: str = ""
 
 
 class Readings(NamedTuple):
-    """Resets are all timed. Steps are sampled, about every 20 ms, so slow ones are all timed too.
+    """All the counters at one moment. Each array has an entry for each env.
 
-    Where a slice is stepped as a whole, each env is given an equal share of the time.
+    Every reset is timed. Steps are sampled about every 20 ms, so slow ones are all timed too. Envs
+    that are stepped as a batch are each given an equal share of the batch's time.
     """
 
     seconds: float
-    """Since the envs were ready."""
-    engine_seconds: float
-    """Of those, how many the caller has spent waiting for the envs. The rest were its own."""
+    """Time since the envs were ready."""
+    waited_seconds: float
+    """The part of `seconds` in which the caller waited for the envs."""
     step_seconds: np.ndarray
     timed_steps: np.ndarray
     reset_seconds: np.ndarray
@@ -41,3 +46,45 @@ class Readings(NamedTuple):
     workers: list[WorkerReading]
     steps: int
     """Env steps submitted so far."""
+    call_seconds: float = 0.0
+    """The part of `waited_seconds` that went on `call`, `get_attr` and the like."""
+
+
+class Spent(NamedTuple):
+    """The time that a worker has spent so far, or between two moments."""
+
+    seconds: float = 0.0
+    """Time on the clock."""
+    busy_seconds: float = 0.0
+    """Time in resets and steps."""
+    stepping_seconds: float = 0.0
+    """Time in steps alone."""
+    usage: Usage = Usage()
+    """The operating system's account of the worker and its child processes."""
+
+    def since(self, earlier: "Spent") -> "Spent":
+        return Spent(
+            self.seconds - earlier.seconds,
+            self.busy_seconds - earlier.busy_seconds,
+            self.stepping_seconds - earlier.stepping_seconds,
+            self.usage.since(earlier.usage),
+        )
+
+
+def read_spent(readings: Readings) -> list[Spent]:
+    """What each worker has spent so far. This scans the process table, which takes milliseconds."""
+    usage = read_usage([worker.pid for worker in readings.workers])
+    return [
+        Spent(
+            readings.seconds,
+            worker.busy_seconds,
+            worker.busy_seconds - float(readings.reset_seconds[rows(worker.env_ids)].sum()),
+            usage[worker.pid],
+        )
+        for worker in readings.workers
+    ]
+
+
+def rows(env_ids: range) -> slice:
+    """The entries of a range of envs in the arrays of `Readings`."""
+    return slice(env_ids.start, env_ids.stop)

@@ -1,251 +1,231 @@
-"""Warns, in the parent, when envs slow down, get stuck, or would be faster with more workers."""
+"""Warns when a worker's steps become slow, or one of them does not end."""
 
+import collections
 import math
 import os
 import sys
 import warnings
 from collections.abc import Callable
-from time import monotonic, thread_time
-from typing import NamedTuple
 
-from vecenv.monitor.diagnosis import Case, explain, find_cause, is_held_back, workers_to_overlap
-from vecenv.monitor.pace import SLOWER, Pace, Throughput, Track
-from vecenv.monitor.readings import Readings
-from vecenv.system.cpus import read_topology
-from vecenv.system.usage import Usage, read_one, read_usage
+import numpy as np
 
+from vecenv.monitor.diagnosis import (
+    SerialWaits,
+    Stall,
+    StallWarning,
+    contention,
+    explain,
+    find_cause,
+)
+from vecenv.monitor.readings import Readings, Spent, WorkerReading, read_spent, rows
+from vecenv.system.usage import Usage, read_one
+
+__all__ = ["StallMonitor", "StallWarning", "callers_level"]
+
+SLOWER = 3.0
+"""How many times its normal time a step must take to count as slow."""
 PATIENCE_SECONDS = 3.0
-"""How long a trouble must last before it is reported."""
+"""How long steps must stay slow before the warning. The cause is measured over the second half."""
 
-# Looks are skipped when they have used more than this share of the time. They may save a little up
-# for the reading of every worker's processes.
-_TIME_SHARE = 0.005
-_SAVINGS_SECONDS = 0.1
-_MOSTLY = 2 / 3
-_WITNESSES = 4  # How many workers are watched to see whether the envs mostly wait.
+# Cheap steps run several times slower on the cold caches that a long policy leaves, at no real
+# cost. So slow steps are reported only if they take this share of the time.
+_LEAST_SHARE = 0.25
 
 
-class StallWarning(RuntimeWarning):
-    """Envs are slower than they were, or than they could be.
+class Watch:
+    """The step times of one process's envs, and for how long they have been slow."""
 
-    It is issued when, for 3 seconds, a worker is at least 3 times slower than its own past, or one
-    step does not end. A worker that has had short slow spells before gets up to 12 seconds, and a
-    step is not overdue until it has taken 3 times its usual time. One event gives one warning. The
-    same worker is not reported again for 30 seconds, and that time doubles with each report.
+    def __init__(self, pid: int, env_ids: range, origin: Spent) -> None:
+        self.pid, self.env_ids = pid, env_ids
+        self.origin = origin
+        """What the process had spent when its envs were ready."""
+        self.onset: Spent | None = None
+        """What the process had spent when it came under suspicion."""
+        self.latest = np.zeros(len(env_ids), np.float32)
+        """Each env's latest step time, or 0 before its first."""
+        self.slow_seconds = 0.0
+        """How long the steps have been slow."""
+        self.stuck_seconds = 0.0
+        """How long the process has had work and made no progress."""
+        self._past: collections.deque[tuple[float, np.ndarray]] = collections.deque(maxlen=32)
+        """The mean of `latest`, and a copy of it, at the recent checks that found nothing slow."""
+        self._timed_at = origin.seconds
+        self._quiet_until, self._quiet_seconds = 0.0, 10 * PATIENCE_SECONDS
 
-    These give no warning: a slow reset or call, a pause in the caller or of the whole machine, and
-    a slowdown of a worker that steps for less than a quarter of the time, unless it is starved.
+    def add_steps(self, now: float, seconds: np.ndarray, steps: np.ndarray) -> None:
+        """Take in the `steps` that each env has had timed since the last check, and their time."""
+        if not (timed := (steps > 0) & (seconds > 0)).any():
+            return
+        np.divide(seconds, steps, out=self.latest, where=timed)
+        mean = float(self.latest.sum() / np.count_nonzero(self.latest))
+        past = sorted(earlier for earlier, _ in self._past)
+        # The upper quartile is the norm, so that slow steps which are common are part of it.
+        if len(past) >= 3 and mean >= SLOWER * past[3 * len(past) // 4]:
+            self.slow_seconds += _capped(now - self._timed_at)
+        else:
+            self.slow_seconds = 0.0
+            self._past.append((mean, self.latest.copy()))
+        self._timed_at = now
 
-    Only Linux tells "starved" from "waiting". A simulator that is not a child of its env looks
-    "waiting" even when it computes.
-    """
+    def normal(self) -> np.ndarray:
+        """Each env's median step time before the slowdown, or 0 if there is none."""
+        return np.median([times for _, times in self._past] or [0 * self.latest], axis=0)
 
-    env_ids: tuple[int, ...] = ()
-    causes: tuple[str, ...] = ()
-    """Any of "computing", "waiting", "starved" and "stopped"; or "serialised", for envs that have
-    always mostly waited and share a worker."""
+    def accept(self) -> None:
+        """Take the present step times for the normal ones."""
+        self._past.clear()
+        self.slow_seconds, self.onset = 0.0, None
+
+    def may_report(self, now: float) -> bool:
+        """Whether the last report is long enough ago. If so, the next must wait twice as long."""
+        if now < self._quiet_until:
+            return False
+        self._quiet_until, self._quiet_seconds = now + self._quiet_seconds, 2 * self._quiet_seconds
+        return True
 
 
-class Mark(NamedTuple):
-    """One worker's counters at some moment."""
-
-    seconds: float
-    busy_seconds: float
-    stepping: float
-    counted: float
-    usage: Usage
+def _capped(seconds: float) -> float:
+    """Limit the weight of one check, so that a pause or a few long steps raise no alarm."""
+    return min(seconds, PATIENCE_SECONDS / 6)
 
 
 class StallMonitor:
-    """`node` names the machine, where it is one of several."""
+    """Applies the rule that `StallWarning` describes. Call `check` a few times a second.
+
+    Args:
+        read: Returns the engine's counters.
+        node: The name of this machine, if it is one of several.
+    """
 
     def __init__(self, read: Callable[[], Readings], node: str | None = None) -> None:
         self._read, self._node = read, node
-        first = read()
-        self._pace = Pace(first, PATIENCE_SECONDS)
-        self._throughput = Throughput(first, PATIENCE_SECONDS)
-        self._num_envs = sum(len(worker.env_ids) for worker in first.workers)
-        self.origins = self._mark(self._pace.tracks)
-        """By pid, where each worker stood when its envs were ready."""
-        self._onsets: dict[int, Mark] = {}
-        """The same for when it was first suspected."""
-        self._long_waits: dict[int, Mark] = {}
-        """The same for when the caller's waits became long."""
-        self._caller_origin = self._caller_onset = read_one(os.getpid())
-        self._quiet: dict[int, tuple[float, float]] = {}
-        """By worker, since when and for how long it must be well before it is reported again."""
-        self._warned_of_start = False
-        self._witnesses: dict[int, Mark] | None = {}
-        self._credit, self._credited = _SAVINGS_SECONDS, monotonic()
+        self._last = first = read()
+        spent = read_spent(first)
+        self.watches = [
+            Watch(worker.pid, worker.env_ids, origin)
+            for worker, origin in zip(first.workers, spent, strict=True)
+        ]
+        # A cheap env on a crowded CPU loses its time before a step begins, where no step timer sees
+        # it. So the whole loop is watched too, as if it were one more worker with one env.
+        self._loop = Watch(os.getpid(), range(1), _spent_by_all(first, spent))
+        self._serial_waits = SerialWaits(PATIENCE_SECONDS / 2, on_cluster=node is not None)
 
-    def look(self) -> None:
-        now = monotonic()
-        self._credit = min(self._credit + (now - self._credited) * _TIME_SHARE, _SAVINGS_SECONDS)
-        self._credited = now
-        if self._credit < 0:
-            return
-        began = thread_time()
-        readings = self._read()
-        self._pace.update(readings)
-        self._throughput.update(readings)
-        self._note_replacements()
-        cases = self._find_stalls() or self._find_starvation()
-        warning = self._report(cases) if cases else self._find_serialised_waits()
-        warning = warning or self._find_blocked_start()
-        self._credit -= thread_time() - began
-        if warning:  # Last, since a filter may turn it into an exception.
+    def check(self) -> None:
+        """Read the counters, and issue a `StallWarning` if one is due."""
+        now = self._read()
+        self._update(now)
+        stalls = self._find_stalls(now)
+        suspicious = any(watch.onset for watch in self.watches)
+        stalls = stalls or self._find_starved_loop(now, postpone=suspicious)
+        if stalls:
+            self._loop.accept()
+            self._serial_waits.stop()
+        warning = explain(stalls) or (None if suspicious else self._serial_waits.check(now))
+        if warning:  # Last, since a filter may turn the warning into an exception.
             if self._node:
                 warning.args = (f"On {self._node}: {warning}",)
             warnings.warn(warning, stacklevel=callers_level())
 
-    def _mark(self, tracks: list[Track]) -> dict[int, Mark]:
-        usage, seconds = read_usage([track.worker.pid for track in tracks]), self._pace.seconds
-        return {
-            pid: Mark(seconds, track.worker.busy_seconds, track.stepping, track.counted, used)
-            for track, (pid, used) in zip(tracks, usage.items(), strict=True)
-        }
+    def _update(self, now: Readings) -> None:
+        last, self._last = self._last, now
+        seconds, steps = now.step_seconds - last.step_seconds, now.timed_steps - last.timed_steps
+        for k, (worker, before) in enumerate(zip(now.workers, last.workers, strict=True)):
+            # A replacement's start ends with its first reset.
+            if worker.pid != self.watches[k].pid and worker.busy_seconds:
+                self.watches[k] = Watch(worker.pid, worker.env_ids, read_spent(now)[k])
+            watch, envs = self.watches[k], rows(worker.env_ids)
+            watch.add_steps(now.seconds, seconds[envs], steps[envs])
+            if worker.progress and worker.progress == before.progress and worker.pid == watch.pid:
+                watch.stuck_seconds += _capped(now.seconds - last.seconds)
+            else:
+                watch.stuck_seconds = 0.0
+        loop = np.array([now.seconds - last.seconds]), np.array([now.steps - last.steps])
+        self._loop.add_steps(now.seconds, *loop)
 
-    def _note_replacements(self) -> None:
-        tracks = self._pace.tracks
-        new = [t for t in tracks if t.worker.pid not in self.origins and t.worker.busy_seconds]
-        self.origins.update(self._mark(new))
+    def _find_stalls(self, now: Readings) -> list[Stall]:
+        new: list[int] = []
+        suspected: list[int] = []
+        due: list[int] = []
+        for k, watch in enumerate(self.watches):
+            lasted = max(watch.slow_seconds, watch.stuck_seconds)
+            if lasted < PATIENCE_SECONDS / 2:
+                watch.onset = None
+            elif watch.onset is None:
+                new.append(k)
+            else:
+                measured = now.seconds - watch.onset.seconds >= PATIENCE_SECONDS / 3
+                (due if measured and lasted >= PATIENCE_SECONDS else suspected).append(k)
+        if not (new or due):
+            return []
+        spent = read_spent(now)
+        for k in new:
+            self.watches[k].onset = spent[k]
+        stalls = [self._judge(self.watches[k], now.workers[k], spent[k]) for k in due]
+        if any(stalls):  # One event should give one warning.
+            stalls += [self._judge(self.watches[k], now.workers[k], spent[k]) for k in suspected]
+        return [stall for stall in stalls if stall]
 
-    def _find_stalls(self) -> dict[int, Case]:
-        pace = self._pace
-        lasted = {}
-        for k, track in enumerate(pace.tracks):
-            # A long reset or call is no stall, unless the worker turns out to be stopped.
-            if (seconds := max(pace.lasted(k), track.still)) < pace.patience / 6:
-                self._onsets.pop(track.worker.pid, None)
-            elif not self._is_quiet(k):
-                lasted[k] = seconds
-        stalled = [k for k in lasted if pace.lasted(k)]
-        new = [pace.tracks[k] for k in stalled if pace.tracks[k].worker.pid not in self._onsets]
-        # The cause is read from how the counters move, so a warning comes a look later at least.
-        watched = [k for k in stalled if pace.tracks[k].worker.pid in self._onsets]
-        self._onsets.update(self._mark(new))
-        due = any(map(pace.is_due, watched))
-        silent = [k for k in lasted if k not in stalled and lasted[k] >= pace.patience]
-        # Those that are not quite due are included: one event should give one warning.
-        suspects = (watched if due else []) + silent
-        marks = self._mark([pace.tracks[k] for k in suspects])
-        cases = {k: self._case(k, marks[pace.tracks[k].worker.pid]) for k in suspects}
-        return {k: case for k, case in cases.items() if k not in silent or case.used.stopped}
-
-    def _find_starvation(self) -> dict[int, Case]:
-        pace, throughput, onsets = self._pace, self._throughput, self._long_waits
-        if throughput.slow <= pace.patience / 3:  # That may be one long reset.
-            self._long_waits = {}
-        elif not onsets:
-            self._long_waits, self._caller_onset = self._mark(pace.tracks), read_one(os.getpid())
-        # Slow steps, if those are what it is, tell more, and get a while to be confirmed.
-        if not onsets or throughput.slow < pace.patience * (2 if self._onsets else 1):
-            return {}
-        cases, marks = {}, self._mark(pace.tracks)
-        onset = self._caller_onset
-        caller = onset.since(self._caller_origin), read_one(os.getpid()).since(onset)
-        for k, track in enumerate(pace.tracks):
-            now = marks[track.worker.pid]
-            earlier, used, elapsed = self._compare(track, onsets.get(track.worker.pid, now), now)
-            slowdown = throughput.slowdown(track.worker.env_ids, self._num_envs)
-            costly = elapsed and slowdown.after >= SLOWER * slowdown.before
-            # It may be the caller that gets no CPU when the results are ready.
-            held = is_held_back(earlier, used, elapsed) or is_held_back(*caller, elapsed)
-            if costly and held and not self._is_quiet(k):
-                cases[k] = Case(slowdown, "starved", used, elapsed)
-        throughput.accept()
-        return cases
-
-    def _report(self, cases: dict[int, Case]) -> StallWarning:
-        pace = self._pace
-        self._throughput.accept()
-        for k in cases:
-            pace.accept(k)
-            _, quiet = self._quiet.get(k, (0.0, 5 * pace.patience))
-            self._quiet[k] = pace.seconds, 2 * quiet
-        self._witnesses = None
-        warning = StallWarning(explain(list(cases.values()), read_topology().quota))
-        envs = (env for case in cases.values() for env in case.slowdown.envs.tolist())
-        warning.env_ids = tuple(sorted(envs))
-        warning.causes = tuple(sorted({case.cause for case in cases.values()}))
-        return warning
-
-    def _is_quiet(self, k: int) -> bool:
-        since, quiet = self._quiet.get(k, (-math.inf, 0.0))
-        if self._pace.seconds - since >= quiet:
-            return False
-        if self._pace.tracks[k].still >= self._pace.patience:
-            self._quiet[k] = self._pace.seconds, quiet
-        return True
-
-    def _case(self, k: int, now: Mark) -> Case:
-        track, slowdown = self._pace.tracks[k], self._pace.slowdown(k)
-        onset = self._onsets.get(track.worker.pid, now)
-        earlier, used, elapsed = self._compare(track, onset, now)
-        seconds = elapsed if slowdown.stuck else min(now.stepping - onset.stepping, elapsed)
-        if track.worker.pid == os.getpid():  # Between steps, the CPU time was the caller's own.
-            used = used.since(Usage(elapsed - seconds))
-        return Case(slowdown, find_cause(slowdown, earlier, used, seconds), used, seconds)
-
-    def _compare(self, track: Track, onset: Mark, now: Mark) -> tuple[Usage, Usage, float]:
-        """What a worker used before the onset and since, and how long ago that was."""
-        earlier = onset.usage.since(self.origins.get(track.worker.pid, onset).usage)
-        return earlier, now.usage.since(onset.usage), now.seconds - onset.seconds
-
-    def _find_blocked_start(self) -> StallWarning | None:
-        """A first reset that idles may be waiting for the envs that are queued behind it."""
-        for track in () if self._warned_of_start else self._pace.tracks:
-            pid, envs, _, busy_seconds, operation, env, *_ = track.worker
-            if track.still < self._pace.patience or operation != "reset" or busy_seconds:
-                continue
-            if env is None or env == envs[-1] or pid not in self.origins:
-                continue
-            used = read_usage([pid])[pid].since(self.origins[pid].usage)
-            if used.cpu_seconds + used.queued_seconds < track.still / 10:
-                self._warned_of_start = True
-                remedy = "raise num_workers" if self._node else f"pass num_workers={self._num_envs}"
-                warning = StallWarning(
-                    f"env {env} has waited {track.still:.0f} s in its first reset with an idle "
-                    f"CPU, and env {env + 1} is queued behind it in the same process. If the envs "
-                    f"wait for each other, {remedy} to give each its own."
-                )
-                warning.env_ids, warning.causes = tuple(envs), ("serialised",)
-                return warning
-        return None
-
-    def _find_serialised_waits(self) -> StallWarning | None:
-        """Decide once, from the first few seconds of ordinary steps."""
-        pace, marks = self._pace, self._witnesses
-        if marks is None:
+    def _judge(self, watch: Watch, worker: WorkerReading, now: Spent) -> Stall | None:
+        """Describe a suspect's stall, or return None if it has none that should be reported."""
+        onset = watch.onset or now
+        recent, normal = now.since(onset), watch.normal()
+        used, seconds, after = recent.usage, recent.seconds, watch.stuck_seconds
+        if stuck := watch.stuck_seconds > watch.slow_seconds:
+            watch.onset = now
+            affected = np.array([worker.env_id in (env, None) for env in watch.env_ids])
+            # An env with no past is held to the slowest of the others.
+            slowest = max(other.latest.max() for other in self.watches) or PATIENCE_SECONDS
+            expected = np.where(normal > 0, normal, slowest)[affected].sum()
+            if not (used.stopped or (worker.operation == "step" and after >= SLOWER * expected)):
+                return None
+            watch.stuck_seconds = -math.inf  # Report this step only once.
+            watch.accept()
+        else:
+            watch.accept()
+            seconds = min(recent.stepping_seconds or seconds, seconds)
+            if seconds < _LEAST_SHARE * recent.seconds:
+                return None
+            if watch.pid == os.getpid():  # Between steps, the CPU time was the caller's.
+                used = used.since(Usage(recent.seconds - seconds))
+            added = watch.latest - normal
+            affected = (added >= np.maximum(normal, added.max() / 10)) | (added == added.max())
+            after = float(watch.latest[affected].mean())
+        if not watch.may_report(now.seconds):
             return None
-        tracks = [track for track in pace.tracks if len(track.worker.env_ids) > 1]
-        tracks = tracks[:: math.ceil(len(tracks) / _WITNESSES) or 1]
-        if not tracks or any(track.slow >= pace.patience / 6 for track in tracks):
-            self._witnesses = {} if tracks else None
-            return None
-        if any(track.worker.pid not in marks for track in tracks):
-            if all(track.past for track in tracks):
-                self._witnesses = self._mark(tracks)
-            return None
-        counted = [track.counted - marks[track.worker.pid].counted for track in tracks]
-        if max(counted) < pace.patience:
-            return None
-        self._witnesses = None
-        now = self._mark(tracks)
-        used = [now[pid].usage.since(mark.usage) for pid, mark in marks.items()]
-        cpu = sum(each.cpu_seconds for each in used) / sum(counted)
-        waiting = 1 - cpu - sum(each.queued_seconds for each in used) / sum(counted)
-        workers = workers_to_overlap(self._num_envs, read_topology().usable_cores, cpu)
-        if waiting < _MOSTLY or workers <= len(pace.tracks):
-            return None
-        remedy = "Raise num_workers" if self._node else f"Pass num_workers={workers}"
-        warning = StallWarning(
-            f"The envs spend {waiting:.0%} of each step waiting with an idle CPU, and those that "
-            f"share a process wait in turn. {remedy} to overlap the waits."
-        )
-        warning.env_ids = tuple(env for track in pace.tracks for env in track.worker.env_ids)
-        warning.causes = ("serialised",)
-        return warning
+        before = float(normal[affected].mean())
+        cause = find_cause(before, after, onset.since(watch.origin).usage, used, seconds)
+        envs = np.array(watch.env_ids)[affected].tolist()
+        return Stall(envs, before, after, stuck, cause, used, seconds)
+
+    def _find_starved_loop(self, now: Readings, postpone: bool) -> list[Stall]:
+        """Much else slows the whole loop, such as learning, so only starvation is reported.
+
+        `postpone` puts the verdict off while a worker is suspected, whose stall would tell more.
+        """
+        loop, onset = self._loop, self._loop.onset
+        if loop.slow_seconds < PATIENCE_SECONDS / 2 or now.workers[0].pid == loop.pid:
+            loop.onset = None
+        elif onset is None:
+            loop.onset = _spent_by_all(now, read_spent(now))
+        elif loop.slow_seconds >= PATIENCE_SECONDS and not postpone:
+            envs = [env for worker in now.workers for env in worker.env_ids]
+            before, after = (len(envs) * float(each[0]) for each in (loop.normal(), loop.latest))
+            recent = _spent_by_all(now, read_spent(now)).since(onset)
+            used, waited = recent.usage, recent.busy_seconds
+            loop.accept()
+            growth = contention(used) / contention(onset.since(loop.origin).usage)
+            starved = growth >= 2 and used.queued_seconds >= waited / 4
+            if starved and waited >= _LEAST_SHARE * recent.seconds and loop.may_report(now.seconds):
+                seconds = recent.seconds * len(now.workers)
+                return [Stall(envs, before, after, False, "starved", used, seconds)]
+        return []
+
+
+def _spent_by_all(now: Readings, workers: list[Spent]) -> Spent:
+    """The caller and the workers as one process, which is busy while the caller waits."""
+    usages = [read_one(os.getpid()), *(spent.usage for spent in workers)]
+    total = Usage(sum(u.cpu_seconds for u in usages), sum(u.queued_seconds for u in usages))
+    return Spent(now.seconds, now.waited_seconds, usage=total)
 
 
 def callers_level() -> int:

@@ -7,15 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vecenv.monitor.readings import Readings, WorkerReading
-from vecenv.monitor.stalls import Mark
-from vecenv.system.usage import Usage, read_usage
+from vecenv.monitor.readings import Readings, Spent, WorkerReading, read_spent
 
 _SHOWN_ENVS = 16
+_LEAST_COMMANDS = 100
+_MARGIN = 1.1  # A loss of under a tenth is not worth giving up the workers' timeouts and restarts.
 
 
 class WorkerStats(NamedTuple):
-    """The three shares add up to 1. CPU time and memory include the envs' child processes."""
+    """One worker's use of time and memory, with that of its envs' child processes.
+
+    The shares `busy`, `waiting` and `idle` add up to 1.
+    """
 
     pid: int
     env_ids: range
@@ -31,7 +34,7 @@ class WorkerStats(NamedTuple):
     kind: str = "plain"
     """How its envs are stepped: "plain", "hosted", or batched as "mujoco", "atari" or "classic"."""
     reason: str = ""
-    """If that is "plain": why, starting with the env or wrapper concerned, if there is one."""
+    """Why `kind` is "plain", starting with the env or wrapper concerned, if there is one."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -47,6 +50,8 @@ class Stats:
     """Each env's mean reset time. NaN until it has been reset."""
     resets: np.ndarray
     workers: list[WorkerStats]
+    advice: str = ""
+    """A sentence that names `num_workers=0` if hand-overs cost more than the workers save."""
 
     def as_dict(self, per_env: bool = True) -> dict[str, float]:
         """Plain numbers, under keys such as "worker/0/busy". A time not yet known is left out."""
@@ -86,7 +91,8 @@ class Stats:
         reasons = dict.fromkeys(f"\nplain path: {w.reason}" for w in self.workers if w.reason)
         return "\n\n".join(
             [
-                f"{self.seconds:,.1f} s, {self.caller:.0%} of it in the caller",
+                f"{self.seconds:,.1f} s, {self.caller:.0%} of it in the caller"
+                + (self.advice and f"\n{self.advice}"),
                 table([(*headings, "path"), *workers]) + "".join(reasons),
                 table([("env", "step", "reset", "resets"), *envs])
                 + (f"\n(the {_SHOWN_ENVS} slowest of {count:,})" if count > _SHOWN_ENVS else ""),
@@ -94,32 +100,48 @@ class Stats:
         )
 
 
-def summarise(readings: Readings, origins: Mapping[int, Mark] | None = None) -> Stats:
-    """`origins` is `StallMonitor.origins`. Without it, CPU time in starting counts as busy."""
-    usage = read_usage([worker.pid for worker in readings.workers])
-    start = Mark(0.0, 0.0, 0.0, 0.0, Usage())
+def summarise(readings: Readings, origins: Mapping[int, Spent]) -> Stats:
+    """Turn the counters into `Stats`.
+
+    `origins` has, by pid, what each worker had spent when its envs were ready.
+    """
+    workers = [
+        _worker(worker, spent.since(origins.get(worker.pid, Spent())))
+        for worker, spent in zip(readings.workers, read_spent(readings), strict=True)
+    ]
     return Stats(
         readings.seconds,
-        1 - _share(readings.engine_seconds, readings.seconds),
+        1 - _share(readings.waited_seconds, readings.seconds),
         _mean(readings.step_seconds, readings.timed_steps),
         _mean(readings.reset_seconds, readings.resets),
         np.array(readings.resets, np.int64),
-        [
-            _worker(worker, readings.seconds, (origins or {}).get(worker.pid, start), usage)
-            for worker in readings.workers
-        ],
+        workers,
+        _advise(readings),
     )
 
 
-def _worker(
-    worker: WorkerReading, seconds: float, origin: Mark, usage: Mapping[int, Usage]
-) -> WorkerStats:
-    used, elapsed = usage[worker.pid].since(origin.usage), seconds - origin.seconds
-    working = _share(worker.busy_seconds - origin.busy_seconds, elapsed)
-    busy = min(working, _share(used.cpu_seconds, elapsed))
+def _worker(worker: WorkerReading, spent: Spent) -> WorkerStats:
+    working = _share(spent.busy_seconds, spent.seconds)
+    busy = min(working, _share(spent.usage.cpu_seconds, spent.seconds))
     shares = busy, working - busy, 1 - working
-    path = worker.kind, worker.reason
-    return WorkerStats(worker.pid, worker.env_ids, *shares, used.memory, worker.restarts, *path)
+    memory, path = spent.usage.memory, (worker.kind, worker.reason)
+    return WorkerStats(worker.pid, worker.env_ids, *shares, memory, worker.restarts, *path)
+
+
+def _advise(readings: Readings) -> str:
+    """Name `num_workers=0` if the caller waited for longer than stepping every env would take."""
+    workers = readings.workers
+    # Envs that have crashed need their workers, and the first few steps tell little.
+    if any(worker.restarts for worker in workers) or workers[0].served < _LEAST_COMMANDS:
+        return ""
+    waited = readings.waited_seconds - readings.call_seconds
+    work = sum(worker.busy_seconds for worker in workers)
+    if waited <= _MARGIN * work:
+        return ""
+    return (
+        f"Hand-overs cost more than the workers save: the caller waited {_time(waited)} for "
+        f"{_time(work)} of steps and resets. Try num_workers=0, which runs the envs in the caller."
+    )
 
 
 def _share(part: float, whole: float) -> float:
@@ -138,7 +160,7 @@ def _time(seconds: float) -> str:
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """Plain text, aligned to the right, so that it reads the same in a log file."""
+    """Rows as plain text, aligned to the right, so that it reads the same in a log file."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.rjust, row, widths)).rstrip() for row in cells)
