@@ -36,9 +36,11 @@ def raising_at_line(count):
     lines, raised = itertools.count(), []
 
     def trace(frame, event, _):
-        # Real handlers are held back during a look at the workers' health.
-        names = {f.f_code.co_name for f in frames(frame)}
-        if not frame.f_code.co_filename.startswith(PACKAGE) or "look" in names:
+        # Real handlers are held back while the workers' health is checked.
+        if event == "call" and (
+            not frame.f_code.co_filename.startswith(PACKAGE)
+            or any(each.f_code.co_name == "check_workers" for each in frames(frame))
+        ):
             return None
         if event == "line" and next(lines) == count:
             raised.append(True)

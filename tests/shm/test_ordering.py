@@ -28,12 +28,14 @@ def search(switches):
     return found
 
 
+@pytest.mark.needs("spin and cc")
 @pytest.mark.parametrize("switches", ["", f"{BY_COUNTERS} IN_ORDER"])
 def test_tokens_are_sound_on_any_memory_and_counters_on_memory_that_keeps_order(switches):
     found = search(switches)
     assert "errors: 0" in found and "Search not completed" not in found, found
 
 
+@pytest.mark.needs("spin and cc")
 @pytest.mark.parametrize(
     ("switches", "fault"),
     [
@@ -57,9 +59,8 @@ def test_an_exception_at_any_line_leaves_one_token_for_each_entry(batch_size):
             with raising_at_line(line) as raised:
                 pool.step(ids, ids)
             pool.drain()
-            pool._engine._backend._backend._lockstep.hand_back()
             for link in pool._engine._backend._backend._links:
-                assert link.done.count() == link.seen >= link.sent
+                assert link.channel.done.count() == link.replies_read >= link.sent
                 assert link.channel.go.count() == 0  # A token too many would be left, or served.
             if not raised:
                 break

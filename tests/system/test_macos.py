@@ -98,6 +98,22 @@ def test_alarms_end_waits_and_are_never_counted_as_tokens(emulation):
         for _ in range(3):
             tokens.block(0.01)
             assert tokens.count() == 300
-        print(tokens._posted > 0)
+        print(tokens._alarms_posted > 0)
     """)
     assert output_of(path) == "True\n"
+
+
+def test_an_alarm_that_falls_due_as_its_thread_goes_to_sleep_still_rings(emulation):
+    path = script("""
+        import itertools, multiprocessing
+        from vecenv.system import semaphores
+
+        # On this clock, each reading brings a deadline a nanosecond nearer.
+        semaphores.monotonic = (ticks * 1e-9 for ticks in itertools.count(1)).__next__
+        tokens = semaphores.tokens_of(multiprocessing.Semaphore(0))
+        for wait in range(2000):
+            tokens.block(wait % 10 * 1e-9)
+            assert tokens.count() == 0
+        print("woken")
+    """)
+    assert output_of(path) == "woken\n"

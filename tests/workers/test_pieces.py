@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import vecenv
-from vecenv.workers.server import piece_size
+from vecenv.workers.runner import piece_size
 
 
 @pytest.mark.parametrize(

@@ -191,9 +191,11 @@ class Engine:
         """What each env returned. If one raised, so does this, and the envs stay usable."""
         values = self._take_values()
         if due := self._ledger.due_for_a_fold():
+            start = running_time()
             self._send_call(dict.fromkeys(due), COPY, "save")
             self.wait()
             self._take_values()
+            self._ledger.note_fold(running_time() - start)
         return values
 
     def _take_values(self) -> list[Any]:

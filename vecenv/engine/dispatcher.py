@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from multiprocessing.process import BaseProcess
 from time import monotonic
 from typing import Any
@@ -13,88 +14,87 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from vecenv.engine import setup
 from vecenv.engine.closing import closed_error
-from vecenv.engine.in_process import InProcess
+from vecenv.engine.description import own_mode
 from vecenv.engine.ledger import Ledger
-from vecenv.engine.link import Link
-from vecenv.engine.lockstep import Lockstep
+from vecenv.engine.link import Command, Link
 from vecenv.engine.orders import Orders
 from vecenv.engine.processes import Processes
 from vecenv.engine.protocol import EngineConfig, Submission, WorkerInfo
+from vecenv.engine.replies import Replies
 from vecenv.engine.supervisor import Supervisor
 from vecenv.errors import VecEnvError
 from vecenv.monitor.observer import Meter, Observer
 from vecenv.monitor.stats import Stats
 from vecenv.shm import transfer
 from vecenv.shm.buffers import HOME
-from vecenv.shm.channel import FINISHED
+from vecenv.shm.channel import FINISHED, STEP
 from vecenv.shm.messages import Report
-from vecenv.shm.results import Results
-from vecenv.shm.waiting import Waiter
+from vecenv.shm.results import ResultReader, Results
 from vecenv.system.clock import running_time
 from vecenv.system.processes import at_fork
 from vecenv.system.semaphores import fence
 from vecenv.system.signals import deferred_interrupts
 
-POLL_SECONDS = 0.05
-"""How long the parent sleeps between looks at its workers' health."""
+_CHECK_SECONDS = 0.05  # How often a waiting parent checks its workers' health.
 
+_new = tuple.__new__  # Builds a NamedTuple in half the time of its constructor, which is Python.
 _open: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
 class Dispatcher:
-    """A `Backend`, which documents the methods."""
+    """A `Backend`. See that class for what each method promises."""
 
-    def __init__(self, group: Processes | InProcess, config: EngineConfig, ledger: Ledger) -> None:
-        self.in_process = isinstance(group, InProcess)
+    def __init__(self, group: setup.Group, config: EngineConfig, ledger: Ledger) -> None:
         self._group, self._config, self._ledger = group, config, ledger
-        self._links = links = group.links
+        self._processes = processes = group if isinstance(group, Processes) else None
+        self.in_process = processes is None
+        self._links: Sequence[Link] = group.links
+        self._broadcast = processes and processes.broadcast
+        self._slots = ledger.slots
         self._envs, self._everyone = group.site.envs, ledger.slots.everyone
         self._size = len(self._envs)
-        self._whole = self._everyone if config.batch_size == self._size else None
-        """The ids of a stream's usual step."""
-        self._supervisor = Supervisor(group, config, ledger)
-        self._absorb = self._supervisor.absorb
-        self._orders = Orders(links, self.in_process)
-        self._waiter = Waiter(group.spin)
-        self._lockstep = lockstep = Lockstep(links, self._waiter, ledger.slots)
-        if isinstance(group, InProcess):
-            group.lockstep = lockstep
-        self._meter = Meter(
-            lambda: [link.reading(lockstep.sent_to(link)) for link in links], self.in_process
-        )
+        self._whole_batch = self._everyone if config.batch_size == self._size else None
+        """All the ids, in a stream whose every batch has all the envs."""
+        self._replies = replies = Replies(group, config, ledger)
+        self._absorb = replies.absorb
+        self._supervisor = processes and Supervisor(processes, replies, config, ledger)
+        self._orders = Orders(group.links, self.in_process)
+        self._meter = Meter(lambda: [link.reading() for link in group.links], self.in_process)
         self._observer: Observer | None = None
         self._bank = HOME
         """Where the observations of the latest batch are."""
-        self._next_look = 0.0
+        self._next_check = 0.0
         self._woken = False
         self._owner = os.getpid()
         self._lock = threading.RLock()  # One thread may close while another replaces a worker.
         # At exit this runs before multiprocessing joins its children, which atexit cannot promise.
         # It does nothing in a forked child.
         self._finalizer = multiprocessing.util.Finalize(
-            self, _close, (group, lockstep, ledger, self._lock), exitpriority=20
+            self, _close, (group, ledger, self._lock), exitpriority=20
         )
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        if not isinstance(self._group, Processes):
+        if not self._processes:
             return []
-        start = self._group.origin.method, self._group.origin.reason
+        start = self._processes.origin.method, self._processes.origin.reason
         return [WorkerInfo(k.pid, k.cpus, k.envs, k.kind, k.restarts, *start) for k in self._links]
 
     @property
     def processes(self) -> list[BaseProcess]:
-        return list(self._group.processes)
+        return self._processes.processes if self._processes else []
 
     def build(self) -> list[Report]:
-        with self._lock, deferred_interrupts():
-            self._require_open()
-            self._group.start()
+        if self._processes:
+            with self._lock, deferred_interrupts():
+                self._require_open()
+                self._processes.start()
         for link in self._links:
-            self._supervisor.post_build(link)
+            link.post(setup.build_command(self._group, link, self._config, self._ledger))
         self.wait(None)
-        return [report for _, report in sorted(self._supervisor.reports.items())]
+        return [report for _, report in sorted(self._replies.reports.items())]
 
     def attach(
         self,
@@ -102,47 +102,52 @@ class Dispatcher:
         action_space: Space,
         last_good: transfer.Parcel | None = None,
     ) -> None:
-        """With `last_good`, these workers take over from others that were lost."""
-        supervisor, node = self._supervisor, self._group.site.node
-        supervisor.allocate(observation_space, action_space)
+        """With `last_good`, these workers take over from those of a Ray node that was lost."""
+        group, config, replies = self._group, self._config, self._replies
+        mode = own_mode(replies.reports[0].metadata) if config.hosted else config.autoreset_mode
+        spaces = observation_space, action_space
+        buffers = setup.allocate(group, config, len(self._everyone), spaces, mode)
+        replies.reader = ResultReader(buffers, self._ledger.open_part)
+        if self._broadcast:
+            self._broadcast.board = buffers.board.words
         if last_good is not None:
-            transfer.unpack(supervisor.reader, last_good)
-        self._lockstep.words = supervisor.reader.buffers.board.words
+            transfer.unpack(replies.reader, last_good)
         for link in self._links:
-            supervisor.post_attach(link)
+            link.post(setup.attach_command(link, replies.reader))
         self.wait(None)
-        supervisor.running = True
-        buffers = supervisor.reader.buffers
+        replies.running = True
         self._meter.start(buffers.timings.view(buffers.dense.memory))
-        self._observer = Observer(self._meter, self._waiter, str(node) if node else None)
+        node = group.site.node
+        self._observer = Observer(self._meter, group.waiter, str(node) if node else None)
         _open.add(self)
 
     def prepare(self, submission: Submission, actions: Any = None) -> None:
-        reader, envs = self._supervisor.reader, submission.envs
-        if submission.kind != "step":
-            self._lockstep.hand_back()
-            # In the rare case that abandoned work has piled up to fill a worker's rings.
-            self._wait([link for link in self._links if link.busy and not link.has_room()], None)
-            if submission.kind == "call":
-                submission.posts = self._orders.call(submission)
+        reader, envs = self._replies.reader, submission.envs
+        if submission.kind == "step":
+            is_whole = envs is None or envs is self._whole_batch
+            submission.bank = reader.loans.free_bank()
+            if is_whole and reader.buffers.actions.rewrite(actions):
+                self._meter.steps += self._size
             else:
-                submission.bank = reader.loans.free_bank()
-                submission.posts = self._orders.reset(submission)
-        elif (envs is None or envs is self._whole) and reader.buffers.actions.rewrite(actions):
-            submission.bank = reader.loans.free_bank()  # That is all there is to a usual step.
-            self._meter.steps += self._size
+                self._prepare_step(submission, actions)
+            return
+        if self._processes:  # Work that was abandoned may have piled up in a worker's rings.
+            self._wait([link for link in self._processes.links if not link.has_room()], None)
+        if submission.kind == "call":
+            submission.posts = self._orders.call(submission)
         else:
-            self._prepare_step(submission, actions)
+            submission.bank = reader.loans.free_bank()
+            submission.posts = self._orders.reset(submission)
 
     def _prepare_step(self, submission: Submission, actions: Any) -> None:
-        reader, envs = self._supervisor.reader, submission.envs
+        """For a step of some envs, or with actions in another form than the last step's."""
+        buffers, envs = self._replies.reader.buffers, submission.envs
         rows = slice(self._envs.start, self._envs.stop) if envs is None else envs
         count = self._size if envs is None else len(envs)
-        loose = reader.buffers.actions.write(actions, rows, count, check_shape=envs is not None)
-        submission.bank = reader.loans.free_bank()
-        # Where none of the envs is wanted before the others, a stream is answered as a batch is.
+        loose = buffers.actions.write(actions, rows, count, check_shape=envs is not None)
+        # Where no env is wanted before the others, a stream is answered as a batch is.
         if in_pieces := envs is not None and not count == self._size == self._config.batch_size:
-            reader.buffers.tickets[envs] = submission.ticket
+            buffers.tickets[envs] = submission.ticket
         if in_pieces or loose:
             submission.posts = self._orders.step(submission, in_pieces)
         if loose:
@@ -151,88 +156,87 @@ class Dispatcher:
         self._meter.steps += count
 
     def send(self, submission: Submission) -> None:
-        posts = submission.posts
         if submission.kind != "call":
             self._bank = submission.bank
-        if posts is None:
-            if self._lockstep.post(submission):
-                return
-            posts = self._orders.step(submission, in_pieces=False)
-        self._lockstep.hand_back()
-        for link, command in posts:
-            link.post(command)
+        if submission.posts is not None:
+            for link, command in submission.posts:
+                link.post(command)
+        elif self._broadcast is None or not self._broadcast.post(submission):
+            command = _new(Command, (STEP, submission.ticket, submission.bank, None, None))
+            for link in self._links:
+                link.post(command)
 
     def wait(self, timeout: float | None, call: Submission | None = None) -> bool:
-        meter, lockstep, start = self._meter, self._lockstep, monotonic()
+        meter, broadcast, start = self._meter, self._broadcast, monotonic()
         if start > meter.next_review:
             self._review()
         try:
-            if lockstep.active:
-                if timeout is None and lockstep.finish(POLL_SECONDS):
-                    return True
-                lockstep.hand_back()
-                if monotonic() > start + POLL_SECONDS:
-                    self._look()
+            if broadcast and timeout is None and broadcast.receive(self._slots, _CHECK_SECONDS):
+                return True
             return self._wait([link for link, _ in call.posts] if call else self._links, timeout)
-        except (AttributeError, ValueError):
-            self._require_open()  # Another thread has taken the channels away.
+        except (AttributeError, IndexError, ValueError):
+            self._require_open()  # Another thread may have taken the channels away.
             raise
         finally:
             meter.waited += monotonic() - start
 
     def _wait(self, links: Sequence[Link], timeout: float | None) -> bool:
-        deadline = math.inf if timeout is None else running_time() + timeout
+        """Take in replies until these links have answered everything, or the time has run out."""
+        deadline, seconds = math.inf, _CHECK_SECONDS
+        if timeout is not None:
+            deadline, seconds = running_time() + timeout, min(timeout, seconds)
         for link in links:
-            while link.answered != link.sent:
-                left = POLL_SECONDS
+            while not link.receive(self._absorb, seconds):
+                # By the clock, since steady replies from one worker must not hide a dead one.
+                if not seconds or monotonic() > self._next_check:
+                    self._check_workers()
+                if not seconds:
+                    return all(link.receive(self._absorb, 0.0) for link in links)
                 if timeout is not None:
-                    left = max(0.0, min(left, deadline - running_time()))
-                if self._waiter.wait(link.done, link.seen, left):
-                    link.take(self._absorb)
-                    # Steady replies must not hide a dead worker.
-                    if link.answered == link.sent or monotonic() < self._next_look:
-                        continue
-                self._look()
-                if not left:
-                    return not any(link.busy for link in links)
+                    seconds = max(0.0, min(seconds, deadline - running_time()))
         return True
 
     def poll(self, missing: int, timeout: float | None) -> None:
-        links, start = self._links, monotonic()
-        self._lockstep.hand_back()
-        if missing:
-            board, wakes = self._supervisor.reader.buffers.board, self._group.wakes
-            while wakes.count() != wakes.count():  # These were for earlier batches.
-                pass
-            target = missing + sum([link.finished for link in links])
-            board.ask(target)
-            fence()  # Either a worker sees the target, or its count is seen here.
-            if not self._woken and sum([link.words[FINISHED] for link in links]) < target:
-                # No spinning: a yield to a worker with a queue of work would cost a time slice.
-                wakes.block(POLL_SECONDS if timeout is None else min(POLL_SECONDS, timeout))
-            self._woken = False
-            board.ask(0)
+        start = monotonic()
+        if missing and self._processes:
+            self._sleep_until_finished(self._processes, missing, timeout)
             self._meter.waited += monotonic() - start
         try:
-            for link in links:
+            for link in self._links:
                 link.drain(self._absorb)
         except (AttributeError, ValueError):
             self._require_open()
             raise
         # By the clock, since the other workers can keep the stream going while one is dead.
-        if start > self._next_look:
-            self._look()
+        if start > self._next_check:
+            self._check_workers()
+
+    def _sleep_until_finished(self, group: Processes, count: int, timeout: float | None) -> None:
+        """Sleep until `count` more envs have finished, on any workers. May return early."""
+        board, wakes = self._replies.reader.buffers.board, group.wakes
+        while wakes.count() != wakes.count():  # Use up the wake-ups for earlier batches.
+            pass
+        target = count + sum([link.finished for link in group.links])
+        board.ask(target)
+        fence()  # Either a worker sees the target, or its count is seen here.
+        if not self._woken and sum([link.words[FINISHED] for link in group.links]) < target:
+            # No spinning: a yield to a worker with a queue of work would cost a time slice.
+            wakes.block(_CHECK_SECONDS if timeout is None else min(_CHECK_SECONDS, timeout))
+        self._woken = False
+        board.ask(0)
 
     def wake(self) -> None:
         """From any thread: make the current or next `poll` return at once."""
         self._woken = True
-        self._group.wake()
+        if self._processes:
+            self._processes.wake()
 
-    def _look(self) -> None:
-        self._next_look = monotonic() + POLL_SECONDS
+    def _check_workers(self) -> None:
+        self._next_check = monotonic() + _CHECK_SECONDS
         with self._lock:
             self._require_open()
-            self._supervisor.look()
+            if self._supervisor:
+                self._supervisor.check_workers()
         if monotonic() > self._meter.next_review:
             self._review()
 
@@ -241,21 +245,21 @@ class Dispatcher:
             raise closed_error() from None
 
     def _review(self) -> None:
+        """The chores of a few times a second: freeing memory, and watching for stalls."""
         with self._lock:
             self._require_open()
-            self._lockstep.hand_back()
-            for link in self._links:
+            for link in self._processes.links if self._processes else ():
                 link.channel.to_worker.trim(link.answered)
         if self._observer:
             self._observer.review()
 
     def read(self, envs: np.ndarray | None) -> Results:
         rows = None if envs is self._everyone else envs
-        return self._supervisor.reader.read(rows, self._bank, self._config.copy)
+        return self._replies.reader.read(rows, self._bank, self._config.copy)
 
     def pack(self, envs: np.ndarray) -> transfer.Parcel:
         """In place of `read`, for results that go on to another machine."""
-        return transfer.pack_results(self._supervisor.reader, envs)
+        return transfer.pack_results(self._replies.reader, envs)
 
     def stats(self) -> Stats:
         assert self._observer is not None
@@ -266,22 +270,19 @@ class Dispatcher:
         if self._observer:
             self._observer.close()
         if self._finalizer.still_active() and os.getpid() == self._owner:
-            _close(self._group, self._lockstep, self._ledger, self._lock, timeout)
+            _close(self._group, self._ledger, self._lock, timeout)
             self._finalizer.cancel()
-        self._lockstep.release()
-        self._supervisor.release()
+        # Shared memory is unmapped when the last view of it goes.
+        vars(self._replies).pop("reader", None)
+        if self._broadcast:
+            self._broadcast.disconnect()
 
 
 def _close(
-    group: Processes | InProcess,
-    lockstep: Lockstep,
-    ledger: Ledger,
-    lock: Any,
-    timeout: float | None = None,
+    group: setup.Group, ledger: Ledger, lock: AbstractContextManager, timeout: float | None = None
 ) -> None:
     with lock:
         ledger.fatal = closed_error
-        lockstep.hand_back()
         group.close(timeout)
 
 

@@ -1,6 +1,7 @@
 """What an engine knows of its envs besides their results, wherever they run."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from vecenv.pickling import Sealed, seal, unseal
 from vecenv.shm.failures import Failure, as_exception, capture
 from vecenv.shm.messages import Call
 from vecenv.slices.settings import COPY_DATA, is_a_call
+from vecenv.system.clock import running_time
 
 # An env's calls are folded after 100 of them, or sooner if their arguments take a megabyte.
 _CALL_WEIGHT, _FOLD_WEIGHT = 10_000, 1_000_000
@@ -44,6 +46,8 @@ class Ledger:
         """For a restart: what the user has done to each env. See `slices/settings.py`."""
         self.unfolded: dict[int, int] = {}
         """For each env, the weight of the calls among its settings since the last fold."""
+        self._next_fold = -math.inf
+        """When, by `running_time`, time may be spent on copying the envs again."""
         self.keeps_calls = bool(options.restart_limit or options.checkpoints)
         self._checked: dict[int, Sealed] = {}
         """The `Load` that each env was last sent."""
@@ -94,6 +98,9 @@ class Ledger:
                 self.unfolded[env] = self.unfolded.get(env, 0) + max(len(sealed), _CALL_WEIGHT)
             settings[call.setting] = sealed
             return
+        if call.purpose == "save" and unseal(returned) is None:  # The worker keeps the calls.
+            self.unfolded[env] = 0
+            return
         self.unfolded.pop(env, None)
         if call.purpose == "save":
             self.settings[env] = dict(unseal(returned))
@@ -104,7 +111,14 @@ class Ledger:
             self.seeds.update({} if seed is None else {env: seed})
 
     def due_for_a_fold(self) -> list[int]:
-        return sorted(env for env, weight in self.unfolded.items() if weight >= _FOLD_WEIGHT)
+        """The envs to copy now, so that a rebuild can start from the copy and repeat no calls."""
+        has_time = self._options.restart_limit and running_time() >= self._next_fold
+        least = 1 if has_time else _FOLD_WEIGHT
+        return sorted(env for env, weight in self.unfolded.items() if weight >= least)
+
+    def note_fold(self, seconds: float) -> None:
+        """Let copying the envs take a twentieth of the run's time, and two seconds at once."""
+        self._next_fold = max(self._next_fold, running_time() - 40) + 20 * seconds
 
     def open_part(self, env: int, what: str, sealed: Sealed) -> Any:
         """The `Opener` of this engine's results."""

@@ -41,9 +41,10 @@ def share_of(by_env: Mapping[int, Any], envs: range) -> dict[int, Any]:
 
 
 class Orders:
-    def __init__(self, links: list[Link], in_process: bool) -> None:
+    """Each method returns the commands for one submission, with the link that each goes to."""
+
+    def __init__(self, links: Sequence[Link], in_process: bool) -> None:
         self._links, self._in_process = links, in_process
-        self._ids = [np.array(link.envs) for link in links]
         self._bounds = np.array([link.envs.start for link in links] + [links[-1].envs.stop])
 
     def reset(self, submission: Submission) -> Posts:
@@ -53,7 +54,7 @@ class Orders:
         if submission.envs is None:
             return [(link, Command(RESET, ticket, bank, message=share)) for link, share in shares]
         return [
-            (link, Command(RESET, ticket, HOME, np.array(list(share)), True, share))
+            (link, Command(RESET, ticket, HOME, np.array(list(share)), share))
             for link, share in shares
             if share
         ]
@@ -68,18 +69,15 @@ class Orders:
 
     def step(self, submission: Submission, in_pieces: bool) -> Posts:
         ticket, bank, envs = submission.ticket, submission.bank, submission.envs
-        if envs is None:
+        if envs is None or not in_pieces:
             return [(link, Command(STEP, ticket, bank)) for link in self._links]
-        shares = self._ids
-        if in_pieces:
-            ascending = envs.copy()
-            ascending.sort()
-            cuts = ascending.searchsorted(self._bounds).tolist()
-            shares = [ascending[start:stop] for start, stop in zip(cuts, cuts[1:])]  # noqa: B905, RUF007
+        ascending = envs.copy()
+        ascending.sort()
+        cuts = ascending.searchsorted(self._bounds).tolist()
         return [
-            (link, _new(Command, (STEP, ticket, bank, share, in_pieces, None)))
-            for link, share in zip(self._links, shares)  # noqa: B905
-            if len(share)
+            (link, _new(Command, (STEP, ticket, bank, ascending[start:stop], None)))
+            for link, start, stop in zip(self._links, cuts, cuts[1:])  # noqa: B905
+            if start < stop
         ]
 
     def with_actions(self, posts: Posts, loose: Loose, envs: Sequence[int]) -> Posts:

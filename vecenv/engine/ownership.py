@@ -28,20 +28,23 @@ class Slots:
         # While the envs go in lock step, the arrays are not written until someone reads them.
         self.common: int | None = _CALLER
         """The ticket that every env awaits, in place of `_tickets`: 0 if all are the caller's."""
-        self.all_arrived = 0
-        """A ticket with which every env has arrived, unless that is entered in `_arrived`."""
+        self.arrived_together: dict[range, int] = {}
+        """The ticket with which each of these ranges of envs has arrived, in place of `_arrived`."""
 
     @property
     def _awaited(self) -> np.ndarray:
         """Each env's latest ticket. Reading this brings all the arrays up to date."""
         if self.common is not None:
             self._tickets[...], self.common = self.common, None
-        if self.all_arrived:
-            self._enter_all_arrived()
+        if self.arrived_together:
+            self._enter_arrivals()
         return self._tickets
 
-    def _enter_all_arrived(self) -> None:
-        self._when[...], self._arrived[...], self.all_arrived = 0.0, self.all_arrived, 0
+    def _enter_arrivals(self) -> None:
+        for envs, ticket in sorted(self.arrived_together.items(), key=lambda item: item[1]):
+            self._when[envs.start : envs.stop] = 0.0
+            self._arrived[envs.start : envs.stop] = ticket
+        self.arrived_together.clear()
 
     def claim(self, envs: np.ndarray, ticket: int) -> None:
         if envs is self.everyone:
@@ -53,8 +56,8 @@ class Slots:
         self.turn = 0
 
     def arrive(self, envs: np.ndarray, ticket: int | np.ndarray, when: float) -> None:
-        if self.all_arrived:
-            self._enter_all_arrived()
+        if self.arrived_together:
+            self._enter_arrivals()
         self._when[envs] = when
         self._arrived[envs] = ticket
 

@@ -16,6 +16,7 @@ from vecenv.engine.link import Link
 from vecenv.engine.options import Options
 from vecenv.engine.origin import Origin
 from vecenv.engine.placement import Assignment, Placement, Site, place
+from vecenv.engine.process_link import Broadcast, ProcessLink
 from vecenv.engine.sweep import Leader, Sweep, new_marker, remove
 from vecenv.errors import Deadlock, StepTimeout, VecEnvError, WorkerLost
 from vecenv.monitor.diagnosis import name_envs
@@ -23,6 +24,7 @@ from vecenv.monitor.stalls import callers_level
 from vecenv.shm import channel as ch
 from vecenv.shm.gate import Gatekeeper
 from vecenv.shm.segment import Segment
+from vecenv.shm.waiting import Waiter
 from vecenv.storage import log
 from vecenv.system.clock import running_time
 from vecenv.system.cpus import read_topology
@@ -43,13 +45,14 @@ class Processes:
         self, site: Site, options: Options, origin: Origin, surroundings: launch.Surroundings
     ) -> None:
         self.site, self.origin, self.recipe = site, origin, origin.package.recipe
-        shares, self.spin = place(
-            read_topology(), len(site.envs), options.num_workers, options.affinity
-        )
+        shares, spin = place(read_topology(), len(site.envs), options.num_workers, options.affinity)
         shares = [Assignment(site.envs[envs.start : envs.stop], cpus) for envs, cpus in shares]
-        self.links = [Link(index, *share) for index, share in enumerate(shares)]
+        self.waiter = Waiter(spin)
+        self.broadcast = Broadcast(self.waiter)
+        self.links = [ProcessLink(k, *share, self.broadcast) for k, share in enumerate(shares)]
+        self.broadcast.links = self.links
         self.log_dir: str | None = None
-        self._settings = launch.worker_settings(Placement(shares, self.spin), options, surroundings)
+        self._settings = launch.worker_settings(Placement(shares, spin), options, surroundings)
         self._options = options
         self._marker, self._session = new_marker(), own_session()
         self._workers: dict[int, launch.WorkerProcess] = {}
@@ -87,7 +90,7 @@ class Processes:
         for link in self.links:
             self.start_worker(link)
 
-    def start_worker(self, link: Link) -> None:
+    def start_worker(self, link: ProcessLink) -> None:
         worker = launch.WorkerProcess(new_marker(self._marker), self._guardian)
         self._workers[link.index] = worker
         name, shared = f"vecenv-worker-{link.index}", (self._wake, self._gate)
@@ -123,19 +126,18 @@ class Processes:
     def note_leftovers(self, link: Link, paths: list[str]) -> None:
         self._workers[link.index].note_leftovers(paths)
 
-    def inspect(self, link: Link) -> WorkerLost | None:
+    def inspect(self, link: ProcessLink) -> WorkerLost | None:
         """The error, if this worker is dead or has spent too long on one piece of work."""
         worker, words = self._workers[link.index], link.words
         if worker.has_ended():
             return reports.crash(link, worker, self.site)
-        progress = (words[ch.SERVED], words[ch.REPLIED], words[ch.ACTIVITY])
+        if (progress := link.progress()) is None:
+            self._watched.pop(link.index, None)
+            return None
         operation, _ = ch.read_activity(progress[2])
         now = running_time()
         # Timed from when the parent first saw it, so the worker's step needs no clock.
         seen, since = self._watched.get(link.index, ((), now))
-        if progress[0] == link.sent:
-            self._watched.pop(link.index, None)
-            return None
         if seen != progress:
             self._watched[link.index], since = (progress, now), now
         starting = operation in (ch.START, ch.BUILD, ch.ATTACH)
@@ -163,7 +165,7 @@ class Processes:
             if link.words[ch.SERVED] < link.sent and worker.process:
                 worker.process.terminate()
 
-    def kill(self, link: Link) -> None:
+    def kill(self, link: ProcessLink) -> None:
         """End a worker and its descendants. Its replies can still be read until `release`."""
         worker = self._workers[link.index]
         spare_daemons = self._options.keep_daemons or self._options.restart_limit > 0
@@ -177,7 +179,7 @@ class Processes:
         if self.gatekeeper:
             self.gatekeeper.note_death(link.words)
 
-    def release(self, link: Link) -> None:
+    def release(self, link: ProcessLink) -> None:
         worker = self._workers[link.index]
         remove(worker.leftovers)  # Its last replies may have named more.
         worker.release()

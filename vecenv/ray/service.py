@@ -15,7 +15,7 @@ from vecenv.engine.origin import Origin
 from vecenv.engine.packing import unpack_on_a_node
 from vecenv.engine.processes import Processes
 from vecenv.engine.protocol import Submission, WorkerInfo
-from vecenv.engine.supervisor import logger
+from vecenv.engine.remedies import logger
 from vecenv.monitor.stalls import StallWarning
 from vecenv.ray.messages import Answer, Order, Start
 from vecenv.shm.widths import WORD

@@ -14,8 +14,9 @@ from vecenv.engine.ledger import Ledger
 from vecenv.engine.orders import share_of
 from vecenv.engine.placement import Site
 from vecenv.engine.protocol import EngineConfig
+from vecenv.engine.remedies import logger
 from vecenv.engine.reports import add_advice, name_range
-from vecenv.engine.supervisor import logger
+from vecenv.engine.restarting import RestartPolicy
 from vecenv.errors import VecEnvError, WorkerLost
 from vecenv.monitor.stalls import callers_level
 from vecenv.pickling import Sealed, dumps
@@ -29,7 +30,6 @@ from vecenv.ray.request import Request
 from vecenv.ray.reservation import Reservation, node_resources
 from vecenv.shm.buffers import Buffers, Plan
 from vecenv.shm.messages import Recipe, Report
-from vecenv.shm.restarts import Allowance
 from vecenv.shm.results import ResultReader
 from vecenv.shm.segment import Segment
 from vecenv.shm.transfer import pack_last_good, unpack_results
@@ -63,7 +63,7 @@ class NodeSupervisor:
         size = request.settle(node_resources(), num_envs, config.options)
         shares = request.share_out(*size, num_envs, config.options)
         self.links = [NodeLink(index, share) for index, share in enumerate(shares)]
-        self._allowances = [Allowance(config.options.restart_limit) for _ in shares]
+        self._policy = RestartPolicy(len(shares), config.options, ledger)
         self.reservation = Reservation(request, *size)
         self.waited = self.listened = 0.0
         """How long it has waited for answers, and when it last did."""
@@ -257,16 +257,10 @@ class NodeSupervisor:
 
     def _replace(self, link: NodeLink, error: WorkerLost) -> None:
         link.kill()
-        steps, link.results = link.results // len(link.envs), 0
-        restart = self._allowances[link.index].spend(steps)
-        if not (self._running and restart):
-            if self._running and self._options.on_failure == "restart":
-                add_advice(
-                    error, f"The node has used up max_restarts={self._options.restart_limit}."
-                )
-            elif self._running:
-                add_advice(error, 'Pass on_failure="restart" to carry on.')
+        if not self._running:
             self._ledger.give_up(functools.partial(copy.copy, error))
+        steps, link.results = link.results // len(link.envs), 0
+        restart = self._policy.grant(link.index, "The node", error, steps)
         # It takes no pause: Ray needs seconds to start an actor.
         logger.warning("Rebuilding the node (%s): %s", restart._replace(pause=0.0), error)
         link.workers = [worker._replace(restarts=worker.restarts + 1) for worker in link.workers]

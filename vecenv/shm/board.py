@@ -1,34 +1,28 @@
-"""Words that concern all workers. They lie together, so that the parent touches one page."""
-
-from typing import Any
+"""Shared words that concern all workers. They lie together, so the parent touches one page."""
 
 import numpy as np
 
 from vecenv.shm.widths import WORD_FORMAT
 
-TICKET, BANK = 0, 1  # Those of the usual step.
-ANY_REPLY_TICKET = (
-    2  # The ticket of the latest usual step in which some worker used its reply ring.
-)
+STEP_TICKET, STEP_BANK = 0, 1  # The arguments of a step that has no entry in the command rings.
+REPORTED_TICKET = 2  # The ticket of the latest such step in which any worker wrote a reply entry.
 _TARGET = 3
 COUNTS = 4  # One for each worker follows.
 
 
 class Board:
-    """Lets workers tell when a first-ready batch is complete, and wake the parent only then.
-
-    Each worker posts how many results it has published, and the parent the total that it needs.
-    """
+    """Its methods let workers tell when a pool's batch is complete, and wake the parent then."""
 
     def __init__(self, words: np.ndarray) -> None:
-        self.words: Any = words[0].view(np.uint8).data.cast(WORD_FORMAT)
+        self.words = words[0].view(np.uint8).data.cast(WORD_FORMAT)
         self._counts = self.words[COUNTS:]
 
     def ask(self, total: int) -> None:
-        """0 withdraws the request."""
+        """Ask to be woken when the workers' counts add up to `total`. 0 withdraws the request."""
         self.words[_TARGET] = total
 
     def post(self, worker: int, count: int) -> None:
+        """Say how many results a worker has published in pieces since it started."""
         self._counts[worker] = count
 
     def met(self) -> int:

@@ -6,15 +6,15 @@ cannot tell whether one is lost, so it shuts the gate and counts them afresh.
 
 from collections.abc import Sequence
 from time import sleep
-from typing import Any
 
-from vecenv.shm.channel import ACTIVITY, GATE_SHUT, IDLE, PERMIT, WAITING, Semaphore, activity
+from vecenv.shm.channel import ACTIVITY, GATE_SHUT, IDLE, PERMIT, WAITING, Words, activity
+from vecenv.system.semaphores import Semaphore
 
 _NONE, _UNSURE, _HELD = range(3)
 _NAP_SECONDS = 0.005
 
 
-def take_permit(permits: Semaphore, words: Any) -> None:
+def take_permit(permits: Semaphore, words: Words) -> None:
     words[ACTIVITY] = activity(WAITING)
     while True:
         words[PERMIT] = _UNSURE
@@ -28,7 +28,7 @@ def take_permit(permits: Semaphore, words: Any) -> None:
     words[PERMIT], words[ACTIVITY] = _HELD, IDLE
 
 
-def return_permit(permits: Semaphore, words: Any) -> None:
+def return_permit(permits: Semaphore, words: Words) -> None:
     words[PERMIT] = _UNSURE
     permits.release()
     words[PERMIT] = _NONE
@@ -41,13 +41,13 @@ class Gatekeeper:
         self.permits, self._count = permits, count
         self._in_doubt = False
 
-    def note_death(self, words: Any) -> None:
+    def note_death(self, words: Words) -> None:
         if words[PERMIT] == _HELD:
             self.permits.release()
         self._in_doubt |= words[PERMIT] == _UNSURE
         words[PERMIT] = _NONE
 
-    def recount(self, workers: Sequence[Any]) -> None:
+    def recount(self, workers: Sequence[Words]) -> None:
         """Call it at each look. It never waits, and so takes a few looks."""
         if not self._in_doubt:
             return

@@ -1,26 +1,20 @@
-"""The side channel, for whatever doesn't fit in the shared arrays.
+"""Carries pickled messages one way, for whatever doesn't fit in the shared arrays.
 
-It is a file and not a pipe. A write of any size never waits for the reader, so the two sides cannot
-block each other, and a read that Ctrl-C interrupted can simply be repeated.
+A mailbox is a file and not a pipe. A write of any size never waits for the reader, so the two sides
+cannot block each other, and a read that Ctrl-C interrupted can simply be repeated.
 """
 
 import io
 import math
 import pickle
-from collections import OrderedDict
 from typing import Any, NamedTuple
 
 from vecenv.pickling import dumps
 
-Parcel = tuple[int, int]
-"""An offset and a length. A length of 0 means nothing."""
-NOTHING: Parcel = (0, 0)
-
 LARGE_BYTES = 1 << 16
-"""The space of a larger message is given back, and not kept for the next."""
-HUGE_BYTES = 1 << 24
-"""That of a larger one still is given back as soon as it has been read."""
-_PATIENCE = 8  # So many later numbers without another such message show that it was not the rule.
+"""A file that has grown beyond this is cut back, once `_PATIENCE` entries have done without it."""
+_PATIENCE = 8
+_HUGE_BYTES = 1 << 24  # The space of such a message is given back as soon as it has been read.
 
 
 class _Run(NamedTuple):
@@ -33,18 +27,20 @@ class _Run(NamedTuple):
 
 
 class Mailbox:
-    """Carries messages one way. Each has a number, and its space is reused once it was read."""
+    """Each message has the number of its entry in a ring. Its space is reused once it was read."""
 
     def __init__(self, file: io.FileIO) -> None:
+        self.trim_after = math.inf
+        """`trim` has work to do once the entry with this number has been read."""
         self._file = file
         self._unread: list[_Run] = []  # By offset.
-        self._trim_at = math.inf
 
-    def put(self, message: Any, number: int, first_unread: int) -> Parcel:
+    def put(self, message: object, number: int, first_unread: int) -> tuple[int, int]:
+        """Write a message, and return its offset and length for the reader."""
         data = memoryview(dumps(message))
         offset = self._allocate(len(data), number, first_unread)
         if offset + len(data) > LARGE_BYTES:
-            self._trim_at = number + (0 if len(data) > HUGE_BYTES else _PATIENCE)
+            self.trim_after = number + (0 if len(data) > _HUGE_BYTES else _PATIENCE)
         self._file.seek(offset)
         written = 0
         while written < len(data):
@@ -52,14 +48,17 @@ class Mailbox:
         return offset, written
 
     def trim(self, first_unread: int) -> None:
-        """The writer calls this now and then."""
-        if first_unread > self._trim_at:
+        """Give back the space of large messages that have been read. For the writer to call."""
+        if first_unread > self.trim_after:
             ends = [run.stop for run in self._unread if run.last >= first_unread]
             self._file.truncate(max(ends, default=0))
-            self._trim_at = math.inf
+            self.trim_after = math.inf
 
     def _allocate(self, length: int, number: int, first_unread: int) -> int:
-        """The first gap that is long enough."""
+        """The offset of the first gap that is long enough.
+
+        Starting again at 0 whenever all was read would not do: a pool's reader may never catch up.
+        """
         runs = [run for run in self._unread if run.last >= first_unread]
         offset = place = 0
         for run in runs:
@@ -76,6 +75,7 @@ class Mailbox:
         return offset
 
     def get(self, offset: int, length: int) -> Any:
+        """Read the message for which `put` returned this offset and length."""
         self._file.seek(offset)
         data = self._file.read(length)
         while len(data) < length:  # One read ends at 2 GiB.
@@ -84,22 +84,3 @@ class Mailbox:
                 raise EOFError("A message in vecenv's side channel was cut short.")
             data += more
         return pickle.loads(data)
-
-
-class LocalMailbox(Mailbox):
-    """Hands messages over as they are, within one process."""
-
-    def __init__(self) -> None:
-        self._messages: OrderedDict[int, Any] = OrderedDict()
-
-    def put(self, message: Any, number: int, first_unread: int) -> Parcel:
-        self.trim(first_unread)
-        self._messages[number] = message
-        return number, 1
-
-    def trim(self, first_unread: int) -> None:
-        while self._messages and (oldest := next(iter(self._messages))) < first_unread:
-            del self._messages[oldest]
-
-    def get(self, offset: int, length: int) -> Any:
-        return self._messages[offset]

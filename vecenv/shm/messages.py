@@ -11,6 +11,7 @@ from vecenv.pickling import Sealed
 from vecenv.shm.buffers import Plan
 from vecenv.shm.failures import Failure
 from vecenv.shm.restarts import Restart
+from vecenv.shm.segment import Segment
 from vecenv.shm.writer import LooseResults
 
 
@@ -42,9 +43,9 @@ class Build(NamedTuple):
 
 class Attach(NamedTuple):
     plan: Plan
-    dense: Any
+    dense: Segment | str
     """A segment's name, or within one process the segment."""
-    sparse: Any
+    sparse: Segment | str
     opaque: dict[int, Sealed]
 
 

@@ -22,6 +22,7 @@ from vecenv.slices.envs import Envs
 from vecenv.slices.episodes import FLAGGED, Episodes
 from vecenv.slices.foreign import as_vector_env, info_keys, info_row
 from vecenv.slices.protocol import Context
+from vecenv.slices.settings import COPY
 
 _FINAL_KEYS = {f"{m}final_{name}" for name in ("obs", "observation", "info") for m in ("", "_")}
 
@@ -110,7 +111,10 @@ class HostedSlice:
         self._envs.call(message)
 
     def save(self, message: Call) -> None:
-        """Its state would fit only the same number of workers."""
+        """Refuse a checkpoint, which would fit only the same number of workers."""
+        if message.setting == COPY:  # For a restart, the calls so far are kept in place of a copy.
+            self._context.outbox.open().returns.update(dict.fromkeys(message.calls, seal(None)))
+            return
         error = ValueError(
             "A hosted VectorEnv runs only as a whole, so it has no checkpoints. Use "
             'vectorization_mode="async" for those.'

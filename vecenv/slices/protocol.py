@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from gymnasium.vector import AutoresetMode
 
+from vecenv.shm.channel import Words
 from vecenv.shm.messages import Build, Call, Reply, Reset
 from vecenv.shm.writer import ResultWriter
 from vecenv.slices.generators import Generators
@@ -35,11 +36,11 @@ class Context(NamedTuple):
     ids: range
     """The slice's envs, by their index in the whole batch."""
     job: Build
-    inherited: Sequence[Callable] | None
-    """The factories, where they were not pickled."""
+    inherited: Sequence[Callable]
+    """The envs' factories."""
     in_worker: bool
     """False in the caller's own process."""
-    words: Any
+    words: Words
     """The channel's. Each call into an env is first noted in `words[ACTIVITY]`."""
     outbox: Outbox
     generators: Generators

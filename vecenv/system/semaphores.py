@@ -1,41 +1,62 @@
-"""Counting a semaphore's tokens, and waiting for one without polling."""
+"""Posting and counting a semaphore's tokens so that no exception can lose or repeat one.
 
-import _multiprocessing
+A signal handler, such as Ctrl-C's, may raise as soon as any call returns, before the result is
+stored. So an operation on a semaphore and the note that it happened must be one call. `Tokens` and
+`finish_posts` get that from iterators that are written in C, inside which no handler runs.
+"""
+
 import contextlib
+import functools
 import math
-import queue
+import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, compress, repeat, starmap
 from time import monotonic
-from typing import Any
+from typing import Protocol
 
 from vecenv.system.processes import at_fork
 from vecenv.system.signals import blocked_signals
 
-_WINDOWS = sys.platform == "win32"
-TIMED_WAITS_POLL = not _WINDOWS and "HAVE_SEM_TIMEDWAIT" not in _multiprocessing.flags
-"""macOS has no timed wait on a semaphore, and CPython makes one of sleeps that grow to 20 ms."""
-# On Windows, Ctrl-C ends a wait with this even if its handler raises nothing.
-_INTERRUPTED = (InterruptedError,) if _WINDOWS else ()
+# macOS has no timed wait on a semaphore, and CPython imitates one with sleeps that grow to 20 ms.
+_TIMED_WAITS_POLL = sys.platform == "darwin"
+# On Windows, Ctrl-C ends a wait with this error even if its handler raises nothing.
+_INTERRUPTED = (InterruptedError,) if sys.platform == "win32" else ()
+
+
+class Semaphore(Protocol):
+    """The part of `multiprocessing.Semaphore` that vecenv uses."""
+
+    def acquire(self, block: bool = ..., timeout: float | None = ..., /) -> bool: ...
+
+    def release(self) -> None: ...
+
+
+pending_posts: Callable[[Iterable[Callable[[], None]]], Iterator[None]] = functools.partial(
+    map,
+    getattr(operator, "call", operator.methodcaller("__call__")),  # `call` is new in 3.11.
+)
+"""Given semaphores' `release` methods, makes the posts that `finish_posts` is to carry out."""
+
+finish_posts: Callable[[Iterator[None]], None] = deque[None](maxlen=0).extend
+"""Carries out each of these pending posts that has not been. So code that was interrupted can call
+it again, without knowing how far the first call got."""
 
 
 class Tokens:
-    """The taking end of a semaphore. No exception can lose a token, or count one twice.
+    """The taking end of a semaphore, with a running count of the tokens that were taken."""
 
-    A signal handler may raise as soon as a call returns, before its result is stored. So what
-    follows a successful acquire is done within the same call, by iterators that are written in C.
-    """
-
-    def __init__(self, semaphore: Any) -> None:
+    def __init__(self, semaphore: Semaphore) -> None:
         # Only the methods are kept: a semaphore's name is removed when the object is dropped.
         self._acquire, self._release = semaphore.acquire, semaphore.release
         self.count: Callable[[], int] = accumulate(map(self._acquire, repeat(False))).__next__
         """Takes a token if there is one, and returns how many were taken in all."""
 
     def block(self, timeout: float | None) -> None:
-        """Sleep until there is a token, and leave it for `count`. This may return early."""
+        """Sleep until there is a token, and leave the token for `count`. May return early."""
+        # In one call: `if acquire(True, timeout): release()`.
         taken = map(self._acquire, [True], [timeout])
         try:
             any(starmap(self._release, compress([()], taken)))
@@ -44,19 +65,19 @@ class Tokens:
 
 
 class _TokensWithAlarm(Tokens):
-    """Waits with no timeout, which really blocks. A thread ends the wait with a false token."""
+    """For macOS: waits with no timeout, and has a thread end the wait by posting an extra token."""
 
-    def __init__(self, semaphore: Any) -> None:
+    def __init__(self, semaphore: Semaphore) -> None:
         super().__init__(semaphore)
-        self._take, self.count = self.count, self._count
-        self._announced = self._posted = 0
-        """False tokens."""
+        self._count_all, self.count = self.count, self._count_real
+        self._alarms_begun = self._alarms_posted = 0
 
-    def _count(self) -> int:
+    def _count_real(self) -> int:
+        """The count without alarms. It is exact once the semaphore is empty and no alarm rings."""
         while True:
-            false, taken = self._posted, self._take()
-            if taken == self._take() and false == self._announced:
-                return taken - false
+            alarms, taken = self._alarms_posted, self._count_all()
+            if taken == self._count_all() and alarms == self._alarms_begun:
+                return taken - alarms
 
     def block(self, timeout: float | None) -> None:
         if timeout is not None:
@@ -65,20 +86,22 @@ class _TokensWithAlarm(Tokens):
         _alarms.due.pop(self, None)
 
     def ring(self) -> None:
-        self._announced += 1
+        self._alarms_begun += 1
         self._release()
-        self._posted += 1
+        self._alarms_posted += 1
 
 
 class _Alarms:
-    """One thread for the process. While waits end in time, it wakes once per timeout."""
+    """The one thread that rings a process's alarms. It sleeps until the earliest is due."""
 
     def __init__(self) -> None:
         self.due: dict[_TokensWithAlarm, float] = {}
         self._wakes_at = math.inf
-        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # Released to wake the thread. Not a `SimpleQueue`, whose `get` waits for ever if its
+        # timeout runs out within the call, nor an `Event`, which Ctrl-C can leave locked.
+        self._sleep = threading.Lock()
         self._started = False
-        self._lock = threading.Lock()
+        self._only_thread = threading.Lock()  # Two callers may each have started a thread.
 
     def set(self, tokens: _TokensWithAlarm, deadline: float) -> None:
         if not self._started:
@@ -87,19 +110,19 @@ class _Alarms:
                 self._started = True
         self.due[tokens] = deadline
         if deadline < self._wakes_at:
-            self._nudges.put(None)
+            with contextlib.suppress(RuntimeError):  # The thread is being woken already.
+                self._sleep.release()
 
     def _run(self) -> None:
-        with self._lock:  # Two callers may each have started a thread.
+        with self._only_thread:
             while True:
                 self._wakes_at = math.inf
-                self._wakes_at = wakes_at = self._ring_those_due()
-                left = None if wakes_at == math.inf else max(0.0, wakes_at - monotonic())
-                with contextlib.suppress(queue.Empty):
-                    self._nudges.get(timeout=left)
+                self._wakes_at = wakes_at = self._ring_due_alarms()
+                seconds = -1 if wakes_at == math.inf else max(0.0, wakes_at - monotonic())
+                self._sleep.acquire(timeout=seconds)
 
-    def _ring_those_due(self) -> float:
-        """Returns when the next is due."""
+    def _ring_due_alarms(self) -> float:
+        """Returns the deadline of the next alarm."""
         following = math.inf
         for tokens, deadline in self.due.copy().items():
             if deadline > monotonic():
@@ -109,9 +132,9 @@ class _Alarms:
         return following
 
 
-def tokens_of(semaphore: Any) -> Tokens:
+def tokens_of(semaphore: Semaphore) -> Tokens:
     """Only one thread at a time may use the result, and nothing else may take from `semaphore`."""
-    return _TokensWithAlarm(semaphore) if TIMED_WAITS_POLL else Tokens(semaphore)
+    return _TokensWithAlarm(semaphore) if _TIMED_WAITS_POLL else Tokens(semaphore)
 
 
 def fence() -> None:

@@ -12,7 +12,7 @@ from vecenv.shm.waiting import Waiter
 from vecenv.simulators import SIMULATORS
 from vecenv.workers import timers
 from vecenv.workers.script import Script
-from vecenv.workers.server import Worker
+from vecenv.workers.server import Server
 from vecenv.workers.settings import Handles, WorkerSettings
 
 
@@ -20,7 +20,7 @@ def run(
     settings: WorkerSettings,
     handles: Handles,
     script: Script | None,
-    handlers: Mapping[int, timers.Handler],
+    handlers: Mapping[int, object],
 ) -> None:
     """`handlers` are the script's signal handlers."""
     for simulator in SIMULATORS:
@@ -30,13 +30,13 @@ def run(
         segment = Segment(handles.marker, ch.channel_bytes(size))
         mailboxes = (Mailbox(inbox), Mailbox(outbox))
         channel = ch.Channel(segment, size, (handles.go, handles.done), mailboxes)
-        worker = Worker(channel, settings.envs, script, settings, handles)
+        server = Server(channel, settings, handles, script)
         wait, go, words = Waiter(settings.spin).wait, channel.go, channel.words
         try:
             with timers.running_handlers(handlers, words):
                 while True:
                     if wait(go, words[SERVED], 2.0):
-                        if not worker.serve():
+                        if not server.serve():
                             break
                     elif not _is_alive(settings.trainer):
                         break  # The guardian was killed with it.
@@ -44,10 +44,10 @@ def run(
             # The note of what was running is for the crash report, and closing would replace it.
             note = channel.words[ACTIVITY]
             with contextlib.suppress(Terminated):
-                worker.close(stuck=ch.read_activity(note)[1])
+                server.runner.close(stuck=ch.read_activity(note)[1])
             channel.words[ACTIVITY] = note
             raise
-        worker.close()
+        server.runner.close()
 
 
 def _is_alive(trainer: int) -> bool:

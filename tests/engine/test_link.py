@@ -1,4 +1,4 @@
-"""Usual steps are bare tokens. Anything may come between them, or break into one."""
+"""Every command gets its own reply, whatever comes between two or breaks into one."""
 
 import contextlib
 import itertools
@@ -36,19 +36,26 @@ def assert_answers(result, actions):
     assert list(info.get("word", [None] * 4)) == said
 
 
-def test_a_usual_step_uses_neither_ring():
+def test_a_step_of_all_envs_with_nothing_to_report_uses_neither_ring():
     with vecenv.AsyncVectorEnv(CHATTY, **quick(2)) as envs:
         envs.reset()
         envs.step(ALL + 1)
         channels = [link.channel for link in envs._engine._backend._backend._links]
         before = [bytes(channel.buffer[channel.commands_at :]) for channel in channels]
-        for _ in range(300):  # Several times round the rings.
+        for _ in range(300):
             assert_answers(envs.step(ALL + 1), ALL + 1)
         assert before == [bytes(channel.buffer[channel.commands_at :]) for channel in channels]
 
 
+def test_steps_go_several_times_round_the_rings():
+    with vecenv.AsyncVectorEnv(CHATTY, **quick(2)) as envs:
+        envs.reset()
+        for first in range(300):
+            assert_answers(envs.step(ALL + first), ALL + first)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
-def test_any_mixture_of_usual_steps_and_other_work_gives_each_its_own_results(workers):
+def test_any_mixture_of_steps_and_other_work_gives_each_its_own_results(workers):
     kinds = st.sampled_from(["step", "step", "list", "timed", "call", "reset", "stats"])
 
     @settings(max_examples=30)
