@@ -1,4 +1,4 @@
-"""First-ready stepping."""
+"""A vector env that returns the first envs to finish, without waiting for the slowest."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space, create_empty_array
 
 from vecenv.engine.options import EngineKeywords, Options
 from vecenv.engine.protocol import EngineConfig
-from vecenv.fronts.arguments import EnvIds, factories, reset_arguments
+from vecenv.fronts.arguments import EnvChoice, EnvIds, Seeds, factories, reset_arguments
 from vecenv.fronts.base import GymnasiumFront, StepResult
 from vecenv.fronts.infos import vector_info
 from vecenv.shm.results import Results
@@ -65,27 +65,42 @@ class Pool(GymnasiumFront):
         self._ids = EnvIds(self._engine.everyone)
 
     def async_reset(
-        self, seed: Any = None, options: dict[str, Any] | None = None, env_id: Any = None
+        self, seed: Seeds = None, options: dict[str, Any] | None = None, env_id: EnvChoice = None
     ) -> None:
-        """Reset all envs, or those in `env_id`, and drop the results that they have in flight.
+        """Start resetting envs, and drop what they have in flight. `recv` returns the results.
 
-        Env i gets `seed + i`, or `seed[i]` from a list for all envs. `recv` returns the results.
+        Args:
+            seed: Env i gets `seed + i`, or `seed[i]` from a list for all envs.
+            options: Given to each env's `reset`.
+            env_id: The envs to reset. By default, all.
         """
         self._require_open("async_reset")
         envs = None if env_id is None else self._chosen(env_id)
         self._engine.reset(reset_arguments(seed, options, self.num_envs, envs))
 
-    def send(self, actions: Any, env_id: Any) -> None:
-        """Start a step of these envs, which the caller must own. If refused, none is stepped."""
+    def send(self, actions: Any, env_id: EnvChoice) -> None:
+        """Start a step of some envs. If the call is refused, none is stepped.
+
+        Args:
+            actions: A batch with one action for each id, nested like `action_space`.
+            env_id: The envs, which the caller must own: usually the last `info["env_id"]`.
+        """
         if self.closed:
             self._require_open("send")
         self._engine.step(actions, self._ids.check(env_id))
 
     def recv(self, timeout: float | None = None) -> StepResult:
-        """The next batch, with its envs in `info["env_id"]`.
+        """Wait for the next `batch_size` envs to finish.
 
-        Raises `multiprocessing.TimeoutError` after `timeout` seconds, and loses nothing. If an env
-        raised, so does this: that env is then the caller's to reset, and the others stay queued.
+        An env's exception is raised here. That env is then the caller's to reset, and the others
+        stay queued.
+
+        Returns:
+            Observations, rewards, terminations, truncations and infos. `info["env_id"]` says which
+            env each row is from.
+
+        Raises:
+            multiprocessing.TimeoutError: After `timeout` seconds. Nothing is lost.
         """
         if self.closed:
             self._require_open("recv")
@@ -94,7 +109,7 @@ class Pool(GymnasiumFront):
     def drain(self) -> StepResult:
         """Wait for all that is in flight or ready, and return it as one batch, which may be empty.
 
-        The caller then owns every env. If one raised, so does this, as in `recv`.
+        The caller then owns every env. An env's exception is raised, as in `recv`.
         """
         self._require_open("drain")
         engine = self._engine
@@ -111,7 +126,7 @@ class Pool(GymnasiumFront):
         self._engine.acknowledge(envs)
         return result
 
-    def step(self, actions: Any, env_id: Any) -> StepResult:
+    def step(self, actions: Any, env_id: EnvChoice) -> StepResult:
         """`send`, then `recv`."""
         self.send(actions, env_id)
         return self.recv()

@@ -90,7 +90,7 @@ class SubprocVecEnv(BranchingFront, VecEnv):
 
     @property
     def processes(self) -> list[BaseProcess]:
-        """One for each worker."""
+        """The process of each worker."""
         return self._engine.processes
 
     @property
@@ -136,6 +136,7 @@ class SubprocVecEnv(BranchingFront, VecEnv):
         self._engine.step(actions)
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict]]:
+        """Wait for the step, and return its observations, rewards, dones and infos."""
         if self.closed or not self.waiting:
             self._require_open("step_wait")
             raise NoAsyncCallError("step_wait() was called without step_async().", "step")

@@ -19,7 +19,7 @@ from gymnasium.vector.utils import batch_space, create_empty_array
 from vecenv.engine.description import ObservationMode
 from vecenv.engine.options import EngineKeywords, Options
 from vecenv.engine.protocol import EngineConfig
-from vecenv.fronts.arguments import factories, reset_arguments
+from vecenv.fronts.arguments import Seeds, factories, reset_arguments
 from vecenv.fronts.base import GymnasiumFront, StepResult
 from vecenv.fronts.infos import vector_info
 from vecenv.shm.results import Results
@@ -76,12 +76,14 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
         options = Options.from_keywords(
             engine_options, context=context, max_concurrency=max_concurrency
         )
-        # Without shared memory, Gymnasium's buffer changes only in a wait. `_live` does the same.
         self._direct = shared_memory and not copy
+        """Whether the caller gets the very arrays that workers write."""
         self._latest: Any = None
+        """The observations of the latest batch."""
         self._live: Any = None
-        self._promised = False
-        """Whether the caller has yet to make the wait that its `*_async` promised. Only until
+        """The arrays of `observations`, once anyone uses them. Each wait writes over them."""
+        self._owes_wait = False
+        """Whether the caller has made an `*_async` call, and not yet tried the matching wait. Only
         then is a reset refused, as it is in Gymnasium."""
         config = EngineConfig(
             options, mode, observation_mode, not self._direct, hosted=self._hosted
@@ -99,7 +101,7 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
 
     @property
     def processes(self) -> list[BaseProcess]:  # type: ignore[override]
-        """One for each worker."""
+        """The process of each worker."""
         return self._engine.processes
 
     @property
@@ -121,62 +123,88 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
         return self.get_attr("np_random_seed")
 
     def reset(
-        self, *, seed: Any = None, options: dict[str, Any] | None = None
+        self, *, seed: Seeds = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Reset all envs, or those in `options["reset_mask"]`. Env i gets `seed + i`."""
-        promised = self._promised
+        """Reset all envs, or some, and wait for their first observations.
+
+        Args:
+            seed: Env i gets `seed + i`, or `seed[i]` from a list.
+            options: Given to each env's `reset`. A boolean array under "reset_mask" chooses the
+                envs, and the others repeat their last observation.
+
+        Returns:
+            The batch of observations, and the batched infos.
+        """
+        owed_wait = self._owes_wait
         try:
             self.reset_async(seed=seed, options=options)
             return self.reset_wait()
         except BaseException:
-            self._promised = promised
+            self._owes_wait = owed_wait
             raise
 
-    def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+    def reset_async(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
+        """Start a `reset`, whose results `reset_wait` returns."""
         self._require_open("reset_async")
         arguments = reset_arguments(seed, options, self.num_envs)
-        if self._promised:
+        if self._owes_wait:
             self._make_way("reset_async")
         self._engine.reset(arguments)
-        self._promised = True
+        self._owes_wait = True
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        """The results of `reset_async`. `timeout` is as in `step_wait`."""
         observations, _, _, _, info = self._collect("reset", timeout)
         return observations, info
 
     def step(self, actions: Any) -> StepResult:
-        """Give each env its action, exactly as it is, and wait for all the results."""
-        promised = self._promised
+        """Step every env, and wait for all the results.
+
+        Args:
+            actions: A batch, nested like `action_space`. Each env gets its action uncast.
+
+        Returns:
+            The batches of observations, rewards, terminations, truncations and infos.
+        """
+        owed_wait = self._owes_wait
         try:
             self.step_async(actions)
             return self.step_wait()
         except BaseException:
-            self._promised = promised
+            self._owes_wait = owed_wait
             raise
 
     def step_async(self, actions: Any) -> None:
+        """Start a `step`, whose results `step_wait` returns. If it is refused, no env steps."""
         if self.closed or self._engine.pending:
             self._make_way("step_async")
         self._engine.step(actions)
-        self._promised = True
+        self._owes_wait = True
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
+        """The results of `step_async`.
+
+        Raises:
+            multiprocessing.TimeoutError: After `timeout` seconds. The wait can be repeated.
+        """
         return self._collect("step", timeout)
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Start a `call`, whose results `call_wait` returns."""
         self._make_way("call_async")
         calls = self._calls(None, name, args, kwargs)
         self._engine.call(calls, kind=kind_of(*calls[0]))
-        self._promised = True
+        self._owes_wait = True
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """The results of `call_async`. `timeout` is as in `step_wait`."""
         self._wait("call", timeout)
         return tuple(self._engine.collect_call())
 
     def _make_way(self, method: str) -> None:
         self._require_open(method)
         if pending := self._engine.pending:
-            other = "" if self._promised else ", or reset() to abandon it"
+            other = "" if self._owes_wait else ", or reset() to abandon it"
             raise AlreadyPendingCallError(
                 f"{method}() was called while a {pending} is pending. "
                 f"Call {pending}_wait() first{other}.",
@@ -187,7 +215,7 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
         if self.closed or self._engine.pending != kind:
             self._require_open(f"{kind}_wait")
             raise NoAsyncCallError(f"{kind}_wait() was called without {kind}_async().", kind)
-        self._promised = False
+        self._owes_wait = False
         if not self._engine.wait(timeout):
             raise multiprocessing.TimeoutError(
                 f"{kind}_wait() timed out after {timeout} s. Wait again, or reset()."
@@ -197,11 +225,10 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
         self._wait(kind, timeout)
         results = self._engine.collect()
         observations, rewards, terminated, truncated, infos, final = results
-        info = vector_info(results) if infos.groups or infos.loose or final else {}
+        info = vector_info(results) if infos.groups or infos.overflow or final else {}
         self._latest = observations
-        if self._live is not None or not (self.copy or self._direct):
-            self._update_live(observations)
-            observations = observations if self.copy else self._live
+        if self._live is not None or not self.copy:
+            observations = self._hand_over(observations)
         result = self._present((observations, rewards, terminated, truncated, info))
         self._engine.acknowledge()
         return result
@@ -230,7 +257,7 @@ class AsyncVectorEnv(GymnasiumFront, async_vector_env.AsyncVectorEnv):  # type: 
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         try:
-            if self._promised and (pending := self._engine.pending):
+            if self._owes_wait and (pending := self._engine.pending):
                 warnings.warn(f"close() was called while a {pending} is pending.", stacklevel=3)
         finally:
             super().close_extras(timeout, terminate)

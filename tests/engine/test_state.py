@@ -186,8 +186,9 @@ class Finishing(gym.Wrapper):
         self.fault = None
 
     def reset(self, **arguments):
-        if self.fault:
-            FAULTS[self.fault]()
+        if self.fault and self.fault.exists():  # A file, since a rebuilt env is armed again.
+            self.fault.unlink()
+            FAULTS[self.fault.name]()
         return self.env.reset(**arguments)
 
     def step(self, action):
@@ -205,10 +206,11 @@ FINISHING = [partial(Finishing, index) for index in range(4)]
 
 
 @pytest.mark.parametrize("fault", ["raise", "segfault"])
-def test_a_fault_in_a_same_step_autoreset_leaves_the_real_end(front, fault):
+def test_a_fault_in_a_same_step_autoreset_leaves_the_real_end(front, fault, tmp_path):
     with front(FINISHING, autoreset_mode=SAME_STEP, on_failure="restart") as envs:
         envs.reset()
-        envs.call_at(2, "arm", fault)
+        (tmp_path / fault).touch()
+        envs.call_at(2, "arm", tmp_path / fault)
         observations, rewards, terminated, truncated, info = envs.step([1, 1, 100, 1])
         assert (rewards[2], terminated[2], truncated[2]) == (100, True, False)
         assert info["final_obs"][2].tolist() == [2, 0, 1, 100]

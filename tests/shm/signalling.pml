@@ -5,7 +5,7 @@
  * the latest. Only a semaphore, or a process's start or death, passes a view on.
  *
  * Commands step two envs in turn, and both may be in flight, as in a stream. Lock step is one of
- * those schedules. A cell stands for a row together with its ring entry and parcel. The parent
+ * those schedules. A cell stands for a row together with its ring entry and message. The parent
  * takes its small steps in any order and as often as they are enabled, which covers an exception
  * between any two. The worker may be killed anywhere, and is then replaced.
  *

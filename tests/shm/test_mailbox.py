@@ -1,4 +1,4 @@
-"""The side channel carries anything, and the usual step does without it."""
+"""The side channel carries anything, and an ordinary step does without it."""
 
 import os
 import sys
@@ -50,7 +50,7 @@ class Watched(gym.Wrapper):
         return *result, {**info, **self.extra}
 
 
-def calls_in_usual_steps(env_id, mode, extra):
+def calls_in_ordinary_steps(env_id, mode, extra):
     """Those of the parent, and those of each worker."""
     env_fns = [partial(Watched, env_id, extra)] * 2
     with vecenv.AsyncVectorEnv(env_fns, autoreset_mode=mode, **quick(2)) as envs:
@@ -70,12 +70,12 @@ def calls_in_usual_steps(env_id, mode, extra):
     ("env_id", "mode"),
     [("CartPole-v1", NEXT_STEP), ("Blackjack-v1", NEXT_STEP), ("Hopper-v5", SAME_STEP)],
 )
-def test_the_usual_step_has_no_pickle_and_no_pipe(env_id, mode):
-    assert calls_in_usual_steps(env_id, mode, {"lives": 3, "nested": {"x": 0.5}}) == ([], [], [])
+def test_an_ordinary_step_has_no_pickle_and_no_pipe(env_id, mode):
+    assert calls_in_ordinary_steps(env_id, mode, {"lives": 3, "nested": {"x": 0.5}}) == ([], [], [])
 
 
 def test_an_object_in_the_info_takes_the_side_channel():
-    parent, *workers = calls_in_usual_steps("CartPole-v1", NEXT_STEP, {"name": "text"})
+    parent, *workers = calls_in_ordinary_steps("CartPole-v1", NEXT_STEP, {"name": "text"})
     assert "loads" in parent and all("write" in calls for calls in workers)
 
 
@@ -86,7 +86,7 @@ def test_a_message_is_intact_until_it_is_read(script):
         for number, (size, reads) in enumerate(script):
             message = bytes([number]) * size
             unread.append((message, mailbox.put(message, number, number - len(unread))))
-            assert all(mailbox.get(*parcel) == sent for sent, parcel in unread)
+            assert all(mailbox.get(*place) == sent for sent, place in unread)
             del unread[: reads * (number % 2)]
 
 

@@ -3,6 +3,7 @@
 import multiprocessing.connection
 import multiprocessing.util
 import threading
+from collections.abc import Sequence
 
 from gymnasium.error import ClosedEnvironmentError
 
@@ -18,11 +19,11 @@ _BREAK_IN_SECONDS = 0.25  # A hung worker that has not begun to close by then is
 _LONGEST_CLOSE_SECONDS = 600.0  # An endless loop looks like work too.
 _WORKING_SHARE = 0.03  # Of one CPU.
 
-Workers = list[tuple[Link, WorkerProcess]]
+Workers = Sequence[tuple[Link, WorkerProcess]]
 
 
 def closed_error() -> BaseException:
-    """For whoever goes on using closed envs. A daemon thread that does so at exit ends quietly."""
+    """The error for using closed envs. For a daemon thread at exit, one that ends it quietly."""
     is_main = threading.current_thread() is threading.main_thread()
     if multiprocessing.util.is_exiting() and not is_main:
         return SystemExit()
@@ -49,7 +50,7 @@ def end_stuck(link: Link, worker: WorkerProcess) -> None:
 
 
 def _wait_while_working(workers: Workers) -> None:
-    """An env that writes a video may take minutes. It, or a child of it, then uses a CPU."""
+    """Wait for as long as closing envs use a CPU: one that writes a video may take minutes."""
     deadline = running_time() + _LONGEST_CLOSE_SECONDS
     _wait(workers, _ASK_SECONDS - 1, _ASK_SECONDS - 1)
     while (running := _running(workers)) and running_time() < deadline:
@@ -70,7 +71,7 @@ def _terminate(workers: Workers, seconds: float, per_env: float) -> None:
 
 
 def _wait(workers: Workers, seconds: float, per_env: float) -> None:
-    """Each has `seconds` to exit, and `per_env` from whenever it goes on to close another env."""
+    """Give each worker `seconds` to exit, and `per_env` more whenever it closes another env."""
     deadlines = {link: running_time() + seconds for link, _ in workers}
     notes = {link: _closing_env(link) for link, _ in workers}
     while running := _running(workers):

@@ -1,4 +1,4 @@
-"""The engine: all that a front may ask of its envs, and the rules of what may follow what."""
+"""The engine: all that the public classes may ask of their envs, and what may follow what."""
 
 import multiprocessing
 from collections.abc import Callable, Mapping, Sequence
@@ -37,15 +37,15 @@ OpenBackend = Callable[[Sequence[Callable], EngineConfig, Ledger], Backend]
 
 
 class Engine:
-    """A front works in one of two ways, as `config.batch_size` says.
+    """Runs envs in one of two ways, as `config.batch_size` says.
 
     A *batch* covers all envs: `reset` or `step`, then `wait`, `collect` and `acknowledge`. A
     *stream* covers any envs that the caller owns: `reset` or `step`, and at any time `receive` and
     `acknowledge`. Either way, a reset supersedes whatever its envs have in flight.
 
-    A refused submission changes nothing. One that an exception breaks into is made whole or not
-    at all, and results can be taken again until they are acknowledged. Waits raise `WorkerCrashed`
-    and `StepTimeout`, and so does every call after those.
+    A refused submission changes nothing. If an exception such as Ctrl-C breaks into one, either
+    none of it is sent, or the engine's next call sends the rest. Results can be taken again until
+    they are acknowledged. Once a wait has raised `WorkerCrashed` or `StepTimeout`, every call does.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Engine:
         self._slots = self._ledger.slots
         self.everyone = self._slots.everyone
         """All the ids. Given this very array, the engine can do without indexing."""
-        self._whole: Any = self.everyone if config.batch_size == len(env_fns) else None
+        self._batch_is_everyone = config.batch_size == len(env_fns)
         self.broken = self._ledger.broken
         """The envs that must be reset before they are stepped, and why."""
         self._latest = Submission("reset", 0, stage=DONE)
@@ -90,7 +90,7 @@ class Engine:
         return latest.kind
 
     def those_in_flight(self, envs: np.ndarray) -> np.ndarray:
-        """Those of a stream's envs that are not the caller's."""
+        """The ids among `envs` that were sent into the stream, and not yet received."""
         if self._latest.stage == SENDING:
             self._catch_up()
         if self._slots.common or self._slots.in_flight() == len(self.everyone):
@@ -102,7 +102,7 @@ class Engine:
         return np.roll(self.everyone, -self._slots.turn if self._config.ordered else 0)
 
     def reset(self, arguments: ResetArguments) -> None:
-        """In a batch, the other envs repeat their last observation."""
+        """Start resetting the envs in `arguments`. In a batch, the rest repeat an observation."""
         seal = sealer("The options", self._backend.in_process)
         sealed = {
             env: (seed, None if options is None else seal(options))
@@ -113,7 +113,7 @@ class Engine:
         self._submit(Submission("reset", self._slots.new_ticket(), sealed, envs))
 
     def step(self, actions: Any, envs: np.ndarray | None = None) -> None:
-        """Step a batch, or these envs of a stream."""
+        """Start a step of the whole batch, or of these envs of a stream."""
         ledger = self._ledger
         if ledger.fatal or self._latest.stage == SENDING:
             self._catch_up()
@@ -126,7 +126,10 @@ class Engine:
     def call(self, calls: Calls, setting: str | None = None, kind: str | None = None) -> None:
         """Run each env's function, after what that env has in flight.
 
-        A rebuilt env gets the latest call of each `setting` again, and every call with a `kind`.
+        Args:
+            calls: Each env's function and arguments.
+            setting: Names a value that the call sets. A rebuilt env gets the latest such call.
+            kind: Names a call that may change the env otherwise. A rebuilt env gets them all.
         """
         ledger = self._ledger
         if (
@@ -138,7 +141,7 @@ class Engine:
         self._send_call(calls, name_for(kind) if kind and ledger.keeps_calls else setting, "call")
 
     def ask(self, purpose: Purpose, contents: Mapping[int, Any]) -> list[Any]:
-        """One stage of saving or loading these envs, and what each answered."""
+        """Run one stage of saving or loading these envs, and return what each answered."""
         self._send_call(contents, None, purpose)
         self.wait()
         return self._take_values()
@@ -155,6 +158,7 @@ class Engine:
         self._submit(Submission("call", self._slots.new_ticket(), message))
 
     def _submit(self, submission: Submission, actions: Any = None) -> None:
+        """Accept a submission and send it. Given the latest one again, this sends the rest."""
         if submission is not self._latest:
             self._backend.prepare(submission, actions)
             self._latest = submission  # Up to here nothing has changed. From here, it will be sent.
@@ -163,7 +167,7 @@ class Engine:
         submission.stage = IN_FLIGHT if submission.envs is None else DONE
 
     def _catch_up(self) -> None:
-        """Every operation begins with this, or with a test that shows it has nothing to do."""
+        """Raise any fatal error, and finish a submission that an exception cut short."""
         if self._ledger.fatal:
             raise self._ledger.fatal()
         if self._latest.stage == SENDING:
@@ -179,7 +183,7 @@ class Engine:
         return self._backend.wait(timeout, latest if latest.kind == "call" else None)
 
     def collect(self) -> Results:
-        """The results of the batch. If an env raised, so does this, and the batch is over."""
+        """The results of the batch, after `wait`. An env's exception is raised, and ends it."""
         results = self._read(None)
         if self._latest.kind == "step":
             return results
@@ -188,7 +192,7 @@ class Engine:
         return results._replace(final=None)
 
     def collect_call(self) -> list[Any]:
-        """What each env returned. If one raised, so does this, and the envs stay usable."""
+        """What each env returned, after `wait`. An env's exception is raised, and breaks none."""
         values = self._take_values()
         if due := self._ledger.due_for_a_fold():
             start = running_time()
@@ -207,20 +211,18 @@ class Engine:
     ) -> tuple[np.ndarray, Results]:
         """The ids and results of a stream's next batch, or of these envs.
 
-        If any of them raised, so does this. Those are then the caller's, and the rest stay queued.
+        An env's exception is raised. The failed envs are then the caller's, and the rest stay
+        queued.
         """
         if timeout is not None:
             timeout = wait_seconds(timeout)
         slots, backend = self._slots, self._backend
         if self._ledger.fatal or self._latest.stage == SENDING:
             self._catch_up()
-        if (
-            slots.common
-            and self._whole is (self.everyone if envs is None else envs)
-            and timeout is None
-        ):
-            backend.wait(None)  # What the rest comes to in lock step.
-            return self._whole, self._read(self._whole)
+        wants_all = self._batch_is_everyone and (envs is None or envs is self.everyone)
+        if wants_all and slots.common and timeout is None:
+            backend.wait(None)  # All the envs were sent together, so none need be looked up.
+            return self.everyone, self._read(self.everyone)
         size = (self._config.batch_size or 0) if envs is None else len(envs)
         if envs is None and self._config.ordered:
             envs = slots.next_in_rotation(size)
@@ -250,7 +252,7 @@ class Engine:
         if self._ledger.failures:
             self._raise_failures(envs)
         results = self._backend.read(envs)
-        if self._ledger.failures:  # A part of them could not be unpickled.
+        if self._ledger.failures:  # A part of the results could not be unpickled.
             self._raise_failures(envs)
         return results
 
@@ -261,7 +263,7 @@ class Engine:
             raise self._ledger.error_of(failures)
 
     def acknowledge(self, envs: np.ndarray | None = None) -> None:
-        """The batch, or these envs' results, are being returned. A front says this last."""
+        """Mark the batch, or these envs' results, as delivered. Call it just before returning."""
         if envs is None:
             self._latest.stage, self._ledger.unseen_step = DONE, False
         else:
@@ -275,7 +277,8 @@ class Engine:
     def peek(self) -> tuple[list[int], list[int], Results | None]:
         """Wait for all that a stream has in flight, and leave it queued.
 
-        Returns the queue, those in it that did not raise, and the results of those.
+        Returns:
+            The queued envs, the ones among them that did not raise, and their results.
         """
         self._catch_up()
         self._backend.wait(None)

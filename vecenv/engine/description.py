@@ -17,7 +17,7 @@ class Description(NamedTuple):
     single_observation_space: Space
     single_action_space: Space
     observation_spaces: list[Space]
-    """Each env's, under `observation_mode="different"`."""
+    """Each env's own space. Empty unless `observation_mode="different"`."""
     metadata: dict[str, Any]
     render_mode: str | None
 
@@ -30,11 +30,11 @@ class Description(NamedTuple):
 
 
 def own_mode(metadata: dict[str, Any]) -> AutoresetMode:
-    """That in which a hosted `VectorEnv` resets by itself."""
+    """The autoreset mode of a hosted `VectorEnv`, which resets by itself."""
     return AutoresetMode(metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
-def check_observation_mode(mode: Any) -> None:
+def check_observation_mode(mode: object) -> None:
     if isinstance(mode, tuple) and len(mode) == 2:
         if not all(isinstance(space, Space) for space in mode):
             raise TypeError(
@@ -51,7 +51,14 @@ def check_observation_mode(mode: Any) -> None:
 def describe(
     reports: Sequence[Report], mode: ObservationMode, same_actions: bool, offers_mode: bool
 ) -> Description:
-    """`offers_mode` says whether the front has `observation_mode=`, and so may advise it."""
+    """Check that the envs' spaces can be batched together, and describe the batch.
+
+    Args:
+        reports: Each worker's report, in order.
+        mode: The user's `observation_mode`.
+        same_actions: Whether the action spaces must have equal bounds too.
+        offers_mode: Whether the class has `observation_mode=`, so that an error may advise it.
+    """
     spaces = {env: pair for report in reports for env, pair in report.spaces.items()}
     single, action = spaces[0]
     if isinstance(mode, tuple):

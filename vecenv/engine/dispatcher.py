@@ -51,7 +51,8 @@ class Dispatcher:
         self._processes = processes = group if isinstance(group, Processes) else None
         self.in_process = processes is None
         self._links: Sequence[Link] = group.links
-        self._broadcast = processes and processes.broadcast
+        self._process_links = processes.links if processes else []
+        self._broadcast = processes.broadcast if processes else None
         self._slots = ledger.slots
         self._envs, self._everyone = group.site.envs, ledger.slots.everyone
         self._size = len(self._envs)
@@ -59,10 +60,12 @@ class Dispatcher:
         """All the ids, in a stream whose every batch has all the envs."""
         self._replies = replies = Replies(group, config, ledger)
         self._absorb = replies.absorb
-        self._supervisor = processes and Supervisor(processes, replies, config, ledger)
+        self._supervisor = Supervisor(processes, replies, config, ledger) if processes else None
         self._orders = Orders(group.links, self.in_process)
         self._meter = Meter(lambda: [link.reading() for link in group.links], self.in_process)
         self._observer: Observer | None = None
+        self._lends = False
+        """Whether observations are large enough to be lent to the caller, in spare banks."""
         self._bank = HOME
         """Where the observations of the latest batch are."""
         self._next_check = 0.0
@@ -100,14 +103,14 @@ class Dispatcher:
         self,
         observation_space: Space,
         action_space: Space,
-        last_good: transfer.Parcel | None = None,
+        last_good: transfer.RowCopy | None = None,
     ) -> None:
         """With `last_good`, these workers take over from those of a Ray node that was lost."""
         group, config, replies = self._group, self._config, self._replies
         mode = own_mode(replies.reports[0].metadata) if config.hosted else config.autoreset_mode
         spaces = observation_space, action_space
         buffers = setup.allocate(group, config, len(self._everyone), spaces, mode)
-        replies.reader = ResultReader(buffers, self._ledger.open_part)
+        replies.reader = ResultReader(buffers, self._ledger.unpickle_part)
         if self._broadcast:
             self._broadcast.board = buffers.board.words
         if last_good is not None:
@@ -115,7 +118,7 @@ class Dispatcher:
         for link in self._links:
             link.post(setup.attach_command(link, replies.reader))
         self.wait(None)
-        replies.running = True
+        replies.running, self._lends = True, buffers.plan.spare_banks > 0
         self._meter.start(buffers.timings.view(buffers.dense.memory))
         node = group.site.node
         self._observer = Observer(self._meter, group.waiter, str(node) if node else None)
@@ -125,14 +128,15 @@ class Dispatcher:
         reader, envs = self._replies.reader, submission.envs
         if submission.kind == "step":
             is_whole = envs is None or envs is self._whole_batch
-            submission.bank = reader.loans.free_bank()
+            if self._lends:
+                submission.bank = reader.loans.free_bank()
             if is_whole and reader.buffers.actions.rewrite(actions):
                 self._meter.steps += self._size
             else:
                 self._prepare_step(submission, actions)
             return
-        if self._processes:  # Work that was abandoned may have piled up in a worker's rings.
-            self._wait([link for link in self._processes.links if not link.has_room()], None)
+        # Work that was abandoned may have piled up in a worker's rings.
+        self._wait([link for link in self._process_links if not link.has_room()], None)
         if submission.kind == "call":
             submission.posts = self._orders.call(submission)
         else:
@@ -144,15 +148,15 @@ class Dispatcher:
         buffers, envs = self._replies.reader.buffers, submission.envs
         rows = slice(self._envs.start, self._envs.stop) if envs is None else envs
         count = self._size if envs is None else len(envs)
-        loose = buffers.actions.write(actions, rows, count, check_shape=envs is not None)
+        overflow = buffers.actions.write(actions, rows, count, check_shape=envs is not None)
         # Where no env is wanted before the others, a stream is answered as a batch is.
         if in_pieces := envs is not None and not count == self._size == self._config.batch_size:
             buffers.tickets[envs] = submission.ticket
-        if in_pieces or loose:
+        if in_pieces or overflow:
             submission.posts = self._orders.step(submission, in_pieces)
-        if loose:
+        if overflow:
             ids = self._envs if envs is None else envs.tolist()
-            submission.posts = self._orders.with_actions(submission.posts, loose, ids)
+            submission.posts = self._orders.with_actions(submission.posts, overflow, ids)
         self._meter.steps += count
 
     def send(self, submission: Submission) -> None:
@@ -161,7 +165,7 @@ class Dispatcher:
         if submission.posts is not None:
             for link, command in submission.posts:
                 link.post(command)
-        elif self._broadcast is None or not self._broadcast.post(submission):
+        elif self._broadcast is None or not self._broadcast.post(self._process_links, submission):
             command = _new(Command, (STEP, submission.ticket, submission.bank, None, None))
             for link in self._links:
                 link.post(command)
@@ -171,7 +175,11 @@ class Dispatcher:
         if start > meter.next_review:
             self._review()
         try:
-            if broadcast and timeout is None and broadcast.receive(self._slots, _CHECK_SECONDS):
+            if (
+                broadcast
+                and timeout is None
+                and broadcast.receive(self._process_links, self._slots, _CHECK_SECONDS)
+            ):
                 return True
             return self._wait([link for link, _ in call.posts] if call else self._links, timeout)
         except (AttributeError, IndexError, ValueError):
@@ -248,7 +256,7 @@ class Dispatcher:
         """The chores of a few times a second: freeing memory, and watching for stalls."""
         with self._lock:
             self._require_open()
-            for link in self._processes.links if self._processes else ():
+            for link in self._process_links:
                 link.channel.to_worker.trim(link.answered)
         if self._observer:
             self._observer.review()
@@ -257,7 +265,7 @@ class Dispatcher:
         rows = None if envs is self._everyone else envs
         return self._replies.reader.read(rows, self._bank, self._config.copy)
 
-    def pack(self, envs: np.ndarray) -> transfer.Parcel:
+    def pack(self, envs: np.ndarray) -> transfer.RowCopy:
         """In place of `read`, for results that go on to another machine."""
         return transfer.pack_results(self._replies.reader, envs)
 
@@ -275,7 +283,7 @@ class Dispatcher:
         # Shared memory is unmapped when the last view of it goes.
         vars(self._replies).pop("reader", None)
         if self._broadcast:
-            self._broadcast.disconnect()
+            self._broadcast.disconnect(self._process_links)
 
 
 def _close(

@@ -6,7 +6,7 @@ import contextlib
 import multiprocessing
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vecenv.engine.guardian import Guardian
 from vecenv.engine.options import Options
@@ -52,7 +52,7 @@ def shortage(workers: int) -> str | None:
 
 
 def new_semaphore(value: int = 0) -> Semaphore:
-    """It has a name, by which a worker opens it: the template was forked before it was made."""
+    """A named semaphore. Workers cannot inherit it, since their template was forked earlier."""
     with naming_the_folder():
         return Semaphore(value, ctx=multiprocessing.get_context("spawn"))
 
@@ -115,10 +115,14 @@ class WorkerProcess:
         self.deadlock: DeadlockDetector
         self._guardian = guardian
         self._held = contextlib.ExitStack()
-        self._semaphores: tuple[Any, ...] = ()
+        self._semaphores: tuple[Semaphore, ...] = ()
 
     def start(
-        self, origin: Origin, name: str, settings: WorkerSettings, shared: tuple[Any, Any]
+        self,
+        origin: Origin,
+        name: str,
+        settings: WorkerSettings,
+        shared: tuple[Semaphore | None, Semaphore | None],
     ) -> None:
         files = [self._held.enter_context(contextlib.closing(ScratchFile())) for _ in range(3)]
         self._stack = files[2].file
@@ -148,7 +152,7 @@ class WorkerProcess:
         return self.process is None or self.process.has_ended()
 
     def is_there(self) -> bool:
-        """For before a signal: it is slower than `has_ended`, and sees through a reused pid."""
+        """Whether a signal would reach the worker. Unlike `has_ended`, it detects a reused pid."""
         if self.process and self.leader and self.leader.born and not self.leader.holds_pid():
             self.process.note_lost()
         return not self.has_ended()

@@ -18,7 +18,8 @@ from vecenv.shm.messages import Call
 from vecenv.slices.settings import COPY_DATA, is_a_call
 from vecenv.system.clock import running_time
 
-# An env's calls are folded after 100 of them, or sooner if their arguments take a megabyte.
+# A rebuilt env gets the user's calls again. To *fold* them is to replace them by a copy of the env.
+# That is done at the latest after 100 calls, or when their arguments take a megabyte.
 _CALL_WEIGHT, _FOLD_WEIGHT = 10_000, 1_000_000
 
 Returned = Sealed | Failure | WorkerLost
@@ -26,13 +27,13 @@ Returned = Sealed | Failure | WorkerLost
 
 
 class Ledger:
-    """Making an entry twice is the same as making it once, so an exception may break into any."""
+    """Every method can be repeated with no further effect, so an exception may break into any."""
 
     def __init__(self, num_envs: int, options: Options) -> None:
         self.slots = Slots(num_envs)
         self.fatal: Callable[[], BaseException] | None = None
         """Once the engine cannot go on, makes the error that every call raises. A stored error
-        would keep its traceback's frames, and so the front."""
+        would keep its traceback's frames, and so keep the envs from being dropped."""
         self.failures: dict[int, Failure] = {}
         """Exceptions in a reset or step that the caller has not seen."""
         self.broken: dict[int, str] = {}
@@ -77,11 +78,12 @@ class Ledger:
             self.failures[failure.env] = failure
 
     def note_missed_ends(self, ended: np.ndarray) -> None:
-        """Stepping these envs would join their next episode to one whose end the caller missed."""
+        """Require a reset of envs whose episode ended in a step that the caller never saw."""
         for env in ended.nonzero()[0].tolist():
             self.broken[env] = "ended its episode in a step whose results were never returned"
 
     def note_returns(self, call: Call, returns: Mapping[int, Returned]) -> None:
+        """Note what came of a call, and keep the call for restarts where it succeeded."""
         self.returns.update(returns)
         if call.purpose == "check" and self._options.restart_limit:
             self._checked.update(call.calls)
@@ -120,15 +122,16 @@ class Ledger:
         """Let copying the envs take a twentieth of the run's time, and two seconds at once."""
         self._next_fold = max(self._next_fold, running_time() - 40) + 20 * seconds
 
-    def open_part(self, env: int, what: str, sealed: Sealed) -> Any:
-        """The `Opener` of this engine's results."""
-        value = _opened(env, what, "its result", sealed)
+    def unpickle_part(self, env: int, what: str, sealed: Sealed) -> Any:
+        """Unpickle a part of an env's result. If that fails, fail the env and return None."""
+        value = _unpickled(env, what, "its result", sealed)
         if isinstance(value, Failure):
             self.fail(value)
             return None
         return value
 
     def refuse_broken(self, envs: np.ndarray | None) -> None:
+        """Raise `ResetNeeded` if any of these envs, or of all, must be reset first."""
         broken = self.broken.keys() if envs is None else self.broken.keys() & envs.tolist()
         if broken:
             first, others = min(broken), sorted(broken)[1:9]
@@ -155,24 +158,25 @@ class Ledger:
         return returns
 
     def give_up(self, make_error: Callable[[], BaseException]) -> NoReturn:
+        """Raise this error, and have every later call raise it too."""
         self.fatal = make_error
         raise make_error()
 
 
 def values_of(returns: dict[int, Returned]) -> list[Any]:
-    """What each env's call returned. If any raised, so does this."""
+    """What each env's call returned. An env's exception is raised."""
     values = []
     for env, value in returns.items():
         if isinstance(value, WorkerLost):
             raise copy.copy(value)
         failed = isinstance(value, Failure)
-        values.append(value if failed else _opened(env, "The value", "call", value))  # type: ignore[arg-type]
+        values.append(value if failed else _unpickled(env, "The value", "call", value))  # type: ignore[arg-type]
     if failures := [value for value in values if isinstance(value, Failure)]:
         raise as_exception(failures)
     return values
 
 
-def _opened(env: int, what: str, operation: str, sealed: Sealed) -> Any:
+def _unpickled(env: int, what: str, operation: str, sealed: Sealed) -> Any:
     """The value, or the `Failure` of the env that sent it."""
     try:
         return unseal(sealed)

@@ -1,7 +1,7 @@
 """Cuts a submission into one command for each worker concerned, before anything is sent."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,18 +9,19 @@ from vecenv.engine.link import Command, Link
 from vecenv.engine.protocol import Submission
 from vecenv.mirror.arguments import dumps
 from vecenv.pickling import Kept, Sealed, seal_or_keep
-from vecenv.shm.actions import Loose
+from vecenv.shm.actions import OverflowActions
 from vecenv.shm.buffers import HOME
 from vecenv.shm.channel import CALL, RESET, STEP
 from vecenv.shm.messages import Call, Step
 
+T = TypeVar("T")
 Posts = list[tuple[Link, Command]]
 
 _new = tuple.__new__  # Builds a NamedTuple without its constructor, which is Python.
 
 
 def sealer(what: str, in_process: bool = False) -> Callable[[Any], Sealed]:
-    """Pickles each object once, however many envs get it."""
+    """A function that pickles each object once, however many envs get it. Errors name `what`."""
     sealed: dict[int, tuple[Sealed, Any]] = {}
 
     def seal(value: Any) -> Sealed:
@@ -34,7 +35,8 @@ def sealer(what: str, in_process: bool = False) -> Callable[[Any], Sealed]:
     return seal
 
 
-def share_of(by_env: Mapping[int, Any], envs: range) -> dict[int, Any]:
+def share_of(by_env: Mapping[int, T], envs: range) -> dict[int, T]:
+    """The entries of these envs, in time proportional to the smaller of the two arguments."""
     if len(by_env) < len(envs):
         return {env: value for env, value in by_env.items() if env in envs}
     return {env: by_env[env] for env in envs if env in by_env}
@@ -80,7 +82,7 @@ class Orders:
             if start < stop
         ]
 
-    def with_actions(self, posts: Posts, loose: Loose, envs: Sequence[int]) -> Posts:
+    def with_actions(self, posts: Posts, overflow: OverflowActions, envs: Sequence[int]) -> Posts:
         """Add the actions that don't fit their slots to a step of these envs."""
         seal = seal_or_keep if self._in_process else sealer("The actions")
         rows = dict(self._shares({env: row for row, env in enumerate(envs)}))
@@ -90,11 +92,11 @@ class Orders:
                 None,
                 {
                     k: {env: seal(batch[row]) for env, row in own.items()}
-                    for k, batch in loose.items()
+                    for k, batch in overflow.items()
                 },
             )
 
         return [(link, command._replace(message=message(rows[link]))) for link, command in posts]
 
-    def _shares(self, by_env: Mapping[int, Any]) -> list[tuple[Link, dict[int, Any]]]:
+    def _shares(self, by_env: Mapping[int, T]) -> list[tuple[Link, dict[int, T]]]:
         return [(link, share_of(by_env, link.envs)) for link in self._links]

@@ -19,17 +19,18 @@ class Slots:
     """
 
     def __init__(self, num_envs: int) -> None:
-        self.everyone = np.arange(num_envs)
+        self.everyone, self.all_envs = np.arange(num_envs), range(num_envs)
         self.new_ticket = itertools.count(1).__next__
         self._rotation, self.turn = np.tile(self.everyone, 2), 0
         self._tickets = np.full(num_envs, _CALLER, WORD)
         self._arrived = np.full(num_envs, -1, WORD)
         self._when = np.zeros(num_envs)
-        # While the envs go in lock step, the arrays are not written until someone reads them.
+        # While all envs are sent and received together, these two stand in for the arrays, which
+        # are written only when they are next read. That spares each step several NumPy calls.
         self.common: int | None = _CALLER
         """The ticket that every env awaits, in place of `_tickets`: 0 if all are the caller's."""
         self.arrived_together: dict[range, int] = {}
-        """The ticket with which each of these ranges of envs has arrived, in place of `_arrived`."""
+        """The ticket with which each range of envs has arrived, in place of `_arrived`."""
 
     @property
     def _awaited(self) -> np.ndarray:
@@ -47,6 +48,7 @@ class Slots:
         self.arrived_together.clear()
 
     def claim(self, envs: np.ndarray, ticket: int) -> None:
+        """Take envs from the caller, for the submission with this ticket."""
         if envs is self.everyone:
             self.common = ticket
         else:
@@ -56,13 +58,14 @@ class Slots:
         self.turn = 0
 
     def arrive(self, envs: np.ndarray, ticket: int | np.ndarray, when: float) -> None:
+        """Note that these envs' results for this ticket were finished at the time `when`."""
         if self.arrived_together:
             self._enter_arrivals()
         self._when[envs] = when
         self._arrived[envs] = ticket
 
     def release(self, envs: np.ndarray, received: bool = False) -> None:
-        """Hand envs to the caller. Those that it has received move the rotation on."""
+        """Hand envs to the caller. If it has `received` them, the rotation moves on."""
         if envs is self.everyone:
             self.common = _CALLER
             return
@@ -84,7 +87,7 @@ class Slots:
         return self._awaited[envs]
 
     def first_ready(self, count: int) -> np.ndarray:
-        """Up to `count` ready envs, those that finished first."""
+        """Up to `count` ready envs, in the order in which they finished."""
         (ready,) = (self._awaited == self._arrived).nonzero()
         if len(ready) < count:
             return ready
@@ -105,6 +108,7 @@ class Slots:
         return (self._awaited[rows] != self._arrived[rows]).tobytes().count(1)
 
     def require_owned(self, envs: np.ndarray) -> None:
+        """Raise `SlotOwnershipError` unless all these envs are the caller's."""
         if self.common == _CALLER:
             return
         tickets = self._awaited[envs]
@@ -116,7 +120,7 @@ class Slots:
             )
 
     def require_in_flight(self, count: int, envs: np.ndarray | None) -> int:
-        """Refuse to wait for ever for `count` envs, or for these. Returns `in_flight()`."""
+        """Raise unless `count` envs, or all of `envs`, are in flight. Returns `in_flight()`."""
         in_flight = self.in_flight()
         if envs is None and in_flight < count:
             problem = f"{count} envs in flight and has {in_flight}"

@@ -4,6 +4,8 @@ An exception may break in anywhere here. So counts that belong together change i
 with no call in it: Python runs signal handlers only at calls and loops.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 
 from vecenv.engine.link import Absorb, Command, Link
@@ -29,7 +31,6 @@ class Broadcast:
     """
 
     def __init__(self, waiter: Waiter) -> None:
-        self.links: list[ProcessLink] = []
         self.board: ch.Words = []
         """The board's words, while there are shared arrays."""
         self.sent = self.answered = 0
@@ -41,7 +42,7 @@ class Broadcast:
         self.wait = waiter.wait
         self._releases: list[Callable[[], None]] = []
 
-    def post(self, step: Submission) -> bool:
+    def post(self, links: list[ProcessLink], step: Submission) -> bool:
         """Send the step, unless it was sent. Returns False, having sent nothing, if a link is busy.
 
         The board holds the arguments of only one step, which is why all links must be idle.
@@ -49,35 +50,35 @@ class Broadcast:
         if step is not self.latest:
             if self.state != _ALL_IDLE:
                 finish_posts(self.unposted)
-                if any(k.answered != k.sent or k.ticket == step.ticket for k in self.links):
+                if any(k.answered != k.sent or k.ticket == step.ticket for k in links):
                     return False
-                self._releases = [link.channel.post_go for link in self.links]
+                self._releases = [link.channel.post_go for link in links]
             self.board[STEP_TICKET], self.board[STEP_BANK] = step.ticket, step.bank
             changes = self.sent + 1, step, pending_posts(self._releases), _ALL_STEPPING
             self.sent, self.latest, self.unposted, self.state = changes
         finish_posts(self.unposted)
         return True
 
-    def receive(self, slots: Slots, timeout: float) -> bool:
+    def receive(self, links: list[ProcessLink], slots: Slots, timeout: float) -> bool:
         """Wait a while for the step. Returns False if the links must be asked one by one."""
         if self.state != _ALL_STEPPING:
             return self.state == _ALL_IDLE
         answered, step = self.answered, self.latest
-        for link in self.links:
+        for link in links:
             done, read = link.done, link.own_replies + answered
             if not (done.count() > read or self.wait(done, read, timeout)):
                 return False
         if self.board[REPORTED_TICKET] == step.ticket:
             return False
         if step.envs is not None:
-            slots.arrived_together[range(len(step.envs))] = step.ticket
+            slots.arrived_together[slots.all_envs] = step.ticket
         self.answered, self.state = answered + 1, _ALL_IDLE
         return True
 
-    def disconnect(self) -> None:
+    def disconnect(self, links: list[ProcessLink]) -> None:
         """Let the shared memory go, once the workers have ended."""
         self.state, self.board, self._releases, self.unposted = _UNKNOWN, [], [], iter(())
-        for link in self.links:
+        for link in links:
             if vars(link).pop("channel", None):
                 link.words = list(link.words)
 

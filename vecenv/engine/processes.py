@@ -7,7 +7,6 @@ import shutil
 import warnings
 from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
-from typing import Any
 
 from vecenv.engine import launch, reports
 from vecenv.engine.closing import end_in_good_order, end_stuck
@@ -28,7 +27,7 @@ from vecenv.shm.waiting import Waiter
 from vecenv.storage import log
 from vecenv.system.clock import running_time
 from vecenv.system.cpus import read_topology
-from vecenv.system.deleted import recreate_if_missing
+from vecenv.system.deleted import Semaphore, recreate_if_missing
 from vecenv.system.processes import own_session
 from vecenv.system.semaphores import tokens_of
 from vecenv.system.shared import removables, shared_paths
@@ -39,7 +38,7 @@ _SHORT_TIMEOUT = 5.0  # A deadlock is reported at once, unless a timeout will do
 
 
 class Processes:
-    """Nothing exists until `start`, and `close` clears up however far that got."""
+    """No process or file exists until `start`, and `close` clears up however far `start` got."""
 
     def __init__(
         self, site: Site, options: Options, origin: Origin, surroundings: launch.Surroundings
@@ -50,16 +49,16 @@ class Processes:
         self.waiter = Waiter(spin)
         self.broadcast = Broadcast(self.waiter)
         self.links = [ProcessLink(k, *share, self.broadcast) for k, share in enumerate(shares)]
-        self.broadcast.links = self.links
         self.log_dir: str | None = None
         self._settings = launch.worker_settings(Placement(shares, spin), options, surroundings)
         self._options = options
         self._marker, self._session = new_marker(), own_session()
         self._workers: dict[int, launch.WorkerProcess] = {}
         self._watched: dict[int, tuple[tuple[int, ...], float]] = {}
+        """Each busy worker's latest `progress`, and when the parent first saw it."""
         self._held = contextlib.ExitStack()
-        self._wake: Any = None
-        self._gate: Any = None
+        self._wake: Semaphore | None = None
+        self._gate: Semaphore | None = None
         self.gatekeeper: Gatekeeper | None = None
         self._closed = False
 
@@ -113,8 +112,8 @@ class Processes:
         self._keep_reachable(name)
         return segment
 
-    def _keep_reachable(self, *things: Any) -> None:
-        """For replacements, should the files of these segments or semaphores be deleted."""
+    def _keep_reachable(self, *things: str | Semaphore | None) -> None:
+        """Hold the files of these segments or semaphores open. See `system/deleted.py`."""
         for path in shared_paths(*things):
             self._held.callback(os.close, os.open(path, os.O_RDONLY))
 

@@ -25,7 +25,7 @@ DONE = 2  # Delivered, or left to the slots, which follow a stream env by env.
 
 
 class EngineConfig(NamedTuple):
-    """How a front uses its engine."""
+    """How a public class uses its engine."""
 
     options: Options
     autoreset_mode: AutoresetMode
@@ -41,13 +41,14 @@ class EngineConfig(NamedTuple):
     hosted: bool = False
     """Whether a factory builds one `VectorEnv` for a whole slice."""
     randomness: Randomness | None = None
+    """How workers seed their envs' global generators. Set when the backend is opened."""
     remedies: Remedies = Remedies()
-    """The backend fills in these two for its workers."""
+    """The ways in which the workers may yet be started again. Set by the `Trial`."""
 
 
 @dataclasses.dataclass(slots=True)
 class Submission:
-    """A reset, step or call. The engine's latest one is all its state of what is in flight."""
+    """A reset, step or call. The latest submission tells the engine what is in flight."""
 
     kind: Kind
     ticket: int
@@ -55,10 +56,10 @@ class Submission:
     content: Any = None
     """A `Reset` or a `Call`. A step's actions go straight to the backend."""
     envs: np.ndarray | None = None
-    """Those that it puts in a stream. None for a batch or a call."""
+    """The envs that it puts in a stream. None for a batch or a call."""
     stage: int = SENDING
     posts: Any = None
-    """What the backend is to send, in a form of its own. The usual step needs nothing."""
+    """What the backend is to send, in a form of its own. None for a step of all envs."""
     bank: int = 0
     """Which of the shared banks takes its observations."""
 
@@ -81,7 +82,9 @@ class WorkerInfo(NamedTuple):
 class Backend(Protocol):
     """Carries submissions to the workers, on this machine or on a cluster, and results back.
 
-    It notes what comes back in the engine's `Ledger`, and replaces lost workers or gives up there.
+    A backend notes what comes back in the engine's `Ledger`. It replaces lost workers, or else
+    enters a fatal error there.
+
     An exception may break into any method, which can then be called again.
     """
 
@@ -110,13 +113,13 @@ class Backend(Protocol):
         """Wait until all that was sent is answered, or this call. False if the time ran out."""
 
     def poll(self, missing: int, timeout: float | None) -> None:
-        """Take in a stream's results. May return early, but not after `missing` more have come."""
+        """Take in a stream's results, waiting for up to `missing` more. May return early."""
 
     def read(self, envs: np.ndarray | None) -> Results:
         """The results of the batch, or of these ready envs."""
 
     def stats(self) -> Stats:
-        """This waits for no env."""
+        """Where the time has gone so far. This waits for no env."""
 
     def close(self, timeout: float | None = None) -> None:
         """End the workers, giving their envs `timeout` seconds to close."""

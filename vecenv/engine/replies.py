@@ -64,8 +64,8 @@ class Replies:
             self._slots.arrived_together[link.envs] = command.ticket
 
     def _absorb_message(self, link: Link, command: Command, reply: Reply) -> None:
-        if reply.loose:
-            self.reader.absorb(reply.loose)
+        if reply.overflow:
+            self.reader.absorb(reply.overflow)
         if reply.leftovers and isinstance(self._group, Processes):
             self._group.note_leftovers(link, reply.leftovers)
         if reply.report is not None:

@@ -16,6 +16,7 @@ _OWN_FRAME = re.compile(r'File ".*[/\\]vecenv[/\\](workers|slices)[/\\]')
 
 
 def crash(link: Link, worker: WorkerProcess, site: Site) -> WorkerCrashed:
+    """Describe a worker that has died."""
     code = worker.exit_code()
     error = WorkerCrashed()
     hint = ""
@@ -37,12 +38,17 @@ def crash(link: Link, worker: WorkerProcess, site: Site) -> WorkerCrashed:
 
 
 def stuck(
-    error: StepTimeout, link: Link, worker: WorkerProcess, site: Site, option: str | None, note: int
+    error: StepTimeout,
+    link: Link,
+    worker: WorkerProcess,
+    site: Site,
+    option: str | None,
+    activity: int,
 ) -> StepTimeout:
     """Describe a worker that is still alive. `option` names any timeout that has run out."""
     assert worker.leader is not None
     hint = f"If it is only slow, raise {option}."
-    if read_activity(note)[1] in link.envs[:-1]:
+    if read_activity(activity)[1] in link.envs[:-1]:
         hint += " If it waits for other envs, pass num_workers equal to the number of envs."
     if isinstance(error, Deadlock):
         hint = "All the worker's threads were waiting for each other."
@@ -51,7 +57,7 @@ def stuck(
     ask_for_stack(worker.leader.pid)
     _await_stack(worker)
     what = f"exceeded {option}={error.timeout:g} s" if option else "deadlocked"
-    _describe(error, link, worker, site, what, hint, note)
+    _describe(error, link, worker, site, what, hint, activity)
     return error
 
 
@@ -71,10 +77,10 @@ def _describe(
     site: Site,
     what: str,
     hint: str,
-    note: int,
+    activity: int,
 ) -> None:
     assert worker.process is not None
-    operation, env = read_activity(note)
+    operation, env = read_activity(activity)
     error.env_id, error.operation = env, OPERATION_NAMES[operation]
     error.worker, error.pid = site.first_worker + link.index, worker.process.pid or -1
     error.lost_env_ids = tuple(other for other in link.envs if other != env)

@@ -79,5 +79,5 @@ def attach_command(link: Link, reader: ResultReader) -> Command:
     """The command that has a worker map the arrays that `reader` reads."""
     buffers = reader.buffers
     dense, sparse = (segment.name or segment for segment in (buffers.dense, buffers.sparse))
-    last_good = share_of(reader.loose.observations, link.envs)
+    last_good = share_of(reader.overflow.observations, link.envs)
     return Command(ch.ATTACH, message=Attach(buffers.plan, dense, sparse, last_good))

@@ -1,4 +1,4 @@
-"""Checks on the arguments that the fronts share."""
+"""Checks on the arguments that the public classes share."""
 
 import itertools
 import numbers
@@ -12,6 +12,11 @@ from vecenv.engine.core import ResetArguments
 from vecenv.shm.widths import ENV_ID, checked_ids
 from vecenv.validation import MOST_ENVS, env_count
 
+Seeds = int | Sequence[int | None] | np.ndarray | None
+"""The first env's seed, or a seed for each env."""
+EnvChoice = int | Sequence[int] | np.ndarray | None
+"""One env's id, several ids, or None for all envs."""
+
 
 class EnvIds:
     """Gives a stream's ids to the caller, and checks those that come back."""
@@ -22,6 +27,7 @@ class EnvIds:
         self._given = self._all_given = self._all_ids.tobytes(), everyone
 
     def give(self, envs: np.ndarray) -> np.ndarray:
+        """The array for `info["env_id"]`."""
         if envs is self._everyone:
             self._given = self._all_given
             return self._all_ids.copy()
@@ -30,7 +36,7 @@ class EnvIds:
         return ids
 
     def check(self, env_id: Any) -> np.ndarray:
-        """Ids that come back just as they were last given need no second check."""
+        """The caller's ids as indices. Those that were last given out need no second check."""
         packed, envs = self._given
         alike = type(env_id) is np.ndarray and env_id.dtype == ENV_ID and env_id.ndim == 1
         if alike and env_id.tobytes() == packed:
@@ -40,6 +46,7 @@ class EnvIds:
 
 
 def factories(env_fns: Iterable[Callable]) -> list[Callable]:
+    """The user's `env_fns` as a list, after checking that it is one of functions."""
     if callable(env_fns) or not isinstance(env_fns, Iterable):
         raise TypeError(
             f"env_fns must be a list of functions, one for each env; found {env_fns!r}."
@@ -60,7 +67,7 @@ def factories(env_fns: Iterable[Callable]) -> list[Callable]:
 
 
 def reset_arguments(
-    seed: Any, options: dict[str, Any] | None, num_envs: int, envs: Sequence[int] | None = None
+    seed: Seeds, options: dict[str, Any] | None, num_envs: int, envs: Sequence[int] | None = None
 ) -> ResetArguments:
     """Each env's seed and options. The caller's arguments are left as they are."""
     seeds = _seeds(seed, num_envs)
@@ -74,6 +81,7 @@ def reset_arguments(
 
 
 def options_for_each(options: Any, count: int) -> Sequence[dict[str, Any] | None]:
+    """One env's autoreset options for each of `count` envs, from one value or a list."""
     each = options if isinstance(options, list | tuple) else [options] * count
     if len(each) != count:
         raise ValueError(f"A list needs options for each of {count} envs; found {len(each)}.")

@@ -1,4 +1,4 @@
-"""What the fronts have in common: an engine, calls to its envs, and closing."""
+"""What the public vector classes have in common: an engine, calls to its envs, and closing."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from vecenv.engine.orders import sealer
 from vecenv.engine.protocol import Backend, EngineConfig, WorkerInfo
 from vecenv.errors import VecEnvError
 from vecenv.fronts import resuming
-from vecenv.fronts.arguments import options_for_each
+from vecenv.fronts.arguments import EnvChoice, options_for_each
 from vecenv.fronts.forwarding import NotForwarded
 from vecenv.monitor.stats import Stats
 from vecenv.pickling import dumps, unseal
@@ -36,11 +36,11 @@ StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
 class Front:
-    """The base of every front. Its constructor calls `_start`."""
+    """The base of every class that puts an API on an `Engine`. A constructor calls `_start`."""
 
     closed = True  # Until it has started: Gymnasium 1.2's finalizer closes whatever is open.
     _saved_as: str
-    """A checkpoint is loaded only by a front of the same name."""
+    """A checkpoint is loaded only by a class that has the same name here."""
 
     def _start(self, env_fns: Sequence[Callable], config: EngineConfig) -> None:
         self._engine = Engine(env_fns, config, self._open_backend)
@@ -66,8 +66,11 @@ class Front:
     def state_dict(self, strict: bool = True) -> dict[str, Any]:
         """A checkpoint, from which `load_state_dict` goes on exactly. It holds only plain values.
 
-        An env that cannot be saved is an error. With `strict=False` it is logged, and on resuming
-        its episode ends as a truncation. `vecenv.state_dict` also covers vector wrappers.
+        `vecenv.state_dict` also covers vector wrappers.
+
+        Args:
+            strict: Whether an env that cannot be saved is an error. With False it is logged, and
+                on resuming its episode ends as a truncation.
         """
         return checkpoint.pack(self._save(strict))
 
@@ -75,8 +78,11 @@ class Front:
     def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
         """Go on from a checkpoint of envs built alike, and return each env's latest observation.
 
-        The number of workers may differ. `strict` is by default what the checkpoint was made with.
         Loading runs code from the checkpoint, as unpickling does.
+
+        Args:
+            state: What `state_dict` returned. The number of workers may have differed.
+            strict: Whether an env that cannot be resumed is an error. By default, as when saved.
         """
         content = checkpoint.unpack(state)
         if names := [name for name, _ in content["wrappers"]]:
@@ -115,17 +121,17 @@ class Front:
         }
 
     def _own_state(self) -> dict[str, Any]:
-        """What the front itself keeps."""
+        """The part of a checkpoint that is this object's own, and not its envs'."""
         return {"generators": [each.bit_generator.state for each in self._generators()]}
 
     def _resume(self, own: dict[str, Any], observations: Any) -> Any:
-        """Take back `_own_state`, and return the observations in the front's form."""
+        """Take back `_own_state`, and return the observations in this class's form."""
         for generator, state in zip(self._generators(), own["generators"], strict=False):
             generator.bit_generator.state = state
         return observations
 
     def _generators(self) -> list[np.random.Generator]:
-        """Those of the action spaces, with which trainers explore."""
+        """The action spaces' random generators, with which trainers explore."""
         spaces = (getattr(self, name, None) for name in ("action_space", "single_action_space"))
         return [
             each
@@ -135,6 +141,7 @@ class Front:
         ]
 
     def _run(self, method: str, calls: Calls, setting: str | None = None) -> list[Any]:
+        """Run each env's call and wait for the values. `method` is the name for errors."""
         self._make_way(method)
         reads = setting or method == "get_attr" or not calls
         self._engine.call(calls, setting, None if reads else kind_of(*next(iter(calls.values()))))
@@ -142,7 +149,7 @@ class Front:
         return self._engine.collect_call()
 
     def _make_way(self, method: str) -> None:
-        """Refuse a call, or deal with what is pending. A stream's work may stay in flight."""
+        """Raise if `method` may not run now, or finish the pending work that is in its way."""
         self._require_open(method)
 
     def _require_open(self, method: str) -> None:
@@ -152,9 +159,12 @@ class Front:
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close the envs and end the workers, whatever state they are in.
 
-        Each env has three seconds to close, and up to ten minutes while it keeps working. With
-        `timeout`, all together have that long. Workers that are still there are then terminated,
-        with a warning, and a second later killed. `terminate=True` skips the first wait.
+        Workers that outlast their time are terminated, with a warning, and a second later killed.
+
+        Args:
+            timeout: The seconds that all envs together have to close. By default each env has
+                three, and up to ten minutes while it keeps working.
+            terminate: Whether to terminate the workers without that wait.
         """
         if self.closed:
             return
@@ -202,12 +212,16 @@ class BranchingFront(Front):
         return checkpoint.pack({**content, "of": self._form_of_an_env}, checkpoint.ENV_FORMAT)
 
     @NotForwarded
-    def set_state(self, state: Mapping[str, Any], env_id: Any = None) -> Any:
+    def set_state(self, state: Mapping[str, Any], env_id: EnvChoice = None) -> Any:
         """Give all or chosen envs a state from `get_state`, and return all the envs' observations.
 
         A state of another kind of env is refused, and changes nothing. In a `Pool`, the chosen envs
         drop what they have in flight, and are then the caller's. This runs code from the state, as
         unpickling does.
+
+        Args:
+            state: What `get_state` returned.
+            env_id: The envs that get the state. By default, all.
         """
         envs = sorted(set(self._chosen(env_id)))
         content = checkpoint.unpack(state, checkpoint.ENV_FORMAT)
@@ -220,10 +234,10 @@ class BranchingFront(Front):
         self._make_way(method)
 
     def _branched(self, results: Results) -> Any:
-        """The observations in the front's form."""
+        """The observations in this class's form."""
         return self._resume(self._own_state(), results.observations)
 
-    def _chosen(self, env_id: Any) -> Sequence[int]:
+    def _chosen(self, env_id: EnvChoice) -> Sequence[int]:
         if env_id is None:
             return range(self.num_envs)
         return checked_ids(env_id, self.num_envs).tolist()
@@ -242,19 +256,39 @@ class GymnasiumFront(BranchingFront):
         self.render_mode = described.render_mode
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of every env, or read the attribute if it is not callable."""
+        """Call the method `name` of every env, or read the attribute if it is not callable.
+
+        Returns:
+            One value for each env.
+        """
         return self.call_at(None, name, *args, **kwargs)
 
-    def call_at(self, env_id: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """`call`, for one env or a sequence of them. Results are in that order."""
+    def call_at(
+        self, env_id: EnvChoice, name: str, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """`call`, for the envs in `env_id`. Returns one value for each, in that order."""
         return tuple(self._run("call", self._calls(env_id, name, args, kwargs)))
 
-    def get_attr(self, name: str, env_id: Any = None) -> tuple[Any, ...]:
-        """Read an attribute of all or chosen envs. As in Gymnasium, a method is called."""
+    def get_attr(self, name: str, env_id: EnvChoice = None) -> tuple[Any, ...]:
+        """Read an attribute of all or chosen envs. As in Gymnasium, a method is called.
+
+        Args:
+            name: The attribute, which is looked up through each env's wrappers.
+            env_id: The envs to ask. By default, all.
+
+        Returns:
+            One value for each of those envs, in their order.
+        """
         return tuple(self._run("get_attr", self._calls(env_id, name, (), {})))
 
-    def set_attr(self, name: str, values: Any, env_id: Any = None) -> None:
-        """Set an attribute of all or chosen envs. A list or tuple holds one value for each."""
+    def set_attr(self, name: str, values: Any, env_id: EnvChoice = None) -> None:
+        """Set an attribute of all or chosen envs.
+
+        Args:
+            name: The attribute, which is looked up through each env's wrappers.
+            values: A list or tuple with one value for each env, or anything else for them all.
+            env_id: The envs to change. By default, all.
+        """
         envs = self._chosen(env_id)
         if not isinstance(values, list | tuple):
             calls = dict.fromkeys(envs, (set_attr, (name, values)))
@@ -267,19 +301,29 @@ class GymnasiumFront(BranchingFront):
             )
         self._run("set_attr", calls, setting=name)
 
-    def apply(self, function: Callable, /, *args: Any, env_id: Any = None) -> tuple[Any, ...]:
+    def apply(self, function: Callable, /, *args: Any, env_id: EnvChoice = None) -> tuple[Any, ...]:
         """Run `function(env, *args)` on all or chosen envs, in their workers.
 
-        With `on_failure="restart"`, it may be run again on an env that is rebuilt.
+        With `on_failure="restart"`, the function may be run again on an env that is rebuilt.
+
+        Args:
+            function: Takes an env with its wrappers, and then `args`.
+            *args: The same for every env.
+            env_id: The envs to run it on. By default, all.
+
+        Returns:
+            What the function returned for each of those envs, in their order.
         """
         if not callable(function):
             raise TypeError(f"apply() needs a function of an env; found {function!r}.")
         return tuple(self._run("apply", dict.fromkeys(self._chosen(env_id), (function, args))))
 
-    def set_autoreset_options(self, options: Any, env_id: Any = None) -> None:
+    def set_autoreset_options(self, options: Any, env_id: EnvChoice = None) -> None:
         """Give `options` to the automatic resets of all or chosen envs, from now on.
 
-        It is a dict, None for no options, or a list with one of those for each env.
+        Args:
+            options: A dict, None for no options, or a list with one of those for each env.
+            env_id: The envs that get them. By default, all.
         """
         if self.autoreset_mode is AutoresetMode.DISABLED:
             raise ValueError("Autoreset is disabled, so pass the options to each reset instead.")
@@ -296,7 +340,7 @@ class GymnasiumFront(BranchingFront):
         """A subclass may put results in another form here, before they are acknowledged."""
         return result
 
-    def _calls(self, env_id: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Calls:
+    def _calls(self, env_id: EnvChoice, name: str, args: tuple, kwargs: dict[str, Any]) -> Calls:
         if name in ("reset", "step", "close"):
             raise ValueError(f"call({name!r}) would bypass the vector env; use its own {name}().")
         return dict.fromkeys(self._chosen(env_id), (call_or_read, (name, args, kwargs)))

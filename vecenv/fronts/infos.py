@@ -35,12 +35,12 @@ def vector_info(results: Results) -> dict[str, Any]:
 
 
 def bare_columns(infos: Infos) -> dict[str, Any]:
-    """`batched`, for one who needs no mask for a key that every env has, and no objects."""
+    """Like `batched`, but where all envs have one flat info: no masks, and no object arrays."""
     if len(infos.groups) == 1:
         schema, rows, columns = infos.groups[0]
         if rows is None and schema.names:
             return dict(zip(schema.names, columns))  # noqa: B905
-    return batched(infos) if infos.groups or infos.loose else {}
+    return batched(infos) if infos.groups or infos.overflow else {}
 
 
 def _any(mask: Any, stop: int) -> bool:
@@ -50,7 +50,7 @@ def _any(mask: Any, stop: int) -> bool:
 def spread(infos: Infos, rows: np.ndarray, size: int) -> Infos:
     """Put a batch of infos at these rows of a larger one."""
     groups = [g._replace(rows=rows if g.rows is None else rows[g.rows]) for g in infos.groups]
-    return Infos(size, groups, {rows.item(row): info for row, info in infos.loose.items()})
+    return Infos(size, groups, {rows.item(row): info for row, info in infos.overflow.items()})
 
 
 def per_env(infos: Infos) -> list[dict]:
@@ -65,7 +65,7 @@ def per_env(infos: Infos) -> list[dict]:
             for parent, value in zip(parents[field.path[:-1]], values, strict=True):
                 parent[field.path[-1]] = value
             parents[field.path] = values
-    for row, info in infos.loose.items():
+    for row, info in infos.overflow.items():
         dicts[row] = info
     return dicts
 
@@ -93,16 +93,16 @@ def one_row(info: dict[Any, Any], env: int) -> dict[Any, Any]:
 
 def batched(infos: Infos) -> dict[str, Any]:
     """One array per key, each followed by its mask, `_key`."""
-    size, groups, loose = infos
+    size, groups, overflow = infos
     if len(groups) == 1:
         schema, rows, columns = groups[0]
-        if rows is None and schema.keys:  # The usual case: every env has the same flat info.
+        if rows is None and schema.keys:  # Most often, every env has the same flat info.
             info, full = {}, _full_mask(size).copy
             for (key, mask_key), objects, column in zip(schema.keys, schema.objects, columns):  # noqa: B905
                 info[key] = column if objects is None else objects(column)
                 info[mask_key] = full()
             return info
-    if not loose and (by_column := _batch_columns(infos)) is not None:
+    if not overflow and (by_column := _batch_columns(infos)) is not None:
         return by_column
     return _batch_values(size, list(enumerate(per_env(infos))))
 

@@ -108,16 +108,16 @@ def _relayed(error: Exception, text: str, location: Location | None) -> Exceptio
 
 def _packed(answer: Answer) -> Any:
     """Bytes skip Ray's own pickler. Large arrays go beside them, and Ray maps those in place."""
-    parcel = answer.parcel
-    if parcel is None or sum(array.nbytes for array in parcel.arrays) < _INLINE_BYTES:
+    copied = answer.copied
+    if copied is None or sum(array.nbytes for array in copied.arrays) < _INLINE_BYTES:
         return seal(answer)
-    answer.parcel = parcel._replace(arrays=[])
-    return seal(answer), parcel.arrays
+    answer.copied = copied._replace(arrays=[])
+    return seal(answer), copied.arrays
 
 
 def unpacked(packed: Any) -> Answer:
     if isinstance(packed, bytes):
         return unseal(packed)
     answer = unseal(packed[0])
-    answer.parcel.arrays.extend(packed[1])
+    answer.copied.arrays.extend(packed[1])
     return answer

@@ -29,12 +29,12 @@ from vecenv.shm.results import Results
 from vecenv.system.clock import running_time
 from vecenv.system.signals import deferred_interrupts
 
-_FRESH_SECONDS = 0.003  # So soon after a look, another that waits for nothing isn't worth its cost.
+_FRESH_SECONDS = 0.003  # So soon after listening, a poll that needs no result skips Ray.
 _SILENCE_SECONDS = 5.0  # Of a node that is closing, before it is killed.
 
 
 class Cluster:
-    """A `Backend`, which documents the methods."""
+    """A `Backend`. See that class for what each method promises."""
 
     in_process = False
 

@@ -1,4 +1,4 @@
-"""The local fronts, with a cluster behind them."""
+"""The local classes, with a cluster behind them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from vecenv.ray.supervisor import ScriptCopy
 
 
 class _Launcher:
-    """A `Launcher`, which documents the methods."""
+    """A `Launcher`. See that class for what each method promises."""
 
     def __init__(self, request: Request, env_fns: Sequence[Callable], recorded: bool) -> None:
         self._request = request
@@ -65,7 +65,7 @@ class _OnRay:
 
     @property
     def nodes(self) -> list[NodeInfo]:
-        """Each node's `node_id`, `address`, `env_ids`, and its `actor` with that one's `pid`."""
+        """Each node's `node_id`, `address`, `env_ids`, `actor`, and the actor's `pid`."""
         return self._launcher.cluster.nodes
 
 

@@ -43,17 +43,17 @@ class NodeLink:
         self.cpus: list[int] | None = None
         self.workers: list[WorkerInfo] = []
         self.tickets = np.zeros(len(share.envs), WORD)
-        """Of the reset or step that each of its envs has yet to answer, or 0."""
+        """For each env, the ticket of the reset or step that it has yet to answer, or 0."""
         self.orders = np.empty(len(share.envs), object)
-        """That reset or step, for a replacement that has to be given it again."""
+        """For each env, that reset or step itself, which a replacement is given again."""
         self.call: tuple[Submission, Sealed] | None = None
-        """The call that it has yet to answer, and its order."""
+        """The call that the node has yet to answer, and its order."""
         self.stats: Stats | None = None
         self.owes_stats = False
         self.loss: WorkerLost | None = None
-        """What became of its previous actor."""
+        """What became of the node's previous actor."""
         self.results = 0
-        """How many its envs have given since."""
+        """How many results the envs have given since that loss."""
 
     def connect(self, actor: Any) -> None:
         self.actor = actor
@@ -81,7 +81,7 @@ class NodeLink:
 
     @property
     def operation(self) -> str:
-        """What it is doing, for the report of its loss."""
+        """What the node is doing, for the report of its loss."""
         if not self.running:
             return "start"
         if self.tickets.any():
@@ -89,7 +89,7 @@ class NodeLink:
         return "call" if self.call else "idle"
 
     def send(self, *orders: Sealed) -> None:
-        """With no order, this only asks for results."""
+        """Send the node one message. With no order, the message only asks for results."""
         if not self.answers:
             self.since = running_time()
         self.answers.append(self.actor.exchange.remote(self._sent, *orders))

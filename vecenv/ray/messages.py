@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from gymnasium import Space
 
 from vecenv.engine.ledger import Returned
@@ -14,7 +15,7 @@ from vecenv.pickling import Sealed
 from vecenv.ray.hosts import Surroundings
 from vecenv.shm.failures import Failure
 from vecenv.shm.messages import Recipe, Report
-from vecenv.shm.transfer import Parcel
+from vecenv.shm.transfer import RowCopy
 
 
 class Start(NamedTuple):
@@ -26,18 +27,18 @@ class Start(NamedTuple):
     recipe: Recipe
     surroundings: Surroundings
     restarts: list[int]
-    """Of each worker, this one included."""
+    """Each worker's count of restarts, this one included."""
     names: dict[int, str]
     seeds: dict[int, int]
     settings: dict[int, dict[str, Sealed]]
 
 
 class NodeAttach(NamedTuple):
-    """Its second. The spaces are the caller's, so that all nodes lay their arrays out alike."""
+    """A node's second order. With the caller's spaces, all nodes lay their arrays out alike."""
 
     observation_space: Space
     action_space: Space
-    last_good: Parcel | None
+    last_good: RowCopy | None
 
 
 class Order(NamedTuple):
@@ -46,26 +47,26 @@ class Order(NamedTuple):
     kind: Kind
     ticket: int
     envs: list[int] | None
-    """Those that it puts in a stream."""
+    """The envs that it puts in a stream."""
     content: Any
     """The actions, a `Reset` or a `Call`."""
 
 
 class AskStats(NamedTuple):
-    pass
+    """The order to put the node's statistics in the answer."""
 
 
 @dataclasses.dataclass
 class Answer:
-    """Each message has one, and they are read in order. Most fields are set only on a change."""
+    """A node's answer to one message. They are read in order, and most fields tell of a change."""
 
     busy: bool = False
     """Whether more is to come, so that the node must be asked again."""
-    parcel: Parcel | None = None
-    answered: Any = None
-    """The parcel's envs, and their tickets."""
+    copied: RowCopy | None = None
+    answered: tuple[np.ndarray, np.ndarray] | None = None
+    """The envs in `copied`, and their tickets."""
     failures: list[tuple[Failure, int]] = dataclasses.field(default_factory=list)
-    """Each with its ticket."""
+    """Each failure with its ticket."""
     returns: tuple[int, dict[int, Returned]] | None = None
     """A call's ticket and results."""
     notices: list[str | Warning] = dataclasses.field(default_factory=list)

@@ -15,7 +15,7 @@ RESERVE_SECONDS = 30.0
 class Share(NamedTuple):
     envs: range
     workers: range
-    """Their places in `envs.workers`."""
+    """The places of the node's workers in `envs.workers`."""
     options: Options
 
 

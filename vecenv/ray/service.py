@@ -140,6 +140,6 @@ class Service:
         return True
 
     def _pack(self, envs: np.ndarray, tickets: np.ndarray, answer: Answer) -> None:
-        answer.parcel, answer.answered = self.dispatcher.pack(envs), (envs, tickets)
+        answer.copied, answer.answered = self.dispatcher.pack(envs), (envs, tickets)
         for failure in self.ledger.take_failures(envs):
             answer.failures.append((failure, tickets.item(envs.tolist().index(failure.env))))

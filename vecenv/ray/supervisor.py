@@ -66,7 +66,7 @@ class NodeSupervisor:
         self._policy = RestartPolicy(len(shares), config.options, ledger)
         self.reservation = Reservation(request, *size)
         self.waited = self.listened = 0.0
-        """How long it has waited for answers, and when it last did."""
+        """The seconds spent waiting for answers, and the time of the latest wait."""
         self._running = False
         self._reports: list[Report] = []
 
@@ -89,7 +89,7 @@ class NodeSupervisor:
         buffers.attach(
             Segment(None, buffers.layout.size), Segment(None, buffers.sparse_layout.size)
         )
-        self.reader = ResultReader(buffers, self._ledger.open_part)
+        self.reader = ResultReader(buffers, self._ledger.unpickle_part)
         for link in self.links:
             link.send(dumps(NodeAttach(*self._spaces, None)))
         while any(link.answers for link in self.links):
@@ -110,16 +110,16 @@ class NodeSupervisor:
             link.cpus = cpus
             options = dataclasses.replace(link.share.options, affinity=cpus)
             names = {env: name for report in self._reports for env, name in report.names.items()}
-            by_env = self._recipe.factories, names, self._ledger.seeds, self._ledger.settings
-            factories, *own = (share_of(each, link.envs) for each in by_env)
             start = Start(
                 len(self._recipe.factories),
                 Site(link.envs, link.share.workers.start, link.host.location),
                 self._config._replace(options=options),
-                self._recipe._replace(factories=factories),
+                self._recipe._replace(factories=share_of(self._recipe.factories, link.envs)),
                 self._surroundings,
                 [worker.restarts for worker in link.workers],
-                *own,
+                share_of(names, link.envs),
+                share_of(self._ledger.seeds, link.envs),
+                share_of(self._ledger.settings, link.envs),
             )
             orders = [dumps(start)]
             if self._running:
@@ -205,9 +205,9 @@ class NodeSupervisor:
         if answer.fatal is not None:
             ledger.give_up(answer.fatal)
         link.busy, link.workers = answer.busy, answer.workers or link.workers
-        if answer.parcel is not None:
+        if answer.copied is not None and answer.answered is not None:
             envs, tickets = answer.answered
-            unpack_results(self.reader, answer.parcel, envs)
+            unpack_results(self.reader, answer.copied, envs)
             link.note_answered(envs, tickets)
             ledger.slots.arrive(envs, tickets, perf_counter())
         for failure, ticket in answer.failures:

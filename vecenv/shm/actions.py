@@ -24,7 +24,7 @@ _PYTHON_DTYPES = {bool: np.dtype("?"), int: np.dtype("i8"), float: np.dtype("f8"
 _AS_PYTHON = 0x40  # Added to a dtype's tag: the env gets Python values.
 
 Rows = slice | np.ndarray
-Loose = dict[int, Sequence[Any]]
+OverflowActions = dict[int, Sequence[Any]]
 """For each leaf that doesn't fit its slots, one value per env."""
 
 
@@ -52,10 +52,10 @@ class ActionSlots:
         self._leaf_shape = only.shape if only and only.dtype is not None else None
         self._full_shape = None if self._leaf_shape is None else self._views[0][0].shape
         self._full_dtype: np.dtype | None = None
-        self._full_view: Any = None
+        self._full_view = np.empty(0)
 
     def rewrite(self, actions: Any) -> bool:
-        """Fill all the slots, if this is an array just like the last: their tags still hold."""
+        """Fill all the slots and return True, if this array has the last one's shape and dtype."""
         if (
             type(actions) is np.ndarray
             and actions.dtype is self._full_dtype
@@ -65,10 +65,10 @@ class ActionSlots:
             return True
         return False
 
-    def write(self, actions: Any, rows: Rows, count: int, check_shape: bool) -> Loose:
+    def write(self, actions: Any, rows: Rows, count: int, check_shape: bool) -> OverflowActions:
         """Check a whole batch, then fill the slots. Returns what must go by the side channel."""
         self._full_dtype = None
-        # The usual batch is one array of the right shape, and skips the general case.
+        # Most batches are one array of the right shape, and skip the general case.
         shape = self._leaf_shape
         if type(actions) is np.ndarray and shape is not None and actions.shape == (count, *shape):
             tag = _TAGS.get(actions.dtype)
@@ -79,18 +79,18 @@ class ActionSlots:
                     self._full_view, self._full_dtype = self._views[0][tag], actions.dtype
                 return {}
         batches = [checked_batch(leaf, actions, count, check_shape) for leaf in self._tree.leaves]
-        loose: Loose = {}
+        overflow: OverflowActions = {}
         for k, (leaf, batch) in enumerate(zip(self._tree.leaves, batches, strict=True)):
             packed = _pack(leaf, batch)
             if packed is None:
-                loose[k] = batch
+                overflow[k] = batch
             else:
                 self._views[k][packed[0] & ~_AS_PYTHON][rows] = packed[1]
                 self._tags[k][rows] = packed[0]
-        return loose
+        return overflow
 
     def reader(self, envs: range) -> Callable[[], Sequence[Any]]:
-        """A quicker `read`, for a whole slice with nothing loose."""
+        """A function that does `read` quickly, for all these envs and with no overflow."""
         rows, first = slice(envs.start, envs.stop), envs.start
         if self._leaf_shape is None:
             return lambda: self.read(rows, first, len(envs), {})
@@ -100,12 +100,12 @@ class ActionSlots:
             ways[tag], ways[tag | _AS_PYTHON] = view[rows].copy, view[rows].tolist
         return lambda: ways[tags[first]]()
 
-    def read(self, rows: Rows, first: int, count: int, loose: Loose) -> Sequence[Any]:
+    def read(self, rows: Rows, first: int, count: int, overflow: OverflowActions) -> Sequence[Any]:
         """One action per env, each the env's to keep. The envs were sent in one batch."""
         columns = []
         for k, views in enumerate(self._views):
-            if k in loose:
-                columns.append(loose[k])
+            if k in overflow:
+                columns.append(overflow[k])
                 continue
             tag = self._tags[k].item(first)
             column = views[tag & ~_AS_PYTHON][rows]

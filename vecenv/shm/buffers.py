@@ -54,10 +54,11 @@ class Buffers:
 
         self.same_step = plan.autoreset_mode is AutoresetMode.SAME_STEP
         self.final_bank = self._bank() if self.same_step else []
-        self.final_is_loose = layout.add((n,), bool)
+        self.final_overflows = layout.add((n,), bool)
+        """Whether an env's final observation was pickled, and is not in `final_bank`."""
         self.final_infos = InfoTable(n, layout, sparse)
 
-        # Only the parent writes these, as it collects, so a dying worker cannot tear them.
+        # Only the parent writes the backups, as it collects, so a dying worker cannot tear them.
         self.backup_bank = self._bank() if plan.keep_backup else []
         self.backup_ended = layout.add((n,), bool)
         # Last, so that all else lies alike on the nodes of a cluster.
@@ -71,7 +72,7 @@ class Buffers:
         self.dense, self.sparse = dense, sparse
         self.actions.attach(dense.memory)
         self.tickets = self._tickets.view(dense.memory)
-        """Of each env's latest first-ready step. A worker finds a command's envs by them."""
+        """The ticket of each env's latest step in pieces. It tells a worker which envs to step."""
         self.board = Board(self._board.view(dense.memory))
 
     def views(self, bank: list[Region]) -> list[np.ndarray]:

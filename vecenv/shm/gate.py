@@ -15,6 +15,7 @@ _NAP_SECONDS = 0.005
 
 
 def take_permit(permits: Semaphore, words: Words) -> None:
+    """In a worker: wait for a permit to reset or step, noting each stage in its status words."""
     words[ACTIVITY] = activity(WAITING)
     while True:
         words[PERMIT] = _UNSURE
@@ -42,13 +43,14 @@ class Gatekeeper:
         self._in_doubt = False
 
     def note_death(self, words: Words) -> None:
+        """Take back a dead worker's permit, or note that it may have had one."""
         if words[PERMIT] == _HELD:
             self.permits.release()
         self._in_doubt |= words[PERMIT] == _UNSURE
         words[PERMIT] = _NONE
 
     def recount(self, workers: Sequence[Words]) -> None:
-        """Call it at each look. It never waits, and so takes a few looks."""
+        """Count the permits afresh if one may be lost. It never waits, so it takes a few calls."""
         if not self._in_doubt:
             return
         if open_to := [words for words in workers if not words[GATE_SHUT]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from vecenv.errors import InvalidResult
 from vecenv.pickling import Sealed
-from vecenv.shm.records import EMPTY, LOOSE, Field, InfoTable, Schema, record_columns
+from vecenv.shm.records import EMPTY, OVERFLOW, Field, InfoTable, Schema, record_columns
 from vecenv.shm.segment import Segment
 from vecenv.shm.widths import WORD, WORD_FORMAT
 
@@ -35,7 +35,7 @@ class _Packer(NamedTuple):
 
 
 class InfoWriter:
-    """A worker's side of a table. `loose` and `schemas` wait here for the next reply."""
+    """A worker's side of a table. `overflow` and `schemas` wait here for the next reply."""
 
     def __init__(
         self,
@@ -47,12 +47,12 @@ class InfoWriter:
     ) -> None:
         self.id_array = table.ids.view(memory)
         self.ids = self.id_array.view(np.uint8).data.cast(WORD_FORMAT)
-        self.loose: dict[int, Sealed] = {}
+        self.overflow: dict[int, Sealed] = {}
         self.schemas: dict[int, Sealed] = {}
         self.used = any(self.ids[envs.start : envs.stop])
         """False while all these envs' rows say EMPTY, so that an empty info needs no write."""
         self.flat = False
-        """Whether the last info was a flat dict of scalars, as those of `write_all` must be."""
+        """Whether the last info was a flat dict of scalars, as `write_all` requires."""
         self._whole: tuple[list, list, Callable[..., None], int, bytes] | None = None
         self._id_bytes = self.id_array[envs.start : envs.stop].view(np.uint8).data
         self._table, self._sparse, self._envs, self._seal = table, sparse, envs, seal
@@ -60,6 +60,7 @@ class InfoWriter:
         self._packers: dict[tuple, _Packer | None] = {}
 
     def write(self, env: int, info: Any) -> None:
+        """Store one env's info as a record, or else pickle it for the next reply."""
         if type(info) is not dict and not isinstance(info, dict):
             raise InvalidResult(f"info must be a dict; found {info!r:.80}.")
         if not info:
@@ -83,10 +84,10 @@ class InfoWriter:
                 self.ids[env] = schema_id
                 return
         try:
-            self.loose[env] = self._seal(info)
+            self.overflow[env] = self._seal(info)
         except Exception as error:
             raise InvalidResult(f"info with keys {list(info)} cannot be pickled: {error}") from None
-        self.ids[env] = LOOSE
+        self.ids[env] = OVERFLOW
 
     def write_all(self, infos: Collection[dict]) -> bool:
         """Write an info for every env in one go, if all have the same keys and scalar types.
@@ -115,7 +116,7 @@ class InfoWriter:
     ) -> None:
         """Write infos that come as one array a key. `form` stands for their keys and dtypes."""
         if form not in cache:
-            sample = _row(columns, 0)
+            sample = {key: item_of(column, 0) for key, column in columns.items()}
             packer = self._packer(_flatten(sample, []), sample)
             region = packer and self._table.region(packer.id)
             cache[form] = packer and region and (
@@ -123,7 +124,7 @@ class InfoWriter:
             )  # fmt: skip
         if cache[form] is None:
             for k, env in enumerate(envs):
-                self.write(env, _row(columns, k))
+                self.write(env, {key: item_of(column, k) for key, column in columns.items()})
             return
         self.used = True
         self.id_array[rows], views = cache[form]
@@ -175,16 +176,11 @@ class InfoWriter:
         return _Packer(packer.pack_into, region.offset, region.shape[1], schema.id, schema)
 
 
-def _row(columns: dict[str, Any], k: int) -> dict[str, Any]:
+def item_of(column: np.ndarray | list, row: int) -> Any:
+    """One env's value in a column of infos, of a type that is batched into the same column."""
     # Gymnasium batches Python's bools as bools, and NumPy's as objects.
-    return {
-        key: column.item(k) if _holds_bools(column) else column[k]
-        for key, column in columns.items()
-    }
-
-
-def _holds_bools(column: Any) -> bool:
-    return type(column) is not list and column.ndim == 1 and column.dtype == bool
+    is_flags = isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype == bool
+    return bool(column[row]) if is_flags else column[row]
 
 
 def _flatten(info: dict, values: list[Any]) -> tuple | None:

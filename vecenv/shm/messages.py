@@ -12,15 +12,17 @@ from vecenv.shm.buffers import Plan
 from vecenv.shm.failures import Failure
 from vecenv.shm.restarts import Restart
 from vecenv.shm.segment import Segment
-from vecenv.shm.writer import LooseResults
+from vecenv.shm.writer import Overflow
 
 
 class Build(NamedTuple):
+    """All that a worker needs in order to build its envs."""
+
     recipe: Recipe
     all_spaces: bool
     """Whether to report every env's spaces, and not only those that differ from the first's."""
     restarts: int
-    """How many this worker has had. After any, its envs have lost their episodes."""
+    """How many restarts this worker has had. After any, its envs have lost their episodes."""
     max_restarts: int
     pause: float
     """The seconds to wait before building."""
@@ -42,20 +44,23 @@ class Build(NamedTuple):
 
 
 class Attach(NamedTuple):
+    """Where the shared arrays are."""
+
     plan: Plan
     dense: Segment | str
     """A segment's name, or within one process the segment."""
     sparse: Segment | str
     opaque: dict[int, Sealed]
+    """For a replacement: the parts of each env's last observation that fit no array."""
 
 
 class Step(NamedTuple):
-    """Sent only if there is something to say."""
+    """What the shared arrays cannot say about a step. Most steps have no message."""
 
     envs: list[int] | None
-    """Overrides the tickets, for a command that is sent again after a restart."""
+    """The envs to step, in a command that is sent again after a restart."""
     actions: dict[int, dict[int, Sealed]] | None
-    """By leaf and then env, those that don't fit their slots."""
+    """The actions that don't fit their slots, by leaf of the action space and then by env."""
 
 
 Reset = dict[int, tuple[int | None, Sealed | None]]
@@ -68,12 +73,14 @@ Purpose = Literal["call", "save", "check", "load"]
 
 
 class Call(NamedTuple):
+    """Work to run on single envs, between their steps."""
+
     calls: dict[int, Sealed]
     """For each env, a function of an env and its further arguments."""
     setting: str | None
     """The name under which a rebuilt env is to get this call again."""
     purpose: Purpose = "call"
-    """With any other, `calls` hold each env's part of saving or loading a checkpoint."""
+    """Unless it is "call", `calls` holds each env's part in saving or loading a checkpoint."""
 
 
 class Report(NamedTuple):
@@ -88,9 +95,9 @@ class Report(NamedTuple):
 
 @dataclasses.dataclass
 class Reply:
-    """Sent only if there is something to say."""
+    """What a worker has to report besides the shared arrays. Most steps have no such message."""
 
-    loose: LooseResults | None = None
+    overflow: Overflow | None = None
     failures: list[Failure] = dataclasses.field(default_factory=list)
     recovered: list[tuple[int, Restart, Failure]] = dataclasses.field(default_factory=list)
     """Failures after which the env is rebuilt, each with its worker's count of restarts."""
@@ -101,7 +108,8 @@ class Reply:
     kind: str | None = None
     """How the slice is stepped, if that may have changed."""
     reason: str = ""
-    """If that is "plain": why it is not batched."""
+    """Why the slice is not batched, if `kind` is "plain"."""
     sign: str | None = None
-    """That the envs keep state in their process."""
+    """A sign that the envs keep state in their process, and so cannot share one."""
     leftovers: list[str] = dataclasses.field(default_factory=list)
+    """Files that the envs have made, for the parent to remove should the worker die."""

@@ -18,13 +18,13 @@ from vecenv.pickling import Sealed
 from vecenv.shm.segment import Layout, Region
 from vecenv.shm.widths import WORD
 
-EMPTY, LOOSE = 0, 1  # In place of a schema's id: no info, or one that took the side channel.
+EMPTY, OVERFLOW = 0, 1  # In place of a schema's id: no info, or one that took the side channel.
 
 # Each stride has a table. Only the rows in use are backed by memory.
 _STRIDES = (32, 96, 256, 1024, 4096, 16384, 65536, 262144)
 _MAX_TABLE_BYTES = 128 << 20
 
-Opener = Callable[[int, str, Sealed], Any]
+UnpicklePart = Callable[[int, str, Sealed], Any]
 """Unpickles a named part of an env's result. If that fails, it blames the env and gives None."""
 
 _new = tuple.__new__  # Builds a NamedTuple without its constructor, which is Python.
@@ -39,6 +39,8 @@ class Field(NamedTuple):
 
 
 class Schema:
+    """The keys and types of an info, and the layout of its record."""
+
     def __init__(self, fields: list[Field]) -> None:
         self.fields = fields
         self.record = np.dtype([(f"f{k}", f.dtype, f.shape) for k, f in enumerate(fields)])
@@ -51,7 +53,7 @@ class Schema:
             len(f.path) == 1 and f.kind is not dict and f.path[0][:1] != "_" for f in fields
         )
         self.keys = [(f.path[0], "_" + f.path[0]) for f in fields] if simple else None
-        """If it is flat: each field's key, and the key of its mask."""
+        """Each field's key and the key of its mask, or None if the info is nested."""
         self.names = [key for key, _ in self.keys or ()]
         table = bisect.bisect_left(_STRIDES, self.record.itemsize)
         self.id = (int.from_bytes(digest, "little") >> 4 | 1) << 3 | table
@@ -84,7 +86,7 @@ class Infos(NamedTuple):
 
     size: int
     groups: list[Group]
-    loose: dict[int, dict]
+    overflow: dict[int, dict]
 
 
 class InfoTable:
@@ -111,17 +113,17 @@ class InfoReader:
     """The parent's side of a table."""
 
     def __init__(
-        self, table: InfoTable, memory: np.ndarray, sparse: np.ndarray, open_part: Opener,
-        loose: dict[int, Sealed], schemas: dict[int, Sealed],
+        self, table: InfoTable, memory: np.ndarray, sparse: np.ndarray, unpickle_part: UnpicklePart,
+        overflow: dict[int, Sealed], schemas: dict[int, Sealed],
     ) -> None:  # fmt: skip
-        self._loose, self._schemas = loose, schemas
-        self._table, self._sparse, self._open = table, sparse, open_part
+        self._loose, self._schemas = overflow, schemas
+        self._table, self._sparse, self._unpickle = table, sparse, unpickle_part
         self._ids = table.ids.view(memory)
         self._none = Infos(len(self._ids), [], {})
         self._zeros = bytes(self._ids.nbytes)
         self._known: dict[int, tuple[Schema, list[np.ndarray]]] = {}
         self._alike: tuple[bytes | None, Any, Any] = None, None, None
-        """The latest ids that were all one schema's, with that and its columns."""
+        """The latest batch of ids that all named one schema, that schema, and its columns."""
 
     def read(self, envs: np.ndarray | None) -> Infos:
         """Copy out the infos of these envs, or of all."""
@@ -145,16 +147,16 @@ class InfoReader:
                 continue
             (rows,) = (ids == schema_id).nonzero()
             chosen = rows if envs is None else envs[rows]
-            if schema_id == LOOSE:
+            if schema_id == OVERFLOW:
                 for row, env in zip(rows.tolist(), chosen.tolist(), strict=True):
-                    infos.loose[row] = self._open(env, "The info", self._loose[env]) or {}
+                    infos.overflow[row] = self._unpickle(env, "The info", self._loose[env]) or {}
             elif schema_id in self._known or self._learn(schema_id, chosen.item(0)):
                 schema, views = self._known[schema_id]
                 infos.groups.append(Group(schema, rows, [view[chosen] for view in views]))
         return infos
 
     def _learn(self, schema_id: int, env: int) -> bool:
-        schema = self._open(env, "The info", self._schemas[schema_id])
+        schema = self._unpickle(env, "The info", self._schemas[schema_id])
         if schema is None:
             return False
         region = self._table.region(schema_id)

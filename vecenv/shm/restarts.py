@@ -15,7 +15,7 @@ _LONGEST_PAUSE = 30.0
 
 class Restart(NamedTuple):
     spent: int
-    """How many count against the limit, with this one."""
+    """How many restarts count against the limit, this one included."""
     limit: int
     pause: float
     """The seconds to wait first."""

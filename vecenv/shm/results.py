@@ -11,8 +11,8 @@ from vecenv.errors import InvalidResult
 from vecenv.shm.buffers import HOME, Buffers
 from vecenv.shm.lending import Loans
 from vecenv.shm.mailbox import LARGE_BYTES
-from vecenv.shm.records import LOOSE, InfoReader, Infos, Opener
-from vecenv.shm.writer import LooseResults
+from vecenv.shm.records import OVERFLOW, InfoReader, Infos, UnpicklePart
+from vecenv.shm.writer import Overflow
 
 
 class Final(NamedTuple):
@@ -24,6 +24,8 @@ class Final(NamedTuple):
 
 
 class Results(NamedTuple):
+    """A step's or reset's results, with a row for each env that was read."""
+
     observations: Any
     rewards: np.ndarray
     terminated: np.ndarray
@@ -35,59 +37,60 @@ class Results(NamedTuple):
 class ResultReader:
     """Copies results out, or lends the caller a whole bank of large observations."""
 
-    def __init__(self, buffers: Buffers, open_part: Opener) -> None:
-        self.buffers, self._open = buffers, open_part
+    def __init__(self, buffers: Buffers, unpickle_part: UnpicklePart) -> None:
+        self.buffers, self._unpickle = buffers, unpickle_part
         self.loans = Loans(buffers)
         self._tree = buffers.tree
         memory = buffers.dense.memory
         self._rewards = buffers.rewards.view(memory)
         self._terminated = buffers.terminated.view(memory)
         self._truncated = buffers.truncated.view(memory)
-        self.loose = loose = LooseResults.empty()
-        """The latest of each env. Only what its rows point to is current."""
-        shared = memory, buffers.sparse.memory, open_part
-        self._infos = InfoReader(buffers.infos, *shared, loose.infos, loose.schemas)
+        self.overflow = overflow = Overflow.empty()
+        """Each env's latest pickled parts. A part is current only while its row points to it."""
+        shared = memory, buffers.sparse.memory, unpickle_part
+        self._infos = InfoReader(buffers.infos, *shared, overflow.infos, overflow.schemas)
         self._final_infos = InfoReader(
-            buffers.final_infos, *shared, loose.final_infos, loose.final_schemas
+            buffers.final_infos, *shared, overflow.final_infos, overflow.final_schemas
         )
         self._home = buffers.views(buffers.banks[HOME])
         self._final = buffers.views(buffers.final_bank)
-        self._final_is_loose = buffers.final_is_loose.view(memory)
+        self._final_overflows = buffers.final_overflows.view(memory)
         self._backup = buffers.views(buffers.backup_bank)
         self._backup_ended = buffers.backup_ended.view(memory)
         self._large: set[int] = set()
-        """The envs that may have a large part in `loose`."""
+        """The envs that may have a large part in `overflow`."""
         self._simple = self._tree.is_leaf and not (
             self._tree.opaque or buffers.same_step or buffers.plan.keep_backup
         )
 
-    def absorb(self, loose: LooseResults) -> None:
-        for own, new in zip(self.loose, loose, strict=True):
+    def absorb(self, overflow: Overflow) -> None:
+        """Keep the parts of results that came by mailbox, until their rows are read."""
+        for own, new in zip(self.overflow, overflow, strict=True):
             own.update(new)
-        for parts in (loose.infos, loose.final_infos, loose.final_observations):
+        for parts in (overflow.infos, overflow.final_infos, overflow.final_observations):
             for env, part in parts.items():
                 if type(part) is not bytes or len(part) > LARGE_BYTES:
                     self._large.add(env)
 
     def _drop_outdated(self, envs: np.ndarray | None) -> None:
         """Let go of the large parts to which these envs' rows do not point."""
-        loose, ids = self.loose, self.buffers.infos.ids.view(self.buffers.dense.memory)
+        overflow, ids = self.overflow, self.buffers.infos.ids.view(self.buffers.dense.memory)
         for env in list(self._large) if envs is None else self._large.intersection(envs.tolist()):
-            ended, is_loose = self._terminated[env] or self._truncated[env], ids[env] == LOOSE
-            if not is_loose:
-                loose.infos.pop(env, None)
+            ended, overflows = self._terminated[env] or self._truncated[env], ids[env] == OVERFLOW
+            if not overflows:
+                overflow.infos.pop(env, None)
             if not ended:
-                loose.final_infos.pop(env, None)
-                loose.final_observations.pop(env, None)
-            if not (ended or is_loose):
+                overflow.final_infos.pop(env, None)
+                overflow.final_observations.pop(env, None)
+            if not (ended or overflows):
                 self._large.discard(env)
 
     def read(self, envs: np.ndarray | None, bank: int, copy: bool) -> Results:
         """The results of these envs, or of all. Reading twice gives the same twice."""
         if self._large:
             self._drop_outdated(envs)
-        if self._simple and envs is None and bank == HOME and not self.loose.reward_shapes:
-            # What the rest of this method comes to for most envs, in a third of the time.
+        if self._simple and envs is None and bank == HOME and not self.overflow.reward_shapes:
+            # A shortcut for a whole batch of single arrays, in a third of the time.
             observations = self._home[0]
             fields = (
                 observations.copy() if copy else observations,
@@ -109,7 +112,7 @@ class ResultReader:
                 arrays = [array.copy() for array in self._home] if copy else self._home
             rewards = self._rewards.copy()
             terminated, truncated = self._terminated.copy(), self._truncated.copy()
-        if self.loose.reward_shapes:
+        if self.overflow.reward_shapes:
             rewards = self._lengthened(rewards, envs)
         if self.buffers.plan.keep_backup:
             rows: Any = ... if envs is None else envs
@@ -126,8 +129,8 @@ class ResultReader:
         )
 
     def _lengthened(self, rewards: np.ndarray, envs: np.ndarray | None) -> np.ndarray:
-        """The batch, where rewards are several numbers. A reset's 0 becomes a row of them."""
-        shape, *others = dict.fromkeys(self.loose.reward_shapes.values())
+        """The batch of rewards, where each is several numbers. A reset's 0 becomes a row of 0s."""
+        shape, *others = dict.fromkeys(self.overflow.reward_shapes.values())
         if others:
             raise InvalidResult(f"Some envs' rewards have the shape {shape}, and some {others[0]}.")
         stored = self.buffers.long_rewards.view(self.buffers.sparse.memory)
@@ -138,9 +141,9 @@ class ResultReader:
 
     def _read_opaque(self, envs: np.ndarray | None) -> list[Any]:
         """A batch for each leaf that takes the side channel. An env with no result has None."""
-        leaves, sealed = self._tree.opaque, self.loose.observations
+        leaves, sealed = self._tree.opaque, self.overflow.observations
         rows = [
-            self._open(env, "The observation", sealed[env]) if env in sealed else None
+            self._unpickle(env, "The observation", sealed[env]) if env in sealed else None
             for env in (range(len(self._rewards)) if envs is None else envs.tolist())
         ]
         columns = zip(*(row or [None] * len(leaves) for row in rows), strict=True)
@@ -152,8 +155,8 @@ class ResultReader:
             return None
         chosen = rows if envs is None else envs[rows]
         observations = [
-            self._open(env, "The final observation", self.loose.final_observations[env])
-            if self._final_is_loose[env]
+            self._unpickle(env, "The final observation", self.overflow.final_observations[env])
+            if self._final_overflows[env]
             else self._tree.join([array[env, ...].copy() for array in self._final], ())
             for env in chosen.tolist()
         ]
@@ -161,6 +164,7 @@ class ResultReader:
 
 
 def batch_of(space: spaces.Space, items: tuple[Any, ...]) -> Any:
+    """Batch values of a space that has no fixed size, as Gymnasium does."""
     if concatenate.dispatch(type(space)) is concatenate.dispatch(spaces.Space):
         return items
     out: Any = create_empty_array(space, len(items))  # The space has a batched form of its own.

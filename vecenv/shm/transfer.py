@@ -5,67 +5,69 @@ from typing import NamedTuple
 import numpy as np
 
 from vecenv.shm.buffers import HOME, Buffers
-from vecenv.shm.records import EMPTY, LOOSE
+from vecenv.shm.records import EMPTY, OVERFLOW
 from vecenv.shm.results import ResultReader
 from vecenv.shm.segment import Region
-from vecenv.shm.writer import LooseResults
+from vecenv.shm.writer import Overflow
 
 
-class Parcel(NamedTuple):
+class RowCopy(NamedTuple):
+    """Some envs' rows of the shared arrays, on their way to another machine."""
+
     places: list[tuple[Region, bool, np.ndarray]]
     """For each array: its region, whether that is in the sparse segment, and its envs."""
     arrays: list[np.ndarray]
-    loose: LooseResults
+    overflow: Overflow
 
 
-def pack_results(reader: ResultReader, envs: np.ndarray) -> Parcel:
-    """These envs' results, which count as read."""
+def pack_results(reader: ResultReader, envs: np.ndarray) -> RowCopy:
+    """Copy out these envs' results, which then count as read."""
     buffers = reader.buffers
     whole = [buffers.rewards, buffers.terminated, buffers.truncated, *buffers.banks[HOME]]
     places = [(region, False, envs) for region in whole]
     ended = envs[_ended(buffers, envs)] if buffers.same_step else envs[:0]
     if len(ended):
         places += [
-            (region, False, ended) for region in (buffers.final_is_loose, *buffers.final_bank)
+            (region, False, ended) for region in (buffers.final_overflows, *buffers.final_bank)
         ]
     for table, rows in ((buffers.infos, envs), (buffers.final_infos, ended)):
         ids = table.ids.view(buffers.dense.memory)[rows]
         places += [(table.ids, False, rows)] if len(rows) else []
-        for schema_id in set(ids.tolist()) - {EMPTY, LOOSE}:
+        for schema_id in set(ids.tolist()) - {EMPTY, OVERFLOW}:
             if region := table.region(schema_id):
                 places.append((region, True, rows[ids == schema_id]))
     _back_up(buffers, envs)
-    loose = reader.loose.take(envs.tolist())
-    if loose.reward_shapes:
-        reader.loose.reward_shapes.update(loose.reward_shapes)
+    overflow = reader.overflow.take(envs.tolist())
+    if overflow.reward_shapes:
+        reader.overflow.reward_shapes.update(overflow.reward_shapes)
         (long,) = np.isnan(_view(buffers, buffers.rewards)[envs]).nonzero()
         places.append((buffers.long_rewards, True, envs[long]))
-    reader.loose.observations.update(loose.observations)  # A restart needs them.
-    return _pack(buffers, places, loose)
+    reader.overflow.observations.update(overflow.observations)  # A restart needs them.
+    return _pack(buffers, places, overflow)
 
 
-def unpack_results(reader: ResultReader, parcel: Parcel, envs: np.ndarray) -> None:
-    unpack(reader, parcel)
+def unpack_results(reader: ResultReader, copied: RowCopy, envs: np.ndarray) -> None:
+    unpack(reader, copied)
     _back_up(reader.buffers, envs)
 
 
-def pack_last_good(reader: ResultReader, envs: range) -> Parcel:
+def pack_last_good(reader: ResultReader, envs: range) -> RowCopy:
     """What workers need in order to end the episodes of others that were lost."""
-    buffers, rows, opaque = reader.buffers, np.array(envs), reader.loose.observations
+    buffers, rows, opaque = reader.buffers, np.array(envs), reader.overflow.observations
     places = [(region, False, rows) for region in (buffers.backup_ended, *buffers.backup_bank)]
     own = {env: opaque[env] for env in envs if env in opaque}
-    return _pack(buffers, places, LooseResults.empty()._replace(observations=own))
+    return _pack(buffers, places, Overflow.empty()._replace(observations=own))
 
 
-def unpack(reader: ResultReader, parcel: Parcel) -> None:
-    for (region, sparse, envs), array in zip(parcel.places, parcel.arrays, strict=True):
+def unpack(reader: ResultReader, copied: RowCopy) -> None:
+    for (region, sparse, envs), array in zip(copied.places, copied.arrays, strict=True):
         _view(reader.buffers, region, sparse)[envs] = array
-    reader.absorb(parcel.loose)
+    reader.absorb(copied.overflow)
 
 
-def _pack(buffers: Buffers, places: list, loose: LooseResults) -> Parcel:
+def _pack(buffers: Buffers, places: list, overflow: Overflow) -> RowCopy:
     arrays = [_view(buffers, region, sparse).take(envs, 0) for region, sparse, envs in places]
-    return Parcel(places, arrays, loose)
+    return RowCopy(places, arrays, overflow)
 
 
 def _view(buffers: Buffers, region: Region, sparse: bool = False) -> np.ndarray:

@@ -25,11 +25,11 @@ class Waiter:
         self._budget = _SPIN_SECONDS
 
     def expect(self, seconds: float) -> None:
-        """Say how long the awaited work usually takes, so that a wait for it is no failure."""
+        """Say how long the awaited work usually takes, so that a spin may last that long."""
         self._budget = _SPIN_SECONDS + (seconds if seconds < _LONGEST_WORK else 0)
 
     def wait(self, tokens: Tokens, used: int, timeout: float) -> bool:
-        """Whether more than `used` tokens have been taken. This may give up early."""
+        """Wait for token number `used + 1`, and return whether it has come. May give up early."""
         count = tokens.count
         if count() > used:
             return True

@@ -21,13 +21,13 @@ _form = attrgetter("shape", "dtype")
 _exhaust = deque[Any](maxlen=0).extend
 
 
-class LooseResults(NamedTuple):
+class Overflow(NamedTuple):
     """The parts of some results that don't fit in shared memory, by env."""
 
     observations: dict[int, Sealed]
     infos: dict[int, Sealed]
     schemas: dict[int, Sealed]
-    """By their ids."""
+    """The descriptions of new kinds of info, by their ids."""
     final_observations: dict[int, Sealed]
     final_infos: dict[int, Sealed]
     final_schemas: dict[int, Sealed]
@@ -35,10 +35,10 @@ class LooseResults(NamedTuple):
     """Where rewards are several numbers, by the first env of each slice."""
 
     @classmethod
-    def empty(cls) -> "LooseResults":
+    def empty(cls) -> "Overflow":
         return cls({}, {}, {}, {}, {}, {}, {})
 
-    def take(self, envs: Iterable[int]) -> "LooseResults":
+    def take(self, envs: Iterable[int]) -> "Overflow":
         """Remove the parts of these envs, and all the schemas and shapes."""
         taken = self.empty()
         for name, own, out in zip(self._fields, self, taken, strict=True):
@@ -60,7 +60,7 @@ class ResultWriter:
         self.leaf_shape = only.shape if only else None
         self.leaf_dtype = only.dtype if only else None
         """An array of this shape and dtype is a whole observation, and needs no more checks."""
-        # For a flat Dict of arrays, likewise.
+        # The keys and forms by which a flat Dict of arrays is checked all at once.
         flat = not self.tree.opaque and all(len(leaf.path) == 1 for leaf in self.tree.leaves)
         self._keys = [leaf.path[0] for leaf in self.tree.leaves] if flat else []
         self._forms = [(leaf.shape, leaf.dtype) for leaf in self.tree.leaves]
@@ -79,17 +79,17 @@ class ResultWriter:
         self.bank = self.banks[HOME]
         """Where observations go in the current command."""
         self.ticket = 0
-        """That of the current command."""
+        """The current command's ticket."""
         self.ended_in = buffers.ended_in.view(memory)
         self.backup_ended = buffers.backup_ended.view(memory)
         self.opaque: dict[int, Sealed] = {}
         """The leaves without a fixed size of each env's last good observation."""
         self._backup = buffers.views(buffers.backup_bank)
         self._final = buffers.views(buffers.final_bank)
-        self._final_is_loose = buffers.final_is_loose.view(memory)
-        self.loose = LooseResults(
-            {}, self.infos.loose, self.infos.schemas,
-            {}, self.final_infos.loose, self.final_infos.schemas, {},
+        self._final_overflows = buffers.final_overflows.view(memory)
+        self.overflow = Overflow(
+            {}, self.infos.overflow, self.infos.schemas,
+            {}, self.final_infos.overflow, self.final_infos.schemas, {},
         )  # fmt: skip
 
     def outcome(self, env: int, reward: float, terminated: bool, truncated: bool) -> None:
@@ -117,7 +117,7 @@ class ResultWriter:
                 f"reward has the shape {shape}; the most is {LONGEST_REWARD} numbers."
             )
         self._buffers.sparse.reserve_rows(self._buffers.long_rewards, self._envs)
-        self.reward_shape = self.loose.reward_shapes[self._envs.start] = shape
+        self.reward_shape = self.overflow.reward_shapes[self._envs.start] = shape
 
     def step_time(self, env: int, seconds: float) -> None:
         self._timings[4 * env] += seconds
@@ -134,6 +134,7 @@ class ResultWriter:
         self._timing_array[envs, 2:] += seconds / len(envs), 1
 
     def observation(self, env: int, observation: Any) -> None:
+        """Check an observation against its space, and store it in the current bank."""
         if type(observation) is ndarray:
             if observation.shape == self.leaf_shape and observation.dtype == self.leaf_dtype:
                 self.bank[0][env] = observation
@@ -147,22 +148,22 @@ class ResultWriter:
         self._store(self.bank, env, observation)
         if self.tree.opaque:
             leaves = [picked(leaf, observation) for leaf in self.tree.opaque]
-            self.loose.observations[env] = self.opaque[env] = self._sealed(leaves)
+            self.overflow.observations[env] = self.opaque[env] = self._sealed(leaves)
 
     def final(self, env: int, observation: Any, info: Any) -> None:
         """Keep an ending step. Its observation is returned uncast, as Gymnasium does."""
         exact = self._store(self._final, env, observation)
-        loose = not (exact and not self.tree.opaque and self.tree.is_nested_like(observation))
-        self._final_is_loose[env] = loose
-        if loose:
+        overflow = not (exact and not self.tree.opaque and self.tree.is_nested_like(observation))
+        self._final_overflows[env] = overflow
+        if overflow:
             for leaf in self.tree.opaque:
                 picked(leaf, observation)
-            self.loose.final_observations[env] = self._sealed(observation)
+            self.overflow.final_observations[env] = self._sealed(observation)
         self.final_infos.write(env, info)
 
     def final_unobserved(self, env: int, info: Any) -> None:
         """Keep an ending step whose observation is not to be had."""
-        self._final_is_loose[env], self.loose.final_observations[env] = True, self._seal(None)
+        self._final_overflows[env], self.overflow.final_observations[env] = True, self._seal(None)
         self.final_infos.write(env, info)
 
     def last_good_observation(self, env: int) -> Any:

@@ -19,7 +19,7 @@ CUT = 4  # A checkpoint could not bring its episode back, and the caller has yet
 
 
 class Episodes:
-    """An env that is not in `due` has both its flags clear, so a usual step need not write them."""
+    """An env that is not in `due` has both its flags clear, so most steps need not write them."""
 
     def __init__(self, context: Context, out: ResultWriter, mode: AutoresetMode) -> None:
         self.same_step = mode is AutoresetMode.SAME_STEP
@@ -36,10 +36,12 @@ class Episodes:
             self.lose(env)
 
     def lose(self, env: int) -> None:
+        """Note that the env was rebuilt, and its episode lost."""
         self.due[env] = LOST
         self.unannounced.add(env)
 
     def clear(self, env: int) -> None:
+        """Clear the env's reward and flags, and whatever was due."""
         self._out.outcome(env, 0.0, False, False)
         self.due.pop(env, None)
 
@@ -63,12 +65,12 @@ class Episodes:
         out.terminated[env], out.truncated[env] = terminated, truncated
         self.due[env] = self._after_end
         if self._restartable:
-            if any(loose := out.loose.take([env])):
-                self._outbox.send_ahead(Reply(loose))
+            if any(overflow := out.overflow.take([env])):
+                self._outbox.send_ahead(Reply(overflow))
             out.ended_in[env] = out.ticket
 
     def settle(self, env: int) -> bool:
-        """Take the place of the step of an ENDED, LOST or CUT env. Says whether to reset it."""
+        """Store what an ENDED, LOST or CUT env gives instead of a step. True means: reset it."""
         out = self._out
         if self.due[env] == LOST and out.ended_in[env] == out.ticket:
             self.due[env] = self._after_end  # It had really ended, in this very step.
@@ -99,14 +101,16 @@ class Episodes:
             out.repeat_backup(env)
 
     def save(self, env: int) -> dict[str, Any]:
+        """Where the env's episode stands, for a checkpoint."""
         due, last = self.due.get(env), [self.last[env]] if env in self.last else []
-        if due == LOST:  # What tells the rest is in arrays that a checkpoint does not hold.
+        if due == LOST:  # Settled now, since a checkpoint does not hold the backup arrays.
             due = ENDED if self._was_seen_to_end(env) else CUT
             last = [self._out.last_good_observation(env)]
         announced, shape = env not in self.unannounced, self._out.reward_shape
         return {"due": due, "last": last, "announced": announced, "reward_shape": shape}
 
     def load(self, env: int, saved: dict[str, Any], lost: bool) -> None:
+        """Take back what `save` returned. `lost` means that the episode could not be resumed."""
         self.clear(env)
         self.last.pop(env, None)
         self.unannounced.discard(env)

@@ -27,7 +27,7 @@ class FailureHandler:
 
     def __init__(self, context: Context, seal: Callable[[Any], Sealed]) -> None:
         self.restarts = context.job.restarts
-        """Of this worker and its envs, since the run began."""
+        """The restarts of this worker and its envs, since the run began."""
         self._context, self._job, self._words = context, context.job, context.words
         self._seal = seal
         self._allowances: dict[int, tuple[Allowance, int]] = {}
@@ -35,7 +35,8 @@ class FailureHandler:
         self._announced: collections.deque[int] = collections.deque()
         """The count of restarts in each reply that was sent ahead, and may not have been read."""
 
-    def describe(self, env: int, operation: int, error: BaseException, runner: Any) -> Failure:
+    def describe(self, env: int, operation: int, error: BaseException, runner: object) -> Failure:
+        """The env's exception in a form that can be sent, with its recording if one is kept."""
         job = self._job
         failure = capture(env, ch.OPERATION_NAMES[operation], error, self._seal)
         failure = failure._replace(unresolved=isinstance(error, _UNRESOLVED))
@@ -61,13 +62,14 @@ class FailureHandler:
                 os.makedirs(job.log_dir, 0o700)
 
     def spend_restart(self, env: int) -> Restart | None:
+        """The restart that this env may have, or None if it has none left."""
         allowance, before = self._allowances.get(env) or (Allowance(self._job.max_restarts), 0)
         steps = ch.steps_served(self._words, len(self._context.ids))
         self._allowances[env] = allowance, steps
         return allowance.spend(max(0, steps - before))
 
     def announce(self, restart: Restart, failure: Failure) -> None:
-        """Tell the parent at once, if it is listening, and otherwise with the results."""
+        """Report a restart at once if the parent is reading replies, or else with the results."""
         outbox, announced = self._context.outbox, self._announced
         self.restarts += 1
         reply = outbox.open()

@@ -28,7 +28,7 @@ _FINAL_KEYS = {f"{m}final_{name}" for name in ("obs", "observation", "info") for
 
 
 class HostedSlice:
-    """A `Slice`. The front sees to it that every command is for all its envs.
+    """A `Slice`. `HostedVectorEnv` sees to it that every command is for all its envs.
 
     The `VectorEnv` ends and starts episodes by itself, so only a restart makes anything due.
     """

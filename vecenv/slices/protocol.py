@@ -18,11 +18,12 @@ class Outbox:
         self.send_ahead = send_ahead
         """Sends a reply now, in the middle of a command, so that a crash cannot lose it."""
         self.reply: Reply | None = None
-        """Goes out with the next results. It is None in the usual step."""
+        """Goes out with the next results. It is None while there is nothing to report."""
         self.started: list[Any] = []
         """The envs that were built or first reset since then. They may own new files."""
 
     def open(self) -> Reply:
+        """The reply to add to, which is made if there is none yet."""
         if self.reply is None:
             self.reply = Reply()
         return self.reply
@@ -41,7 +42,7 @@ class Context(NamedTuple):
     in_worker: bool
     """False in the caller's own process."""
     words: Words
-    """The channel's. Each call into an env is first noted in `words[ACTIVITY]`."""
+    """The worker's status words. Each call into an env is first noted in `words[ACTIVITY]`."""
     outbox: Outbox
     generators: Generators
 
@@ -55,18 +56,20 @@ class Slice(Protocol):
     def attach(self, out: ResultWriter, mode: AutoresetMode) -> None:
         """From now on, results are written to `out`."""
 
-    def reset(self, arguments: Reset) -> None: ...
+    def reset(self, arguments: Reset) -> None:
+        """Reset the envs in `arguments`, and write their first observations."""
 
     def repeat(self, ids: Iterable[int]) -> None:
         """Write the last observations again, for the envs that a partial reset leaves alone."""
 
     def step(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
-        """Step these envs, whose ids ascend, or do what is due in place of that."""
+        """Step these envs, whose ids ascend, or autoreset those that are due for it."""
 
     def step_timed(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
         """`step`, noting what each env takes."""
 
-    def call(self, message: Call) -> None: ...
+    def call(self, message: Call) -> None:
+        """Run each env's function, and put what it returns in the outbox."""
 
     def save(self, message: Call) -> None:
         """Each env returns its part of a checkpoint, and goes on as if it had not been asked."""

@@ -1,7 +1,7 @@
 """Going on after the files in /dev/shm were deleted, as systemd's `RemoveIPC` does at a logout.
 
-Processes that have mapped one notice nothing. A new worker reaches it through a descriptor that the
-trainer, which is its parent or its parent's parent, has kept.
+Processes that have mapped a file notice nothing. A new worker reaches the file through a descriptor
+that the trainer, which is its parent or its parent's parent, has kept.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ def reachable(path: str) -> str:
 
 
 def recreate_if_missing(paths: Iterable[str]) -> None:
-    """Just before multiprocessing removes these files: it complains of any that are missing."""
+    """Put back deleted files, empty, so that multiprocessing can remove them without an error."""
     for path in paths:
         with contextlib.suppress(OSError):
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
@@ -41,7 +41,7 @@ def semaphore_path(name: str) -> str:
 
 
 class Semaphore(multiprocessing.synchronize.Semaphore):
-    """Can be passed to a new process for as long as its file is `reachable`."""
+    """A semaphore that a new process can open for as long as its file is `reachable`."""
 
     def __setstate__(self, state: tuple[int, int, int, str]) -> None:
         restore: Any = super().__setstate__  # type: ignore[misc]

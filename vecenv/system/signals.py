@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from typing import IO, Any
+from types import FrameType
+from typing import IO
 
 if sys.platform == "win32":
     from vecenv.system import windows
@@ -62,7 +63,7 @@ def ask_for_stack(pid: int) -> None:
 
 
 def hear_requests(stack: IO[bytes]) -> None:
-    """In a worker, for where those two requests are not signals."""
+    """In a worker: listen for `ask_to_end` and `ask_for_stack`, where those are not signals."""
     if sys.platform == "win32":
         windows.listen(stack)
 
@@ -84,7 +85,7 @@ def outlives(pid: int, number: int) -> bool:
 
 @contextlib.contextmanager
 def blocked_signals() -> Iterator[None]:
-    """A process started within this gets no signal that could end it until it asks for them."""
+    """Block fatal signals, so that a process or thread started meanwhile inherits the block."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -107,13 +108,13 @@ def deferred_interrupts() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    # Not their frames, which would put off the work's finalizers until handlers can raise again.
-    # Python drops what is raised in a finalizer, and a Ctrl-C would be lost.
+    # Only the signals' numbers are kept. Their frames would put off the work's finalizers until
+    # handlers can raise again, and Python drops what is raised in a finalizer, such as a Ctrl-C.
     caught: list[int] = []
     handlers = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
     holding = True
 
-    def hold(number: int, frame: Any) -> None:
+    def hold(number: int, frame: FrameType | None) -> None:
         if holding:
             caught.append(number)
         else:  # A handler that was put back first has raised, and this one never was.
@@ -129,4 +130,4 @@ def deferred_interrupts() -> Iterator[None]:
             signal.signal(number, handler)
         with contextlib.ExitStack() as stack:  # All are run, even if one raises.
             for number in reversed(caught):
-                stack.callback(handlers[number], number, sys._getframe())
+                stack.callback(handlers[number], number, None)

@@ -186,10 +186,12 @@ class Runner:
         else:
             rows = np.arange(first, stop)
         ids = rows.tolist()
-        loose: dict[int, Sequence[Any]] = {}
+        overflow: dict[int, Sequence[Any]] = {}
         if message and message.actions:
-            loose = {k: [unseal(sent[env]) for env in ids] for k, sent in message.actions.items()}
-        return ids, self.buffers.actions.read(rows, ids[0], len(ids), loose)
+            overflow = {
+                k: [unseal(sent[env]) for env in ids] for k, sent in message.actions.items()
+            }
+        return ids, self.buffers.actions.read(rows, ids[0], len(ids), overflow)
 
     def _reset(self, arguments: Reset, in_pieces: bool) -> None:
         if not in_pieces:
@@ -236,8 +238,8 @@ class Runner:
         """Send what the outbox holds, with a piece of the command's envs or as its only answer."""
         outbox = self._outbox
         self._words[ACTIVITY] = IDLE
-        if self._attached and any(self._out.loose):
-            outbox.open().loose = self._out.loose.take(self._ids)
+        if self._attached and any(self._out.overflow):
+            outbox.open().overflow = self._out.overflow.take(self._ids)
         reply = outbox.reply
         if reply is not None:
             if outbox.started and self._settings is not None:

@@ -22,6 +22,7 @@ class Server:
         self.runner = Runner(settings.envs, channel.words, self._send, script, settings)
         self._channel, self._words = channel, channel.words
         self._wake, self._gate = handles.wake, handles.gate
+        self._board: ch.Words = []
         self._replies_read = 0
         """How many replies the parent had read when it posted the current command."""
         self._broadcast_ticket = 0
@@ -40,7 +41,7 @@ class Server:
             message = channel.to_worker.get(offset, length) if length else None
             self._broadcast_ticket = 0
         else:  # The parent broadcasts a step only when it has read all the replies so far.
-            board = self.runner.buffers.board.words
+            board = self._board = self._board or self.runner.buffers.board.words
             operation, in_pieces, message, self._replies_read = STEP, False, None, words[REPLIED]
             ticket, bank = board[STEP_TICKET], board[STEP_BANK]
             self._broadcast_ticket = ticket
@@ -75,7 +76,7 @@ class Server:
         entry = number + 1, start, stop, last, offset, length, perf_counter()
         REPLY.pack_into(channel.buffer, at, *entry)
         if self._broadcast_ticket:
-            self.runner.buffers.board.words[REPORTED_TICKET] = self._broadcast_ticket
+            self._board[REPORTED_TICKET] = self._broadcast_ticket
 
     def _count_finished(self, count: int) -> None:
         """Wake the parent, if this many more results complete the batch that it is waiting for."""
