@@ -7,7 +7,11 @@ import matplotlib.pyplot as plt
 from benchmarks.tables import ROOT, better_mode, load, ratios
 
 
-def over_gymnasium(reports):
+def over_sync(reports):
+    return ratios(reports, "vecenv", "Gymnasium Sync")
+
+
+def over_async(reports):
     return ratios(reports, "vecenv", "Gymnasium Async")
 
 
@@ -35,13 +39,15 @@ def draw(axes, table, compare, title):
 
 
 def main():
-    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.4), layout="constrained")
-    draw(left, "gymnasium", over_gymnasium, "From Gymnasium's AsyncVectorEnv")
-    draw(right, "envpool", over_envpool, "From EnvPool")
+    figure, (top, bottom) = plt.subplots(2, 2, figsize=(10, 6.4), layout="constrained")
+    draw(top[0], "gymnasium", over_sync, "From Gymnasium's SyncVectorEnv")
+    draw(top[1], "gymnasium", over_async, "From Gymnasium's AsyncVectorEnv")
+    draw(bottom[0], "policy", over_sync, "From SyncVectorEnv, with a torch policy")
+    draw(bottom[1], "envpool", over_envpool, "From EnvPool")
     machine = next(iter(load("gymnasium").values()))[0]["machine"]
     figure.supxlabel(
         f"Steps per second after changing the import, on {machine['cores']} cores "
-        f"({machine['processor']}). Each side has its own logarithmic scale.",
+        f"({machine['processor']}). Each panel has its own logarithmic scale.",
         fontsize="medium",
     )
     figure.savefig(ROOT / "docs/images/import.png", dpi=100)

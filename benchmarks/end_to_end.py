@@ -87,12 +87,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--steps", type=int, help="in a run")
+    parser.add_argument("--num-envs", type=int, help="in place of the task's own number")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-async", action="store_true", help="leave Gymnasium's Async out")
     options = parser.parse_args()
 
     script, line, steps = TASKS[options.task]
     line += f" --steps {options.steps or steps}"
+    line += f" --num-envs {options.num_envs}" if options.num_envs else ""
     example = runpy.run_path(str(EXAMPLES / script))
     args = example["parse_arguments"](line.split())
     builds = builders(options.task, args)

@@ -5,8 +5,6 @@ import contextlib
 import functools
 import math
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 
@@ -15,13 +13,11 @@ import psutil
 
 import vecenv
 import vecenv.envpool
-from vecenv.system.cpus import allowed_cpus
 from vecenv.tools.bench import measure, summarise
 from vecenv.tools.limit import limit
 from vecenv.tools.rounds import random_actions, stepping
 
 cartpole = functools.partial(gym.make, "CartPole-v1")
-cheetah = functools.partial(gym.make, "HalfCheetah-v5")
 
 
 def family():
@@ -83,21 +79,6 @@ def long_run():
         print(f"idle for 5 s: {used:.2f} s of CPU")
 
 
-def busy():
-    """Against Gymnasium's Async, with a busy process on every core."""
-    with contextlib.ExitStack() as stack:
-        for cpu in allowed_cpus():
-            code = f"import os\nos.sched_setaffinity(0, [{cpu}])\nwhile True: pass"
-            hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", code]))
-            stack.callback(hog.kill)
-        for env_fn, count in ((cartpole, 2), (cartpole, 8), (cartpole, 64), (cheetah, 16)):
-            ours, theirs = (
-                lambda cls=cls, env_fns=[env_fn] * count: stepping(cls(env_fns))
-                for cls in (vecenv.AsyncVectorEnv, gym.vector.AsyncVectorEnv)
-            )
-            print(f"{env_fn.args[0]} x{count}: {ratio(ours, theirs, 5, 0.4):.2f} x Gymnasium Async")
-
-
 def recording():
     """Speed with record_dir=, as a share of that without, on 16 HalfCheetahs."""
     with tempfile.TemporaryDirectory() as folder:
@@ -157,9 +138,7 @@ def serial_cost(envs, submit, collect):
 
 
 if __name__ == "__main__":
-    measurements = {
-        f.__name__: f for f in (start, growth, long_run, busy, recording, stats, serial)
-    }
+    measurements = {f.__name__: f for f in (start, growth, long_run, recording, stats, serial)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=measurements)
     for name in parser.parse_args().names:

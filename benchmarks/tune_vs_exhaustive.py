@@ -19,7 +19,7 @@ import gymnasium as gym
 import vecenv
 from vecenv.tools.bench import machine, measure
 from vecenv.tools.tuning import Config
-from vecenv.tools.tuning.search import running
+from vecenv.tools.tuning.trials import running
 
 
 class Waiting(gym.Wrapper):

@@ -89,3 +89,29 @@ class RareSlowSteps(gym.Wrapper):
 
 def rare_slow_steps(id="Ant-v5"):
     return RareSlowSteps(gym.make(id))
+
+
+class Herding(gym.Env):
+    """A dog drives 30 sheep to the centre of a field: a user's own env, which is not batched."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (62,))
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.dog, self.sheep = np.zeros(2), self.np_random.uniform(-1, 1, (30, 2))
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        self.dog = np.clip(self.dog + 0.05 * action, -1, 1)
+        gaps = self.sheep[:, None] - np.vstack([self.sheep, self.dog])
+        pushes = gaps / (np.sum(gaps**2, axis=2, keepdims=True) + 0.01)
+        moves = 1e-4 * pushes[:, :-1].sum(1) + 5e-3 * pushes[:, -1]
+        self.sheep = np.clip(self.sheep + moves + self.np_random.normal(0, 0.01, (30, 2)), -1, 1)
+        distance = float(np.linalg.norm(self.sheep, axis=1).mean())
+        return self.observe(), -distance, False, self.steps >= 200, {"distance": distance}
+
+    def observe(self):
+        return np.append(self.dog, self.sheep - self.dog).astype(np.float32)

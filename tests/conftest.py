@@ -79,10 +79,10 @@ def leak_check(tmp_path, monkeypatch):
 
 @pytest.fixture(params=FRONTS)
 def front(request):
-    """Each front on two workers.
+    """Builds `AsyncVectorEnv` or `Pool` on two workers.
 
-    In a test marked `fresh`, the vector front's are fresh interpreters. Each way of failing needs
-    such a test. The rest are forked, even where an earlier test has started OpenGL.
+    In a test marked `fresh`, the workers of the former are fresh interpreters. Each way of failing
+    needs such a test. The rest are forked, even where an earlier test has started OpenGL.
     """
     fresh = request.param == "vector" and request.node.get_closest_marker("fresh")
     context = "spawn" if fresh else "fork"

@@ -3,9 +3,13 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
+from gymnasium.vector.utils import batch_space
 
 from vecenv.cli import main
+from vecenv.tools.agent import torch_policy
 from vecenv.tools.bench import measure, summarise
 
 SHORT = ["--num-envs", "4", "--rounds", "2", "--seconds", "0.02"]
@@ -44,11 +48,46 @@ def test_every_contender_but_the_limit_sleeps_for_the_policy(capsys, tmp_path):
     report = json.loads((tmp_path / "out").read_text())
     assert report["policy_seconds"] == 0.05
     printed = capsys.readouterr().out
-    assert "limit: a bare loop" in printed and "vecenv batched: make_vec" in printed
+    assert "limit: a bare loop" in printed and "vecenv batched: each" in printed
     fastest = {name: max(result["rounds"]) for name, result in report["results"].items()}
     assert fastest.pop("limit") > 4 / 0.05
     for name, rate in fastest.items():
         assert rate <= (2 if name == "vecenv Pool" else 4) / 0.05, name
+
+
+@pytest.mark.parametrize("space", [Discrete(3, start=5), Box(-0.1, 0.2, (2,))])
+def test_the_torch_policy_samples_varied_actions_within_the_space(space):
+    actions = torch_policy(Box(-1, 1, (4,), np.float64), space)(np.zeros((200, 4)))
+    assert actions in batch_space(space, 200)
+    assert len(np.unique(actions)) >= 3
+
+
+def test_the_torch_policy_acts_on_every_contenders_observations(monkeypatch, capsys):
+    sizes = []
+
+    def spy(*spaces):
+        policy = torch_policy(*spaces)
+        sizes.append(seen := set())
+        return lambda observations: seen.add(observations.shape) or policy(observations)
+
+    monkeypatch.setattr("vecenv.tools.bench.torch_policy", spy)
+    options = ["--torch-policy", "--num-workers=1", "--batch-size=2", "--peers=sync,no-workers"]
+    assert main(["bench", "Pendulum-v1", *SHORT, *options, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["torch_policy"]
+    assert dict(zip(report["results"], sizes, strict=True)) == {
+        "vecenv": {(4, 3)},
+        "vecenv Pool": {(2, 3)},
+        "vecenv num_workers=0": {(4, 3)},
+        "Gymnasium Sync": {(4, 3)},
+    }
+
+
+def test_the_torch_policy_without_torch_gives_the_install_command(monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", None)
+        assert main(["bench", "--torch-policy"]) == 2
+    assert 'pip install ".[torch]"' in capsys.readouterr().err
 
 
 @pytest.mark.needs("envpool")
@@ -72,6 +111,7 @@ def test_envpool_and_ale_join_for_an_atari_task(capsys):
         (["CartPole-v1", "gravity"], "KEY=VALUE"),
         (["CartPole-v1", "--peers=sink"], "'sink'"),
         (["CartPole-v1", "--num-envs=4", "--batch-size=3"], "divide"),
+        (["FrozenLake-v1", "--num-workers=0", "--torch-policy"], "found Discrete and Discrete"),
     ],
 )
 def test_a_mistake_gets_one_line(arguments, message, capsys):

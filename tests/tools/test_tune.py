@@ -1,4 +1,4 @@
-"""`tune`: its search and its verdicts. How good its picks are is a matter for the benchmark."""
+"""`tune`: its grid and its verdicts. How good its picks are is a matter for the benchmark."""
 
 import contextlib
 import io
@@ -16,8 +16,8 @@ from tests.support.timed import Paced
 from vecenv.cli import main
 from vecenv.system.cpus import Cpu, Topology
 from vecenv.tools import rounds
-from vecenv.tools.tuning import Config, Trial, Tuning, search
-from vecenv.tools.tuning.search import running
+from vecenv.tools.tuning import Config, Trial, Tuning, trials
+from vecenv.tools.tuning.trials import running
 
 DEFAULT, POOL, CROWD = Config(8, 2), Config(8, 2, batch_size=4), Config(8, 8)
 
@@ -49,16 +49,16 @@ def test_the_default_is_picked_when_nothing_is_better():
 
 
 class Simulation:
-    """Stands in for the clock, 16 cores and the envs, to show where the search goes."""
+    """Stands in for the clock, 16 cores and the envs, to show what is tried."""
 
     def __init__(self, monkeypatch, speed, start_seconds=0.01):
         self.speed, self.start_seconds = speed, start_seconds
         self.now, self.open, self.most_open = 0.0, 0, 0
         self.random = random.Random(0)
         cpus = tuple(Cpu(0, cpu, cpu) for cpu in range(16))
-        monkeypatch.setattr(search, "read_topology", lambda: Topology(cpus))
-        monkeypatch.setattr(search, "monotonic", lambda: self.now)
-        monkeypatch.setattr(search, "running", self.running)
+        monkeypatch.setattr(trials, "read_topology", lambda: Topology(cpus))
+        monkeypatch.setattr(trials, "monotonic", lambda: self.now)
+        monkeypatch.setattr(trials, "running", self.running)
 
     @contextlib.contextmanager
     def running(self, env_fn, config, *_):
@@ -78,13 +78,13 @@ class Simulation:
     [
         (lambda c: max(c.num_workers, 1), {"num_workers": 128}),
         (lambda c: 1 / (1 + c.num_workers), {"num_workers": 0}),
-        (lambda c: 1 / (2 + abs(c.num_workers - 4) ** 0.5), {"num_workers": 4}),
+        (lambda c: 1 / (2 + abs(c.num_workers - 8) ** 0.5), {"num_workers": 8}),
         (lambda c: min(c.num_workers, 16) * (2 if c.batch_size else 1) + 1, {"batch_size": 64}),
         (lambda c: 3 - bool(c.affinity) if c.num_workers == 16 else 1, {"affinity": None}),
     ],
-    ids=["a process each", "no workers", "a few workers", "a pool", "unpinned"],
+    ids=["a process each", "no workers", "fewer workers", "a pool", "unpinned"],
 )
-def test_the_search_reaches_each_kind_of_optimum_within_its_budget(monkeypatch, speed, best):
+def test_the_grid_holds_each_kind_of_optimum_within_its_budget(monkeypatch, speed, best):
     simulation = Simulation(monkeypatch, speed)
     result = vecenv.tune(Paced, 128)
     assert speed(result.pick) == speed(result.default._replace(**best))
@@ -93,7 +93,7 @@ def test_the_search_reaches_each_kind_of_optimum_within_its_budget(monkeypatch, 
     assert simulation.open == 0 and simulation.most_open <= 5
 
 
-def test_the_count_of_envs_is_searched_unless_it_is_fixed(monkeypatch):
+def test_the_count_of_envs_is_varied_unless_it_is_fixed(monkeypatch):
     Simulation(monkeypatch, lambda config: config.num_envs)
     assert vecenv.tune(Paced).pick.num_envs == 32 * 16
 
@@ -105,16 +105,16 @@ def test_equal_configs_get_no_winner(monkeypatch):
 
 def test_a_config_that_would_take_too_long_to_start_is_not_tried(monkeypatch):
     simulation = Simulation(monkeypatch, lambda config: config.num_workers + 1, start_seconds=0.2)
-    assert vecenv.tune(Paced, 1024).pick.num_workers in (32, 64)
+    assert vecenv.tune(Paced, 1024).pick.num_workers in (16, 64)
     assert simulation.now <= 30
 
 
-def test_a_config_that_fails_is_listed_and_the_search_goes_on(monkeypatch):
+def test_a_config_that_fails_is_listed_and_the_others_are_tried(monkeypatch):
     Simulation(monkeypatch, lambda config: 1 / config.num_workers)
     result = vecenv.tune(Paced, 32)
     assert list(result.failures) == [Config(32, 0)]
     assert "Could not run {'num_workers': 0}: ZeroDivisionError" in str(result)
-    assert result.pick.num_workers == 1
+    assert result.pick.num_workers == 8
 
 
 def test_a_terminal_gets_a_progress_bar(monkeypatch):
@@ -127,9 +127,8 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
 
 
 def test_a_waiting_env_gets_a_process_each_and_the_line_of_code_runs(monkeypatch):
-    # However slowly processes start here, every opening config is tried.
-    monkeypatch.setattr(search, "_CLIMB", 1000.0)
-    monkeypatch.setattr(search.Candidates, "near", lambda *_: [])
+    # However slowly processes start here, every config is tried.
+    monkeypatch.setattr(trials, "_TRIALS_SHARE", 1000.0)
     env_fn = partial(Paced, sleep=0.03)
     result = vecenv.tune(env_fn, 2, seconds=4)
     assert result.pick.num_workers == 2

@@ -13,6 +13,7 @@ from vecenv.slices.joint import MultiAgentEnv
 from vecenv.system.cpus import read_topology
 from vecenv.tools.bench import (
     PEERS,
+    Acting,
     CannotStart,
     line_up,
     line_up_agents,
@@ -20,11 +21,12 @@ from vecenv.tools.bench import (
     measure,
     summarise,
 )
+from vecenv.validation import require
 
 _LEGEND = {
     "vecenv batched": """\
-make_vec with the env's id. For MuJoCo that is the path which the
-first row takes too; for classic control it hosts Gymnasium's own vector env.""",
+each worker hosts Gymnasium's own vector form of this env, as with
+make_vec(id, num_envs, "vector_entry_point").""",
     "limit": """\
 a bare loop on each core steps its share of the envs, with no policy, no
 waiting and no results to deliver. It is the most that these cores can do one env
@@ -40,7 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--batch-size", type=count, help="also measure Pool, with batches of this size")
     option("--rounds", type=count, default=5, help="default: 5")
     option("--seconds", type=seconds, default=1.0, help="of a round; default: 1")
-    option("--policy-seconds", type=seconds, default=0.0, help="a sleep per batch, as for a GPU")
+    policy = parser.add_mutually_exclusive_group().add_argument
+    policy("--torch-policy", action="store_true", help="act with CleanRL's PPO agent, untrained")
+    policy("--policy-seconds", type=seconds, default=0.0, help="a sleep per batch, as for a GPU")
     option("--peers", default=",".join(PEERS), help="what to compare with; default: %(default)s")
     option("--json", nargs="?", const="-", metavar="FILE", help="write JSON here, or print it")
 
@@ -55,15 +59,22 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--num-workers cannot be negative.")
     if size and num_envs % size:
         raise UsageError(f"--batch-size must divide the {num_envs} envs, so that rounds can drain.")
-    lineup = line_up(target, num_envs, args.num_workers, size, peers, args.policy_seconds)
+    if args.torch_policy:
+        try:
+            require("torch", "torch")  # Before the envs are built, as in a training script.
+        except ModuleNotFoundError as error:
+            raise UsageError(str(error)) from error
+    acting = Acting(args.policy_seconds, args.torch_policy)
+    lineup = line_up(target, num_envs, args.num_workers, size, peers, acting)
     try:
         try:
             rates = measure(lineup, args.rounds, args.seconds)
         except CannotStart as error:
             if not isinstance(error.__cause__, MultiAgentEnv):
                 raise
-            if size:
-                raise UsageError("--batch-size cannot be measured on a PettingZoo env.") from None
+            if size or args.torch_policy:
+                option = "--batch-size" if size else "--torch-policy"
+                raise UsageError(f"{option} cannot be measured on a PettingZoo env.") from None
             lineup = line_up_agents(target, num_envs, args.num_workers, peers, args.policy_seconds)
             rates = measure(lineup, args.rounds, args.seconds)
     except CannotStart as error:
@@ -76,6 +87,7 @@ def run(args: argparse.Namespace) -> int:
         "batch_size": size,
         "seconds": args.seconds,
         "policy_seconds": args.policy_seconds,
+        "torch_policy": args.torch_policy,
         "machine": machine(),
         "results": summarise(rates),
     }

@@ -1,4 +1,4 @@
-"""What `vecenv bench` sets side by side, and how it measures and sums them up."""
+"""The contenders of `vecenv bench`, and how they are measured and summed up."""
 
 import contextlib
 import functools
@@ -12,14 +12,15 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 
 import vecenv
 import vecenv.envpool
 from vecenv.envpool.tasks.atari import IDS as ATARI_GAMES
 from vecenv.pettingzoo import ParallelVectorEnv
 from vecenv.registration import SpecFactory, has_classic_vector_env
-from vecenv.slices.batched.cores.mujoco import TASKS
 from vecenv.system.cpus import processor_name, read_topology
+from vecenv.tools.agent import torch_policy
 from vecenv.tools.limit import bare_loop, limit
 from vecenv.tools.rounds import (
     Round,
@@ -32,8 +33,18 @@ from vecenv.tools.rounds import (
 )
 
 Lineup = dict[str, Callable[[], contextlib.AbstractContextManager[Round]]]
-PEERS = ("limit", "sync", "async", "envpool", "ale")
-_PACKAGES = ("vecenv", "gymnasium", "numpy", "mujoco", "ale-py", "vizdoom", "nle", "envpool")
+PEERS = ("limit", "sync", "async", "envpool", "ale", "no-workers")
+_PACKAGES = (
+    "vecenv",
+    "gymnasium",
+    "numpy",
+    "mujoco",
+    "ale-py",
+    "vizdoom",
+    "nle",
+    "envpool",
+    "torch",
+)
 
 
 class CannotStart(Exception):
@@ -48,35 +59,69 @@ class Target(NamedTuple):
     env_fn: Callable[[], gymnasium.Env]
 
 
+class Acting(NamedTuple):
+    """What happens between steps. By default that is nothing, and actions are random."""
+
+    pause: float = 0.0
+    """Seconds to sleep before each batch of random actions, as while a GPU works."""
+    with_torch: bool = False
+    """Whether a torch policy chooses the actions."""
+
+    @contextlib.contextmanager
+    def rounds(
+        self, envs: VectorEnv, batch: int | None = None, **reset: int | None
+    ) -> Iterator[Round]:
+        """Rounds of `envs`, which this closes. With `batch`, they are used as a pool."""
+        policy = None
+        if self.with_torch:
+            try:
+                policy = torch_policy(envs.single_observation_space, envs.single_action_space)
+            except BaseException:
+                envs.close()
+                raise
+        with (
+            pooling(envs, batch, policy, pause=self.pause, **reset)
+            if batch
+            else stepping(envs, policy, pause=self.pause, seed=reset.get("seed"))
+        ) as run:
+            yield run
+
+
 def line_up(
     target: Target,
     size: int,
     workers: int | None,
     batch: int | None,
     peers: Collection[str],
-    pause: float,
+    acting: Acting,
 ) -> Lineup:
-    """vecenv comes first, since it is the one that explains an env that cannot be built.
+    """The contenders for `size` copies of an env, by name. All but the limit follow `acting`.
 
-    All but the limit sleep for `pause` seconds before they send a batch of actions.
+    vecenv comes first, since it is the one that explains an env that cannot be built.
     """
-    env_fns, steps = [target.env_fn] * size, functools.partial(stepping, pause=pause)
-    lineup: Lineup = {"vecenv": lambda: steps(vecenv.AsyncVectorEnv(env_fns, num_workers=workers))}
+    env_fns, rounds = [target.env_fn] * size, functools.partial(acting.rounds, seed=0)
+    lineup: Lineup = {"vecenv": lambda: rounds(vecenv.AsyncVectorEnv(env_fns, num_workers=workers))}
     if batch:
-        lineup["vecenv Pool"] = lambda: pooling(
-            vecenv.Pool(env_fns, batch, num_workers=workers), batch, pause=pause, seed=0
+        lineup["vecenv Pool"] = lambda: rounds(
+            vecenv.Pool(env_fns, batch, num_workers=workers), batch
         )
-    if isinstance(target.env_fn, SpecFactory) and (mode := _batched_mode(target.env_fn.spec)):
+    if "no-workers" in peers and workers != 0:
+        lineup["vecenv num_workers=0"] = lambda: rounds(
+            vecenv.AsyncVectorEnv(env_fns, num_workers=0)
+        )
+    if isinstance(target.env_fn, SpecFactory) and has_classic_vector_env(target.env_fn.spec):
         spec, keywords = target.env_fn.spec, {**target.keywords, "num_workers": workers}
-        lineup["vecenv batched"] = lambda: steps(vecenv.make_vec(spec, size, mode, **keywords))
+        lineup["vecenv batched"] = lambda: rounds(
+            vecenv.make_vec(spec, size, "vector_entry_point", **keywords)
+        )
     if "async" in peers:
-        lineup["Gymnasium Async"] = lambda: steps(gymnasium.vector.AsyncVectorEnv(env_fns))
+        lineup["Gymnasium Async"] = lambda: rounds(gymnasium.vector.AsyncVectorEnv(env_fns))
     if "sync" in peers:
-        lineup["Gymnasium Sync"] = lambda: steps(gymnasium.vector.SyncVectorEnv(env_fns))
+        lineup["Gymnasium Sync"] = lambda: rounds(gymnasium.vector.SyncVectorEnv(env_fns))
     if "limit" in peers:
         lineup["limit"] = lambda: limit(target.env_fn, size)
 
-    # These take other names for their options, so they join only when there are none.
+    # EnvPool and ale-py have other names for an env's options, so they join only without any.
     if target.keywords or target.name not in vecenv.envpool.list_all_envs():
         return lineup
     libraries: dict[str, Callable] = {}
@@ -87,16 +132,16 @@ def line_up(
         libraries["ale-py"] = functools.partial(_ale, ATARI_GAMES[target.name])
     half = batch or (size // 2 if size % 2 == 0 else None)
     for name, start in libraries.items():
-        lineup[f"{name} sync"] = functools.partial(start, size, workers or 0, size, pause)
+        lineup[f"{name} sync"] = functools.partial(start, size, workers or 0, size, acting)
         if half:
-            lineup[f"{name} async"] = functools.partial(start, size, workers or 0, half, pause)
+            lineup[f"{name} async"] = functools.partial(start, size, workers or 0, half, acting)
     return lineup
 
 
 def line_up_agents(
     target: Target, size: int, workers: int | None, peers: Collection[str], pause: float
 ) -> Lineup:
-    """The same for a PettingZoo env. A step is one of an env, with all its agents."""
+    """The contenders for a PettingZoo env. One step is that of one env, with all its agents."""
 
     @contextlib.contextmanager
     def serial() -> Iterator[Round]:
@@ -115,23 +160,16 @@ def line_up_agents(
     return lineup
 
 
-def _batched_mode(spec: gymnasium.envs.registration.EnvSpec) -> str | None:
-    """The mode in which `make_vec` steps a slice of this env at a time, if there is one."""
-    if str(spec.entry_point).partition(":")[0] in TASKS:
-        return "async"
-    return "vector_entry_point" if has_classic_vector_env(spec) else None
-
-
-def _envpool(module: str, task: str, size: int, threads: int, batch: int, pause: float) -> Any:
+def _envpool(
+    module: str, task: str, size: int, threads: int, batch: int, acting: Acting
+) -> contextlib.AbstractContextManager[Round]:
     make = importlib.import_module(module).make_gymnasium
     pool = make(task, num_envs=size, batch_size=batch, num_threads=threads, seed=0)
-    if batch == size:
-        return stepping(pool, pause=pause, seed=None)
-    return pooling(pool, batch, pause=pause)
+    return acting.rounds(pool, None if batch == size else batch)
 
 
 @contextlib.contextmanager
-def _ale(game: str, size: int, threads: int, batch: int, pause: float) -> Iterator[Round]:
+def _ale(game: str, size: int, threads: int, batch: int, acting: Acting) -> Iterator[Round]:
     """ale-py's vector env, with EnvPool's defaults. Its `step` also serves for a partial batch."""
     module = importlib.import_module("ale_py.vector_env")
     envs = module.AtariVectorEnv(
@@ -139,12 +177,15 @@ def _ale(game: str, size: int, threads: int, batch: int, pause: float) -> Iterat
     )
     with contextlib.closing(envs):
         envs.reset(seed=0)
-        actions = random_actions(envs.single_action_space, batch, pause)
+        actions = random_actions(envs.single_action_space, batch, acting.pause)
         yield timed(lambda: envs.step(next(actions)), batch)
 
 
 def measure(lineup: Lineup, rounds: int, seconds: float) -> dict[str, list[float]]:
-    """Each one's rate in each round. One that fails to start is left out, unless it is first."""
+    """Each contender's steps a second in each round.
+
+    A contender that fails to start is left out. If it is the first, this raises `CannotStart`.
+    """
     with contextlib.ExitStack() as stack, progress_bar(1 + rounds) as show:
         running: dict[str, Round] = {}
         for number, (name, start) in enumerate(lineup.items()):
@@ -166,7 +207,7 @@ def measure(lineup: Lineup, rounds: int, seconds: float) -> dict[str, list[float
 
 
 def summarise(rates: dict[str, list[float]]) -> dict[str, dict[str, Any]]:
-    """Medians. A ratio is the median of the ratios within each round."""
+    """Each contender's median rate, and its median ratio to each other within a round."""
     return {
         name: {
             "steps_per_second": statistics.median(own),
@@ -182,6 +223,7 @@ def summarise(rates: dict[str, list[float]]) -> dict[str, dict[str, Any]]:
 
 
 def machine() -> dict[str, Any]:
+    """The processor, the number of cores and the versions of the packages that matter."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

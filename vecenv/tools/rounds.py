@@ -8,6 +8,7 @@ from time import perf_counter, sleep
 from typing import Any, TypeVar
 
 from gymnasium import Space
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 from rich.console import Console
 from rich.progress import Progress
@@ -37,6 +38,8 @@ def random_actions(single_space: Space, size: int | None, pause: float = 0.0) ->
 
 
 def timed(advance: Callable[[], Any], steps_each: int) -> Round:
+    """A round that repeats `advance`, each call of which makes `steps_each` env steps."""
+
     def run(seconds: float) -> float:
         calls, start = 0, perf_counter()
         while (elapsed := perf_counter() - start) < seconds or not calls:
@@ -49,7 +52,7 @@ def timed(advance: Callable[[], Any], steps_each: int) -> Round:
 
 @contextlib.contextmanager
 def stepping(
-    envs: Any, policy: Policy | None = None, *, pause: float = 0.0, seed: int | None = 0
+    envs: VectorEnv, policy: Policy | None = None, *, pause: float = 0.0, seed: int | None = 0
 ) -> Iterator[Round]:
     """Rounds of a vector env, which this closes. Without a policy, see `random_actions`."""
     with contextlib.closing(envs):
@@ -71,11 +74,11 @@ def stepping(
 def pooling(
     pool: Any, size: int, policy: Policy | None = None, *, pause: float = 0.0, **reset: Any
 ) -> Iterator[Round]:
-    """The same for anything that sends and receives batches of `size`.
+    """Rounds of a pool that sends and receives batches of `size`, which this closes.
 
     Each round fills the pool and drains it, so that no work in flight disturbs the next. With
-    random actions that is timed, as the stepping of the other contenders is. With a policy it is
-    not, since a training run does it once.
+    random actions, the filling and draining are timed. With a policy they are not, since a training
+    run does them once.
     """
     with contextlib.closing(pool):
         if policy is None:
@@ -126,9 +129,9 @@ def progress_bar(total: float) -> Iterator[Callable[[str, float], None]]:
 def take_turns(
     contenders: Mapping[Key, Round], seconds: float, goes_on: Callable[[int], bool]
 ) -> dict[Key, list[float]]:
-    """Each one's rate in each round, for as long as `goes_on(rounds so far)`.
+    """Each contender's rate in each round, for as long as `goes_on(rounds so far)`.
 
-    The order reverses every round, so that a slow spell falls on all alike.
+    The order reverses every round, so that a slow period of the machine falls on all alike.
     """
     rates: dict[Key, list[float]] = {key: [] for key in contenders}
     for number in itertools.takewhile(goes_on, itertools.count()):

@@ -2,6 +2,6 @@
 
 from vecenv.tools.tuning.configs import Config
 from vecenv.tools.tuning.results import Trial, Tuning
-from vecenv.tools.tuning.search import tune
+from vecenv.tools.tuning.trials import tune
 
 __all__ = ["Config", "Trial", "Tuning", "tune"]

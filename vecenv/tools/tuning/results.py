@@ -5,16 +5,17 @@ import math
 import statistics
 from typing import NamedTuple
 
+from vecenv.evaluation import students_t
 from vecenv.monitor.stats import table
 from vecenv.tools.tuning.configs import Config
 
-# Student's t for 2, 3, ... rounds, at 97.5%. More rounds use the last.
-_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20)
 # Two starts of the same config differ by about this much, which no number of rounds averages out.
 _NEGLIGIBLE = 0.03
 
 
 class Trial(NamedTuple):
+    """The measurements of one config."""
+
     config: Config
     rounds: list[float]
     """Env steps a second, in each round."""
@@ -30,14 +31,13 @@ class Trial(NamedTuple):
         leads = [math.log(a / b) for a, b in zip(self.rounds, other.rounds, strict=False)]
         if len(leads) < 2:
             return False
-        t = _T[min(len(leads) - 2, len(_T) - 1)]
-        doubt = t * statistics.stdev(leads) / math.sqrt(len(leads))
+        doubt = students_t(len(leads) - 1) * statistics.stdev(leads) / math.sqrt(len(leads))
         return statistics.mean(leads) > max(doubt, _NEGLIGIBLE)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Tuning:
-    """It prints as a ranked table, a verdict and the line of code to use."""
+    """The result of `tune`. It prints as a ranked table, a verdict and the line of code to use."""
 
     trials: list[Trial]
     """The finalists, then the others; each by falling speed."""
@@ -54,7 +54,7 @@ class Tuning:
 
     @property
     def winner(self) -> Config | None:
-        """None if the fastest is within the noise of another, or had no rival."""
+        """The fastest config, or None if it is within the noise of another or had no rival."""
         return self.trials[0].config if len(self.tied) == 1 < len(self.trials) else None
 
     @property
@@ -68,6 +68,7 @@ class Tuning:
 
     @property
     def code(self) -> str:
+        """The line of Python that builds the envs of `pick`."""
         return self.pick.code(self.env_fn_code)
 
     def __repr__(self) -> str:

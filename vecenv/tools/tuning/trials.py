@@ -1,4 +1,4 @@
-"""The search: climb from the default by short trials, then let the best few take turns."""
+"""Tries each config of a small grid briefly, and then lets the best few take turns."""
 
 import contextlib
 import statistics
@@ -21,19 +21,16 @@ from vecenv.tools.rounds import (
     stepping,
     take_turns,
 )
-from vecenv.tools.tuning.configs import Candidates, Config
+from vecenv.tools.tuning.configs import Config, grid
 from vecenv.tools.tuning.results import Trial, Tuning
-from vecenv.validation import MOST_ENVS, positive_seconds, whole_number
+from vecenv.validation import env_count, positive_seconds
 from vecenv.vector import AsyncVectorEnv
 
 _FINALISTS = 4
 _TRIAL_ROUNDS = 3
 _FINAL_ROUNDS = 30
-# Shares of the budget.
-_CLIMB = 0.65
-_ROUND = 0.007
-# Changes to a config that is slower than this share of the best are not tried.
-_PROMISING = 0.6
+_TRIALS_SHARE = 0.65  # Of the budget. The rest is for the final.
+_ROUND_SHARE = 0.007
 
 
 def tune(
@@ -46,15 +43,20 @@ def tune(
 ) -> Tuning:
     """Try worker counts, affinity and batch sizes for up to `seconds`, and rank them.
 
-    Without `num_envs`, counts of envs are tried too. Actions are random, or come from
-    `policy(observations)`, which gets batches of several sizes. `policy_seconds` stands in for a
-    policy that takes that long for a batch. The default config is measured however long it takes,
-    and its errors are raised. `num_workers=0` is among the trials, and runs envs in this process.
+    Each config of a small grid is timed briefly, as far as the time allows, and then the best four
+    take turns. The default config is measured however long it takes, and its errors are raised. Up
+    to five configs are open at once, and one of them, `num_workers=0`, runs envs in this process.
 
-    It changes one thing at a time in the best config so far, and then the best four take turns. One
-    is the `winner` only if it leads each of the others by over 3% and by more than the scatter of
-    the paired rounds (a t-test at 95%); `pick` is always set. Up to five configs are open at once,
-    so allow memory for that.
+    Args:
+        env_fn: Builds one env.
+        num_envs: The number of envs. Without it, 2, 8 and 32 for each core are tried.
+        seconds: The time budget.
+        policy: Maps a batch of observations, of any size, to actions. The default is random ones.
+        policy_seconds: Stands in for a policy that computes this long for each batch.
+
+    Returns:
+        The ranking. It has a `winner` only if one config leads every other by over 3% and by more
+        than the scatter of the paired rounds (a t-test at 95%). Its `pick` is always set.
     """
     if not callable(env_fn):
         raise TypeError(f"env_fn must be a function that builds an env; found {env_fn!r}.")
@@ -62,15 +64,15 @@ def tune(
         raise TypeError(f"policy must be a function of the observations; found {policy!r}.")
     if policy is not None and policy_seconds is not None:
         raise ValueError("policy_seconds stands in for a policy: give only one of the two.")
-    count = None if num_envs is None else whole_number("num_envs", num_envs, 1, MOST_ENVS)
+    count = None if num_envs is None else env_count("num_envs", num_envs)
     thinking = 0.0 if policy_seconds is None else positive_seconds("policy_seconds", policy_seconds)
     budget = positive_seconds("seconds", seconds)
     with progress_bar(budget) as show, warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.simplefilter("ignore", StallWarning)
-        search = _Search(lambda c: running(env_fn, c, policy, thinking), budget, stack, show)
-        candidates = Candidates(read_topology(), count)
-        search.climb(candidates)
-        return Tuning(search.final(), candidates.default, search.failures)
+        trials = _Trials(lambda c: running(env_fn, c, policy, thinking), budget, stack, show)
+        default, *others = grid(read_topology(), count)
+        trials.try_each(default, others)
+        return Tuning(trials.final(), default, trials.failures)
 
 
 @contextlib.contextmanager
@@ -82,8 +84,8 @@ def running(
 ) -> Iterator[Round]:
     """Rounds of one config, with the policy or a stand-in for it in the loop."""
     size = config.batch_size
-    front = Pool if size else AsyncVectorEnv
-    with front([env_fn] * config.num_envs, **config.keywords) as envs:
+    cls = Pool if size else AsyncVectorEnv
+    with cls([env_fn] * config.num_envs, **config.keywords) as envs:
         if policy is None:
             actions = random_actions(envs.single_action_space, size or config.num_envs)
             policy = _busy_policy(actions, policy_seconds)
@@ -102,7 +104,9 @@ def _busy_policy(actions: Iterator[Any], seconds: float) -> Policy:
     return think if seconds else lambda _: next(actions)
 
 
-class _Search:
+class _Trials:
+    """Times configs within a budget of `seconds`. `start` opens one, and `stack` closes all."""
+
     def __init__(
         self,
         start: Callable[[Config], contextlib.AbstractContextManager[Round]],
@@ -113,13 +117,11 @@ class _Search:
         self.failures: dict[Config, str] = {}
         self._start, self._budget, self._stack, self._show = start, seconds, stack, show
         self._began = monotonic()
-        self._round_seconds = _ROUND * seconds
+        self._round_seconds = _ROUND_SHARE * seconds
         self._rates: dict[Config, list[float]] = {}
-        self._costs: dict[Config, float] = {}
-        """How long each trial took, apart from the time that its rounds were meant to take."""
         self._open: dict[Config, tuple[Round, contextlib.ExitStack]] = {}
         """The best so far stay open, so that the final need not start them again."""
-        self._closing_seconds = 0.0
+        self._start_seconds: dict[Config, float] = {}
 
     def _elapsed(self) -> float:
         return monotonic() - self._began
@@ -127,35 +129,22 @@ class _Search:
     def _speed(self, config: Config) -> float:
         return statistics.median(self._rates[config])
 
-    def climb(self, candidates: Candidates) -> None:
-        self._try(candidates.default)
-        while config := self._next(candidates):
+    def try_each(self, default: Config, others: list[Config]) -> None:
+        """Time the default, and each other config that is likely to start in the time left."""
+        self._try(default)
+        for config in others:
+            scale = max(
+                config.num_envs / default.num_envs,
+                config.num_workers / default.num_workers,
+                default.num_workers / max(config.num_workers, 1),  # Fewer processes build the envs.
+            )
+            needed = scale * self._start_seconds[default] + _TRIAL_ROUNDS * self._round_seconds
+            if self._elapsed() + needed > _TRIALS_SHARE * self._budget:
+                continue
             try:
                 self._try(config)
             except Exception as error:
                 self.failures[config] = f"{type(error).__name__}: {error}".splitlines()[0]
-
-    def _next(self, candidates: Candidates) -> Config | None:
-        ranked = sorted(self._rates, key=self._speed, reverse=True)
-        promising = [c for c in ranked if self._speed(c) >= _PROMISING * self._speed(ranked[0])]
-        left = _CLIMB * self._budget - self._elapsed() - _TRIAL_ROUNDS * self._round_seconds
-        for config in candidates.openers() + [n for c in promising for n in candidates.near(c)]:
-            if not (config in self._rates or config in self.failures) and self._cost(config) < left:
-                return config
-        return None
-
-    def _cost(self, config: Config) -> float:
-        """Scaled up from the trial that is most like it."""
-
-        def sizes(c: Config) -> tuple[float, ...]:
-            processes = max(c.num_workers, 1)
-            return c.num_envs, processes, c.num_envs / processes
-
-        def scale(other: Config) -> float:
-            return max(1.0, *(a / b for a, b in zip(sizes(config), sizes(other), strict=True)))
-
-        # A trial without workers says nothing about the time that they take to start.
-        return min(cost * scale(c) for c, cost in self._costs.items() if c.num_workers)
 
     def _try(self, config: Config) -> None:
         self._show(f"Trying {config.num_envs} envs, {config.num_workers} workers", self._elapsed())
@@ -163,19 +152,20 @@ class _Search:
         with contextlib.ExitStack() as stack:
             run = stack.enter_context(self._start(config))
             run(self._round_seconds / 2)
+            self._start_seconds[config] = monotonic() - began
             self._rates[config] = [run(self._round_seconds) for _ in range(_TRIAL_ROUNDS)]
             self._open[config] = run, self._stack.enter_context(stack.pop_all())
-        self._costs[config] = monotonic() - began - _TRIAL_ROUNDS * self._round_seconds
         if len(self._open) > _FINALISTS:
-            began = monotonic()
             self._open.pop(min(self._open, key=self._speed))[1].close()
-            self._closing_seconds = max(self._closing_seconds, monotonic() - began)
 
     def final(self) -> list[Trial]:
-        """Fresh rounds, since the luck that got a config this far must not count again."""
+        """Let the open configs take turns, and rank all that were tried.
+
+        Their first rounds are dropped: the luck that got a config this far must not count again.
+        """
         finalists = {config: run for config, (run, _) in self._open.items()}
         # Closing is part of the budget. It takes far less time than starting.
-        closing = sum(max(self._closing_seconds, self._costs[c] / 4) for c in self._open)
+        closing = sum(self._start_seconds[config] for config in self._open) / 4
         starts: list[float] = []
 
         def goes_on(done: int) -> bool:
