@@ -70,6 +70,28 @@ def test_a_changed_model_and_the_global_generators_go_with_the_state():
             assert (observations == observations[0]).all() and len(set(rewards)) == 1
 
 
+class Heavier(gym.Wrapper):
+    def step(self, action):
+        self.unwrapped.model.body_mass[1:] += 1
+        return self.env.step(action)
+
+
+@pytest.mark.parametrize("wrapper", [gym.wrappers.ClipAction, Heavier])
+def test_a_model_is_put_back_however_often_and_by_whatever_it_was_changed(wrapper):
+    with started(vector(lambda: wrapper(gym.make("InvertedPendulum-v5")), 2, 1)) as envs:
+        light = envs.get_state(0)
+        envs.apply(lambda env: env.unwrapped.model.body_mass.fill(9))
+        states, expected = {"light": light, "heavy": envs.get_state(0)}, {}
+        for name in ("heavy", "light", "light", "light", "heavy", "heavy", "apply", "heavy"):
+            if name == "apply":
+                envs.apply(lambda env: env.unwrapped.model.body_mass.fill(2))
+                continue
+            envs.set_state(states[name])
+            found = envs.step(np.ones((2, 1), np.float32))[0]
+            assert_same(found, expected.setdefault(name, found))
+        assert (expected["light"] != expected["heavy"]).any()
+
+
 def test_a_rank_is_copied_with_the_state():
     with vecenv.AsyncVectorEnv(echoes(3), num_workers=0) as envs:
         envs.reset()

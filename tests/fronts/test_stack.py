@@ -107,7 +107,7 @@ def sb3_stack(monitor=None, **normalize):
     from vecenv.sb3 import SubprocVecEnv
 
     envs = vec_env.VecMonitor(SubprocVecEnv([PENDULUM] * 2, num_workers=0), monitor)
-    return vec_env.VecFrameStack(vec_env.VecNormalize(envs, **normalize), 3)
+    return vec_env.VecCheckNan(vec_env.VecFrameStack(vec_env.VecNormalize(envs, **normalize), 3))
 
 
 def play_sb3(envs, steps):
@@ -201,3 +201,21 @@ def test_a_checkpoint_of_another_stack_changes_nothing():
 def test_envs_that_are_not_vecenvs_are_refused():
     with pytest.raises(TypeError, match="num_workers=0"):
         vecenv.state_dict(wrappers.NormalizeReward(gym.vector.SyncVectorEnv([PENDULUM])))
+
+
+def test_a_wrapper_that_learns_and_draws_from_global_generators_resumes():
+    torch = pytest.importorskip("torch")
+
+    class Curious(gym.vector.VectorWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.net = torch.nn.Linear(3, 2)
+            self.optimizer = torch.optim.SGD(self.net.parameters(), 0.001, momentum=0.9)
+
+        def step(self, actions):
+            observations, rewards, *rest = self.env.step(actions)
+            errors = self.net(torch.as_tensor(observations)).square().sum(1)
+            self.optimizer.zero_grad(), errors.sum().backward(), self.optimizer.step()
+            return observations, rewards + errors.detach().numpy() + np.random.rand(), *rest
+
+    assert_stack_resumes(lambda: Curious(vector(PENDULUM)))

@@ -79,20 +79,33 @@ def test_what_was_loaded_outlasts_a_restart(action, branch):
         assert envs.get_attr("mass") == (6, 6)
 
 
+@pytest.mark.parametrize("action", [-1, 1])
+def test_what_an_occasional_call_did_outside_the_env_is_not_done_again(action):
+    def report(env):
+        env.mass = 4.0
+        with open("reports", "a") as file:
+            file.write("x")
+
+    with started(restarting(Body)) as envs:
+        envs.apply(report)
+        fail(envs, action)
+        assert (envs.get_attr("mass"), Path("reports").read_text()) == ((4, 4), "xx")
+
+
 def test_an_apply_in_every_step_takes_bounded_memory_and_loses_nothing():
     def add(env, amounts):
         env.mass += amounts.sum()
 
     with started(restarting(Body)) as envs:
         sizes = []
-        for _ in range(450):
+        for _ in range(650):
             envs.apply(add, np.ones(100))
             envs.step([0, 0])
             sizes.append(len(pickle.dumps(envs._engine._ledger.settings)))
-        assert max(sizes[300:]) < 1.1 * max(sizes[:200])
+        assert max(sizes) < 2 * 200 * 2000  # For each env, 200 calls of under 2 kB.
         for action in (-1, 1):
             fail(envs, action)
-            assert envs.get_attr("mass") == (45001, 45001)
+            assert envs.get_attr("mass") == (65001, 65001)
 
 
 class Locked(Body):

@@ -217,11 +217,26 @@ def test_enclosed_state_and_a_change_that_no_code_shows_resume():
             rng.shuffle(deck)
             return deck[:4]
 
-    with started(vector(Dealer, 1)) as envs:
+    with started(vector(Dealer, 1, 1)) as envs:
         observed(envs)
         state, expected = envs.state_dict(), observed(envs)
+    with vector(Dealer, 1, 1) as envs:
         envs.load_state_dict(state)
         assert observed(envs) == expected
+
+
+def test_a_default_argument_and_a_class_attribute_that_apply_set_resume():
+    class Remembering(Reading):
+        scale = 1
+
+        def read(self, seen=[]):  # noqa: B006
+            seen.append(0)
+            return len(seen), self.scale
+
+    def prepare(envs):
+        envs.apply(lambda env: setattr(type(env), "scale", 3))
+
+    assert_resumes(Remembering, 2, 3, (1, 1), prepare, count=1)
 
 
 SERVER = None

@@ -11,11 +11,12 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from vecenv.engine.options import Options
 from vecenv.engine.protocol import EngineConfig
+from vecenv.envpool import upgrading
 from vecenv.envpool.actions import unpack
 from vecenv.envpool.evaluating import EnvPoolStack
 from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.spec import EnvSpec
-from vecenv.errors import SlotOwnershipError
+from vecenv.errors import SlotOwnershipError, VecEnvError
 from vecenv.fronts.arguments import EnvIds, reset_arguments
 from vecenv.fronts.base import Front
 from vecenv.fronts.infos import bare_columns, vector_info
@@ -202,6 +203,16 @@ class EnvPool(Front):
 
     def _identity(self) -> dict[str, Any]:
         return {**super()._identity(), "batch size": self._settings.batch_size}
+
+    def _load(self, content: dict[str, Any], strict: bool | None) -> Any:
+        if content["version"] > 1:
+            return super()._load(content, strict)
+        try:
+            return super()._load(upgrading.upgraded(self._task, content, self._identity()), strict)
+        except VecEnvError as error:
+            if advice := upgrading.advice(self._task):
+                raise VecEnvError(f"{error}{advice}") from None
+            raise
 
     def _own_state(self) -> dict[str, Any]:
         return {**super()._own_state(), "steps": (self._unstarted, self._next_step, self._sent)}

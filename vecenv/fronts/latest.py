@@ -25,7 +25,13 @@ _DEPTH = 4
 
 
 def latest_observations(stack: list[Any], observations: Any, reload: Callable[[], object]) -> Any:
-    """`observations` are those of the stack's last layer. `reload` undoes a trial."""
+    """What the outermost wrapper last returned, or None if that cannot be worked out.
+
+    Args:
+        stack: The wrappers from the outside in, and then the vector env.
+        observations: What the vector env last returned.
+        reload: Loads the wrappers' state again, which undoes a trial.
+    """
     for wrapper, inner in zip(stack[-2::-1], stack[::-1], strict=False):
         if hasattr(type(wrapper), "latest_observations"):
             observations = wrapper.latest_observations(observations)
@@ -47,7 +53,8 @@ def latest_observations(stack: list[Any], observations: Any, reload: Callable[[]
 def _by_trial(
     wrapper: Any, inner: Any, stack: list[Any], latest: Any, reload: Callable[[], object]
 ) -> Any:
-    with _standing_in(wrapper, inner, reload) as step:
+    """What one wrapper last returned, given the `latest` observations of the layer beneath."""
+    with _trial_steps(wrapper, inner, reload) as step:
         trials = []
         for observations in (latest, _unlike(latest), latest):
             result = step(observations)
@@ -66,14 +73,16 @@ def _by_trial(
 
 
 @contextlib.contextmanager
-def _standing_in(
+def _trial_steps(
     wrapper: Any, inner: Any, reload: Callable[[], object]
 ) -> Iterator[Callable[[Any], Any]]:
     """Gives a function from the observations of `inner` to those of the wrapper's step."""
-    generators = [(g, refilling.contents_of(g)) for g in refilling.global_generators().values()]
+    generators = refilling.global_states(refilling.global_generators())
     fields = fields_of(wrapper)
     names = [name for name, value in fields.items() if value is inner]
     stand_in, actions = _StandIn(inner), copy.deepcopy(wrapper.action_space).sample()
+    if _is_sb3s(inner) and wrapper.action_space.shape is not None:  # That space is one env's.
+        actions = np.stack([actions] * wrapper.num_envs)
 
     def step(observations: Any) -> Any:
         stand_in.observations = copy.deepcopy(observations)
@@ -88,8 +97,7 @@ def _standing_in(
     finally:
         set_fields(wrapper, fields)
         reload()
-        for generator, state in generators:
-            refilling.fill(generator, state)
+        refilling.set_global_states(generators)
 
 
 class _StandIn:
@@ -103,7 +111,7 @@ class _StandIn:
     def step(self, actions: object = None) -> tuple:
         count = self._inner.num_envs
         rewards, ended = np.zeros(count), np.zeros(count, bool)
-        if hasattr(type(self._inner), "env_method"):  # SB3's form.
+        if _is_sb3s(self._inner):
             return self.observations, rewards, ended, [_Zeros(()) for _ in range(count)]
         return self.observations, rewards, ended, ended.copy(), _Zeros(count)
 
@@ -124,7 +132,12 @@ class _Zeros(dict[str, Any]):
         return np.zeros(self._shape)
 
 
+def _is_sb3s(envs: object) -> bool:
+    return hasattr(type(envs), "env_method")
+
+
 def _mapped(observations: Any, function: Callable[[Any], Any]) -> Any:
+    """The nest of observations, with `function` applied to each array in it."""
     if isinstance(observations, dict):
         return {key: _mapped(value, function) for key, value in observations.items()}
     if isinstance(observations, tuple):

@@ -60,7 +60,7 @@ def _gather(
 
 
 def load(engine: Engine, content: dict[str, Any], strict: bool) -> Results:
-    """Returns the latest results of all the envs."""
+    """Load a checkpoint's content into all the envs, and return their latest results."""
     records: list[Record] = content["records"]
     everyone, queued = range(len(records)), unseal(content["queued"])
     if strict:
@@ -121,7 +121,7 @@ def _rows(results: Results) -> list[Result]:
 def _report(
     envs: Sequence[int], problems: list[str | None], what: str, strict: bool | None
 ) -> None:
-    """`strict` is None where the caller has no such option."""
+    """Raise or log the envs' problems. `strict` is None where the caller has no such option."""
     text = _listed(envs, problems, what)
     if text and strict is None:
         raise VecEnvError(text)
@@ -132,6 +132,7 @@ def _report(
 
 
 def _listed(envs: Sequence[int], problems: Sequence[str | None], what: str) -> str:
+    """A line for each of the first few problems, with the envs that have it."""
     alike: dict[str, list[int]] = {}
     for env, problem in zip(envs, problems, strict=True):
         if problem:
@@ -145,7 +146,7 @@ def _listed(envs: Sequence[int], problems: Sequence[str | None], what: str) -> s
 
 
 def generators_of(space: Space) -> list[np.random.Generator]:
-    """Those that `sample` draws from, in a fixed order."""
+    """The generators that a space's `sample` draws from, in a fixed order."""
     parts = getattr(space, "spaces", ())
     parts = list(parts.values() if isinstance(parts, Mapping) else parts)
     parts += [space.feature_space] if isinstance(space, spaces.Sequence) else []
@@ -153,4 +154,5 @@ def generators_of(space: Space) -> list[np.random.Generator]:
 
 
 def form_of(space: Space) -> list[str]:
+    """The dtype and shape of each array in a space."""
     return [f"{leaf.dtype}{leaf.shape}" for leaf in SpaceTree(space).arrays]

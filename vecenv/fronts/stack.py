@@ -5,9 +5,10 @@ from typing import Any, NoReturn
 
 from vecenv.errors import VecEnvError
 from vecenv.fronts.base import Front
+from vecenv.fronts.forwarding import NotForwarded
 from vecenv.fronts.latest import latest_observations
 from vecenv.pickling import unseal
-from vecenv.storage import checkpoint, layers, origin
+from vecenv.storage import checkpoint, layers, origin, refilling
 from vecenv.storage.attributes import fields_of
 from vecenv.storage.checkpoint import Chunks
 from vecenv.storage.paths import paths_of
@@ -30,19 +31,22 @@ def state_dict(envs: Any, strict: bool = True) -> dict[str, Any]:
         A dict of plain values, which `pickle` or `torch.save` can store.
     """
     stack = _stack_of(envs)
-    content, front = stack[-1]._save(strict), [len(stack) - 1]
+    content, innermost = stack[-1]._save(strict), [len(stack) - 1]
     if len(stack) > 1:
         built, chunks = _origin_of(stack), Chunks()
         try:
-            copied = layers.save(stack, built, chunks, without=front)
+            copied = layers.save(stack, built, chunks, without=innermost)
         except Exception as error:
-            why = next(iter(layers.obstacles(stack, built, without=front).values()), repr(error))
+            why = next(
+                iter(layers.obstacles(stack, built, without=innermost).values()), repr(error)
+            )
             raise VecEnvError(
                 f"A vector wrapper cannot be saved ({why}). Give it state_dict() and "
                 "load_state_dict(state), for its own state."
             ) from error
         content["wrappers"] = [(type(each).__name__, None) for each in reversed(stack[:-1])]
         content["stack"] = layers.identity(stack[:-1]), built.arguments, copied, chunks
+        content["generators"] = refilling.global_states(copied.drawn_from)
     return checkpoint.pack(content)
 
 
@@ -67,10 +71,26 @@ def load_state_dict(envs: Any, state: Mapping[str, Any], strict: bool | None = N
     restore = prepare(stack, content)
     observations = stack[-1]._load(content, strict)
     restore()
+    refilling.set_global_states(content.get("generators", {}))
     return latest_observations(stack, observations, lambda: prepare(stack, content)())
 
 
+class SavesItsStack:
+    """Gives vecenv's own vector wrappers the two functions above as methods."""
+
+    @NotForwarded
+    def state_dict(self, strict: bool = True) -> dict[str, Any]:
+        """`vecenv.state_dict` of this wrapper and all that is in it."""
+        return state_dict(self, strict)
+
+    @NotForwarded
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
+        """`vecenv.load_state_dict` of this wrapper and all that is in it."""
+        return load_state_dict(self, state, strict)
+
+
 def _prepare(stack: list[Any], content: dict[str, Any]) -> Callable[[], object]:
+    """Check the wrappers' part of a checkpoint, and return a function that loads it."""
     identity, arguments, copied, chunks = content["stack"]
     built = _origin_of(stack)
     if (own := layers.identity(stack[:-1])) != identity:
@@ -84,7 +104,7 @@ def _prepare(stack: list[Any], content: dict[str, Any]) -> Callable[[], object]:
 
 
 def _prepare_version_1(stack: list[Any], content: dict[str, Any]) -> Callable[[], object]:
-    """That held only vecenv's Pool wrappers, each as a pickle of its attributes."""
+    """Version 1 held only vecenv's Pool wrappers, each as a pickle of its attributes."""
     saved = [unseal(own) for _, own in reversed(content["wrappers"])]
     return lambda: [vars(each).update(own) for each, own in zip(stack, saved, strict=False)]
 
@@ -94,9 +114,10 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _origin_of(stack: list[Any]) -> origin.Origin:
-    """Nobody saw these wrappers being built, so their present values have to do.
+    """The wrappers' arguments and paths as they are now, since nobody saw them being built.
 
-    A script may change an argument of its own wrapper as it goes, or a flag such as `training`.
+    Only the numbers of libraries' wrappers count as arguments. A script may change those of its
+    own wrapper as it goes, or a flag such as `training`.
     """
     known = [k for k, each in enumerate(stack[:-1]) if type(each).__module__.startswith(_LIBRARIES)]
     numbers = {k: text for k, text in origin.arguments_of(stack, known) if text[-1].isdigit()}
@@ -104,7 +125,7 @@ def _origin_of(stack: list[Any]) -> origin.Origin:
 
 
 def _stack_of(envs: object) -> list[Any]:
-    """The wrappers from the outside in, and then the front."""
+    """The wrappers from the outside in, and then vecenv's own vector env."""
     if stack := _way_in(envs, set()):
         return stack
     raise TypeError(
@@ -114,12 +135,12 @@ def _stack_of(envs: object) -> list[Any]:
 
 
 def _way_in(layer: object, outer: set[int]) -> list[Any]:
-    """The longest, since a wrapper may also hold the envs beneath the one that it wraps."""
+    """The longest chain of layers to a vector env, since a wrapper may also hold a deeper one."""
     if isinstance(layer, Front):
         return [layer]
     held = fields_of(layer)
-    usual = [held[name] for name in ("env", "venv", "pool") if name in held]
-    inner = (each for each in usual or held.values() if hasattr(type(each), "step"))
+    named = [held[name] for name in ("env", "venv", "pool") if name in held]
+    inner = (each for each in named or held.values() if hasattr(type(each), "step"))
     ways = [_way_in(each, outer | {id(layer)}) for each in inner if id(each) not in outer]
     way = max(ways, key=len, default=[])
     return [layer, *way] if way else []

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from vecenv.fronts import stack
 from vecenv.fronts.base import StepResult
-from vecenv.fronts.forwarding import NotForwarded
+from vecenv.fronts.stack import SavesItsStack
 from vecenv.pettingzoo.agents import Rows, by_agent, joint_factories
 from vecenv.pettingzoo.parallel import ParallelVectorEnv
 from vecenv.pool import Pool
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class AgentVectorEnv(VectorEnv):
+class AgentVectorEnv(SavesItsStack, VectorEnv):
     """A Gymnasium `VectorEnv` in which agent `k` of env `i` is row `i * len(agents) + k`.
 
     `info["active"]` says which rows' next actions count. Seeds are by env, and calls are on `envs`.
@@ -63,15 +62,6 @@ class AgentVectorEnv(VectorEnv):
     def step(self, actions: Any) -> StepResult:
         result = self.envs.step(self._rows.actions(actions, self.envs.num_envs))
         return self._rows.result(self.envs._outcome(*result), self._same_step)
-
-    @NotForwarded
-    def state_dict(self, strict: bool = True) -> dict[str, Any]:
-        """`vecenv.state_dict` of this view."""
-        return stack.state_dict(self, strict)
-
-    @NotForwarded
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
-        return stack.load_state_dict(self, state, strict)
 
     def latest_observations(self, observations: Any) -> Any:
         """The rows for the observations of `envs`."""

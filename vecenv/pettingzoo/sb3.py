@@ -9,6 +9,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from vecenv.fronts.base import StepResult
 from vecenv.fronts.infos import one_row
+from vecenv.fronts.stack import SavesItsStack
 from vecenv.pettingzoo.lives import Lives
 from vecenv.pettingzoo.parallel import ParallelVectorEnv
 from vecenv.pettingzoo.rows import AgentVectorEnv
@@ -27,7 +28,7 @@ Indices = int | Iterable[int] | None
 _GOES_ON = {"TimeLimit.truncated": False}
 
 
-class AgentVecEnv(VecEnv):
+class AgentVecEnv(SavesItsStack, VecEnv):
     """As `AgentVectorEnv`. A call reaches each env once, and its value goes to all of its rows.
 
     Each life of an agent is one episode, with its return and length in `info["episode"]`. While an
@@ -96,9 +97,6 @@ class AgentVecEnv(VecEnv):
         left = acted & (~outcome.active | outcome.info.get("_final_obs", False))
         outcome.terminated[left & ~outcome.truncated] = True
         return rows.result(outcome, same_step=True)
-
-    state_dict = vars(AgentVectorEnv)["state_dict"]
-    load_state_dict = vars(AgentVectorEnv)["load_state_dict"]
 
     def latest_observations(self, observations: Any) -> Any:
         return observations

@@ -58,6 +58,10 @@ class Simulator:
         """What `save_native` gave, in a form that any number of envs can then be loaded from."""
         return state
 
+    def is_model(self, decoded: Any) -> bool:
+        """Whether a decoded state is of an object that no env of Gymnasium's own ever changes."""
+        return False
+
     def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
         """What to load into: the new env's `own` object, which may be None, or a new one."""
         return own

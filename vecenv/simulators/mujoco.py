@@ -53,6 +53,9 @@ class MuJoCo(Simulator):
             return _Model(cls, _shape_of(struct), bytes(state))
         return struct
 
+    def is_model(self, decoded: Any) -> bool:
+        return isinstance(decoded, _Model)
+
     def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
         """An env may have compiled another model since it was built."""
         if isinstance(decoded, _Model):

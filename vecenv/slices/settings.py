@@ -1,8 +1,8 @@
 """What the user has done to an env, which a rebuilt env and a checkpoint get again.
 
-An env's *settings* are calls by name, in the order they came. A `set_attr` has the attribute's
-name, and so replaces the one before it. Any other call has a name of its own, from `name_for`. Now
-and then those are *folded*: a copy of the env takes the place of all but the latest of each kind.
+An env's *settings* are pickled calls by name, in the order they came. A `set_attr` has the
+attribute's name, and so replaces the one before it. Any other call gets a name of its own, from
+`name_for`. To *fold* the settings is to put a copy of the env in place of those other calls.
 """
 
 import uuid
@@ -21,7 +21,7 @@ COPY_DATA = "(data of the copy)"
 Settings = dict[str, Sealed]
 
 
-def note(env: Any, value: Sealed) -> None:
+def note(env: object, value: Sealed) -> None:
     """The call that carries a setting for the slice. It leaves the env alone."""
 
 
@@ -38,6 +38,7 @@ MARK = seal((note, (seal(None),)))
 
 
 def name_for(kind: str) -> str:
+    """A new name for a call. `kind` is an attribute's name, or a function's with parentheses."""
     return f"{kind}#{uuid.uuid4().hex}"
 
 
@@ -46,7 +47,12 @@ def is_a_call(name: str | None) -> bool:
     return name is not None and "#" in name
 
 
-def latest_of_each_kind(settings: Settings) -> Settings:
+def shortened(settings: Settings, is_copied_whole: bool) -> Settings:
+    """The settings to keep beside a new copy of the env.
+
+    The latest value of each attribute stays, for recordings. So does the latest call of each
+    function, unless the copy holds all that a call can have done to the env.
+    """
     latest = {name.partition("#")[0]: name for name in settings if name != COPY}
-    names = set(latest.values())
+    names = {name for name in latest.values() if not (is_copied_whole and ")#" in name)}
     return {name: call for name, call in settings.items() if name in names}

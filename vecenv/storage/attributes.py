@@ -15,7 +15,7 @@ import numpy as np
 from vecenv.simulators import SIMULATORS
 
 # How a layer was built, and how it is shown, are the new run's business.
-OF_THE_BUILD = frozenset(
+NOT_STATE = frozenset(
     {"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
     | {"render_mode", "fullpath", "class_attributes"}
 )
@@ -32,7 +32,7 @@ class _Bare:
 def layers_of(env: Any) -> list[Any]:
     """An env's wrappers from the outside in, and then the env itself."""
     layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper):  # The usual case, at a third of the cost.
+    while isinstance(layers[-1], gymnasium.Wrapper):  # Most layers, at a third of the cost.
         layers.append(layers[-1].env)
     while not hasattr(type(layers[-1]), "unwrapped") or layers[-1].unwrapped is not layers[-1]:
         own = getattr(layers[-1], "__dict__", {})
@@ -63,11 +63,12 @@ def slots_of(cls: type) -> tuple[str, ...]:
 
 
 def has_compiled_fields(cls: type) -> bool:
+    """Whether instances have state in C, which `fields_of` cannot see."""
     return cls.__basicsize__ > _Bare.__basicsize__ + struct.calcsize("P") * len(slots_of(cls))
 
 
 def fields_of(instance: object) -> dict[str, Any]:
-    """A new dict of its attributes, those in slots included."""
+    """A new dict of an object's attributes, those in slots included."""
     fields = dict(vars(instance)) if type(instance).__dictoffset__ else {}
     for name in slots_of(type(instance)):
         with contextlib.suppress(AttributeError):
@@ -76,7 +77,7 @@ def fields_of(instance: object) -> dict[str, Any]:
 
 
 def set_fields(instance: object, fields: dict[str, Any]) -> None:
-    """Past any `__setattr__` or property, as unpickling does."""
+    """Set attributes past any `__setattr__` or property, as unpickling does."""
     if slots := slots_of(type(instance)):
         for name in fields.keys() & slots:
             object.__setattr__(instance, name, fields[name])
@@ -95,7 +96,7 @@ def delete_field(instance: object, name: str) -> None:
 def left_out(layer: object) -> frozenset[str]:
     """The names of a layer's attributes that are not its state."""
     drawing = [name for each in SIMULATORS for name in each.drawing_attributes(layer)]
-    return OF_THE_BUILD.union(drawing) if drawing else OF_THE_BUILD
+    return NOT_STATE.union(drawing) if drawing else NOT_STATE
 
 
 def attributes_of(layer: object) -> dict[str, Any]:
@@ -128,5 +129,6 @@ def children(value: object) -> Iterator[tuple[object, Any]]:
 
 
 def few_children(value: object) -> Iterator[tuple[object, Any]]:
+    """`children`, or none for a container with more than `FEW` items."""
     is_long = isinstance(value, dict | list | tuple | collections.deque) and len(value) > FEW
     return iter(()) if is_long else children(value)

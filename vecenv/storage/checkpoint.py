@@ -21,15 +21,18 @@ Chunks = dict[bytes, bytes]
 
 
 class Pickled(NamedTuple):
+    """The state of some layers, as `objects.dump` writes it."""
+
     data: bytes
+    """The compressed pickles, without their large buffers."""
     buffers: list[list[bytes]]
     """For each large buffer, the digests of its chunks."""
     read_only: tuple[int, ...] = ()
     """The buffers that any number of envs can be given at once."""
     given: tuple[tuple[int, int], ...] = ()
     """The buffers that the env was built with, each with its index in `Origin.memory`."""
-    shared: tuple[str, ...] = ()
-    """The names of the state that it holds of modules and classes."""
+    variables: tuple[str, ...] = ()
+    """The paths of the modules' and classes' variables that it holds."""
     drawn_from: tuple[str, ...] = ()
     """The global generators that the env is seen to use."""
 
@@ -41,18 +44,21 @@ class Record(NamedTuple):
     """One env's part of a checkpoint."""
 
     identity: list[str]
+    """Each layer's class and plain arguments, which a load compares."""
     copied: Pickled
     """The layers that can be copied."""
-    standing: bytes
-    """What its slice knows of it: its episode, seeds, settings, global generators and log."""
+    progress: bytes
+    """A compressed pickle of the env's episode, seeds, settings, global generators and log."""
     replayed: bool
     """Whether some layer needs the log to be played again."""
     problem: str | None
-    """Why its episode is lost, and the remedy."""
+    """Why the env's episode is lost, and the remedy."""
+    added_layers: int = 0
+    """How many outer wrappers a later vecenv has put round such an env. A load skips those."""
 
 
 class Result(NamedTuple):
-    """One that a pool has yet to deliver. The observation is the env's latest."""
+    """A step's result that a pool has yet to deliver. The observation is the env's latest."""
 
     reward: Any
     terminated: bool
@@ -88,13 +94,14 @@ class Loaded(NamedTuple):
 
 
 def pack(content: dict[str, Any], kind: str = FORMAT) -> dict[str, Any]:
+    """A dict of plain values, with the pickled content and its checksum."""
     data = pickle.dumps(content, 5)
     digest = hashlib.sha256(data).hexdigest()
     return {"format": kind, "version": VERSION, "sha256": digest, "data": data}
 
 
 def unpack(state: object, kind: str = FORMAT) -> dict[str, Any]:
-    """Check the whole before any of its code runs."""
+    """The content that `pack` was given, and its version. No code of it runs before the checks."""
     if not isinstance(state, Mapping) or str(state.get("format")) != kind:
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
         if isinstance(state, Mapping) and str(state.get("format")) in _MAKERS:
@@ -110,7 +117,7 @@ def unpack(state: object, kind: str = FORMAT) -> dict[str, Any]:
     data = state.get("data")
     if not isinstance(data, bytes) or hashlib.sha256(data).hexdigest() != state.get("sha256"):
         raise VecEnvError(f"This {kind} is damaged: its checksum is wrong. Load an earlier one.")
-    return pickle.loads(data)
+    return {**pickle.loads(data), "version": version}
 
 
 def split(buffer: memoryview, chunks: Chunks) -> list[bytes]:

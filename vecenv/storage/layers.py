@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from vecenv.storage import ambient, objects, refilling
+from vecenv.storage import objects, refilling, variables
 from vecenv.storage.attributes import (
-    OF_THE_BUILD,
+    NOT_STATE,
     attributes_of,
     delete_field,
     fields_of,
@@ -49,10 +49,12 @@ def identity(layers: Sequence[Any]) -> list[str]:
 
 
 def difference(own: list[str], saved: list[str]) -> str:
-    """Of two results of `identity`."""
+    """How two results of `identity` differ, in words."""
+    extras = [
+        [each for each in one if each not in other] for one, other in [(own, saved), (saved, own)]
+    ]
     ours, theirs = (
-        ", ".join([layer for layer in one if layer not in other] or one) or "no wrapper"
-        for one, other in ((own, saved), (saved, own))
+        ", ".join(each) or "no wrapper" for each in (extras if any(extras) else (own, saved))
     )
     return f"it has {ours} where the saved one had {theirs}"
 
@@ -60,7 +62,7 @@ def difference(own: list[str], saved: list[str]) -> str:
 def save(
     layers: Sequence[Any], origin: Origin, chunks: Chunks, without: Collection[int] = ()
 ) -> Pickled:
-    """All layers but those at these depths. Raises if one cannot be copied."""
+    """Copy all layers but those at the depths in `without`. Raises if one cannot be copied."""
     chosen = {depth: layer for depth, layer in enumerate(layers) if depth not in without}
     own = {depth: _own_state(each) for depth, each in chosen.items() if saves_itself(type(each))}
     copied = {depth: _attributes(layer) for depth, layer in chosen.items() if depth not in own}
@@ -68,39 +70,64 @@ def save(
     state = {
         "own": own,
         "copied": copied,
-        "natives": survey.natives,
+        "natives": survey.natives,  # Pickling one is what saves its state.
         "constants": [(each, vars(each)) for each in survey.constants if type(each) is not object],
-        "variables": {path: each.get() for path, each in survey.ambient.variables.items()},
+        "variables": {path: each.get() for path, each in survey.variables.changing.items()},
         "paths": origin.paths,
     }
     return objects.dump(state, layers, survey, origin, chunks)
 
 
-def prepare(
-    layers: Sequence[Any], origin: Origin, pickled: Pickled, reader: Reader, shared: bool = True
-) -> Callable[[], None]:
-    """Read what `save` gave. Nothing changes until the returned function is called.
+def save_what_can_be(
+    layers: Sequence[Any], origin: Origin, chunks: Chunks
+) -> tuple[Pickled, str | None]:
+    """A copy of the layers that can be copied, and why another cannot."""
+    try:
+        return save(layers, origin, chunks), None
+    except Exception:
+        found = obstacles(layers, origin)
+        copied = save(layers, origin, chunks, without=found)
+        return copied, f"it cannot be copied ({next(iter(found.values()), '')})"
 
-    With `shared=False`, the state of modules and classes is left as it is.
+
+def prepare(
+    layers: Sequence[Any],
+    origin: Origin,
+    pickled: Pickled,
+    reader: Reader,
+    with_variables: bool = True,
+    models: dict[int, object] | None = None,
+) -> Callable[[], None]:
+    """Read what `save` gave, and return a function that puts it into the layers.
+
+    Args:
+        with_variables: Whether to load the variables of modules and classes too.
+        models: By id, the env's models that are known to hold a state still. Those that hold the
+            right one are not compared again, and the others are entered here once loaded.
     """
-    parts = Parts(layers, origin, reader.decode)
+    known = {} if models is None else models
+    parts = Parts(layers, origin, reader.decode, pickled.variables)
     state, *refills = reader.load(pickled, parts, origin)
     if isinstance(state, tuple):
         state = _from_version_1(parts, *state)
-    if not shared:
+    if not with_variables:
         state["variables"] = {}
-        refills = [each for each in refills if not each[0].startswith(pickled.shared)]
-    variables = [
-        (parts.survey.ambient.variables.get(path) or ambient.find(path), value)
+        refills = [each for each in refills if not each[0].startswith(pickled.variables)]
+    assignments = [
+        (parts.survey.variables.changing.get(path) or variables.find(path), value)
         for path, value in state["variables"].items()
     ]
 
     def restore() -> None:
-        for simulator, *arguments in parts.natives:
-            simulator.load_native(*arguments)
+        for simulator, native, decoded, held in parts.natives:
+            if not simulator.is_model(decoded):
+                simulator.load_native(native, decoded, held)
+            elif known.get(id(native)) != (native, decoded):
+                simulator.load_native(native, decoded, held)
+                known[id(native)] = native, decoded
         for _, target, contents in refills:
             refilling.fill(target, contents)
-        for variable, value in variables:
+        for variable, value in assignments:
             variable.set(value)
         for constant, attributes in state["constants"]:
             vars(constant).update(attributes)
@@ -124,12 +151,12 @@ def _from_version_1(
 
 
 def _replace_attributes(layer: object, attributes: dict[str, Any]) -> None:
-    """What the saved layer lacked is deleted, unless it is none of this layer's state.
+    """Give a layer these attributes, and delete the rest of its state.
 
     A surface that the saved env had drawn on is left out, and may be None here.
     """
     live = fields_of(layer)
-    if lacking := live.keys() - attributes.keys() - OF_THE_BUILD:
+    if lacking := live.keys() - attributes.keys() - NOT_STATE:
         for name in lacking - left_out(layer):
             if live[name] is not None:
                 delete_field(layer, name)
@@ -151,13 +178,14 @@ def obstacles(
 
 
 def _culprit(layers: Sequence[Any], origin: Origin, depth: int) -> str:
+    """The attribute or variable of a layer that cannot be pickled, as the end of its name."""
     if saves_itself(type(layers[depth])):
         return ".state_dict()"
     place = ""
     try:
         survey = Survey(layers, [depth], origin)
         held = {f".{name}": value for name, value in attributes_of(layers[depth]).items()}
-        held |= {f" uses {path}": each.get() for path, each in survey.ambient.variables.items()}
+        held |= {f" uses {path}": each.get() for path, each in survey.variables.changing.items()}
         for place, value in held.items():  # noqa: B007
             objects.dump(value, layers, survey, origin, {})
     except Exception:

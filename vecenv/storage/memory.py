@@ -35,6 +35,7 @@ class _Borrowed:
 
 
 def span_of(array: np.ndarray) -> Span:
+    """The addresses from an array's lowest byte to just past its highest."""
     start = array.__array_interface__["data"][0]
     if array.flags.c_contiguous:
         return Span(start, start + array.nbytes)
@@ -67,7 +68,7 @@ def bytes_of(value: Any) -> np.ndarray | None:
 
 
 def owner_of(array: np.ndarray) -> object:
-    """What the memory was allocated for."""
+    """The object that an array's memory was allocated for."""
     value: Any = array
     while True:
         if isinstance(value, memoryview):
@@ -118,12 +119,13 @@ class Blocks:
         return bool(self._blocks)
 
     def holding(self, span: Span) -> Block | None:
+        """The block in which these addresses lie, if there is one."""
         at = bisect.bisect_right(self._starts, span.start) - 1
         return self._blocks[at] if at >= 0 and span.stop <= self._blocks[at].span.stop else None
 
 
 def _block_for(group: list[tuple[Span, str, np.ndarray]]) -> Block | None:
-    """None if an ordinary pickle of the group loses nothing."""
+    """The block for some overlapping arrays, or None if an ordinary pickle loses nothing."""
     span = Span(group[0][0].start, max(own.stop for own, _, _ in group))
     held = [array for _, kind, array in group if kind != "given"]
     has_tensors = any(kind == "storage" for _, kind, _ in group)
@@ -151,7 +153,7 @@ def reduce_to_view(array: np.ndarray, owner: object, start: int) -> tuple:
 
 
 def reduce_to_storage(memory: np.ndarray, owner: object, start: int, dtype: object) -> tuple:
-    """The same for the memory of a torch storage."""
+    """How to pickle a torch storage as a view of `owner`, whose memory begins at `start`."""
     return _storage, (owner, span_of(memory).start - start, memory.size, dtype)
 
 

@@ -51,7 +51,7 @@ def dump(
         [split(each, chunks) for each in buffers],
         tuple(k for k, each in enumerate(buffers) if each.readonly),
         tuple((k, index) for k, index in enumerate(found) if index is not None),
-        tuple(survey.ambient.variables),
+        tuple(survey.variables.changing),
         tuple(sorted(pickler.drawn_from)),
     )
 
@@ -63,6 +63,8 @@ class _Reduced(NamedTuple):
 
 
 class _Pickler(Pickler):
+    """`given` has the ids of the arrays that the env was built with. See `dump` for `blocks`."""
+
     def __init__(
         self, layers: Sequence[Any], survey: Survey, given: set[int], blocks: Blocks | None
     ) -> None:
@@ -70,7 +72,7 @@ class _Pickler(Pickler):
         self.buffers: list[pickle.PickleBuffer] = []
         self.arrays: list[np.ndarray] = []
         self.storages: list[np.ndarray] = []
-        self.drawn_from = set(survey.ambient.drawn_from)
+        self.drawn_from = set(survey.variables.drawn_from)
         super().__init__(self.file, 5, functools.partial(_stays_in_band, self.buffers))
         self._survey, self._given, self._blocks = survey, given, blocks
         self._depths = {id(layer): depth for depth, layer in enumerate(layers)}
@@ -104,7 +106,7 @@ class _Pickler(Pickler):
             raise pickle.PicklingError(f"a copy of {value!r} would not be the same object")
         if isinstance(value, EzPickle):
             return object.__new__, (cls,), fields_of(value), None, None, _fill
-        if (reduced := self._reduce_torchs(value)) is not NotImplemented:
+        if (reduced := self._reduce_for_torch(value)) is not NotImplemented:
             return reduced
         is_method = callable(value) and not isinstance(value, type | types.MethodType)
         if is_method and id(owner := getattr(value, "__self__", None)) in paths:
@@ -112,6 +114,7 @@ class _Pickler(Pickler):
         return self._reduce_code(value)
 
     def _reduce_code(self, value: Any) -> Any:
+        """Refer to the new run's class or function in place of one that would go by value."""
         reduced = super().reducer_override(value)
         if not (isinstance(reduced, tuple) and len(reduced) == 6):
             return reduced
@@ -144,7 +147,7 @@ class _Pickler(Pickler):
             return memory.reduce_to_view(array, block, block.span.start)
         return _quick_to_load(array) or NotImplemented
 
-    def _reduce_torchs(self, value: Any) -> Any:
+    def _reduce_for_torch(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
             return _with_gradient, (_Reduced(value.__reduce_ex__(5)), value.grad)
@@ -176,7 +179,7 @@ class _Pickler(Pickler):
 
     @functools.cached_property
     def _kept_memory(self) -> list[tuple[object, Span]]:
-        """The widest first, and among equals those that the env was built with."""
+        """The memory that a load keeps: widest first, and of equals what the env was given."""
         survey = self._survey
         parts = [*survey.outside, *survey.refillable.values()]
         held = [(part, memory.bytes_of(part)) for part in parts]
@@ -199,7 +202,7 @@ class _Pickler(Pickler):
 
 
 class _RefillingPickler(_Pickler):
-    """`reducer_override` is never asked about a list or a dict. This hook is, and so is slower."""
+    """Also refers to shared lists and dicts, which only the slower `persistent_id` is shown."""
 
     @functools.cached_property
     def _paths(self) -> dict[int, str]:
@@ -223,7 +226,7 @@ class _RefillingPickler(_Pickler):
 
 
 def _quick_to_load(value: Any) -> tuple | None:
-    """NumPy's own pickles load slowly, which counts when one state goes to many envs."""
+    """A reduction that loads faster than NumPy's own, for when one state goes to many envs."""
     cls = type(value)
     if cls is np.ndarray and value.flags.c_contiguous and value.dtype.kind in "biuf":
         return cls, (value.shape, value.dtype, pickle.PickleBuffer(value))

@@ -15,11 +15,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv.storage import ambient, classes
+from vecenv.storage import classes, variables
 from vecenv.storage.attributes import (
     ATOMS,
     FEW,
-    OF_THE_BUILD,
+    NOT_STATE,
     children,
     few_children,
     fields_of,
@@ -35,33 +35,36 @@ _NOT_DATA = (type, types.ModuleType, gymnasium.Space, gymnasium.envs.registratio
 
 @dataclasses.dataclass
 class Origin:
+    """What one env, or one stack of vector wrappers, was built with."""
+
     arguments: dict[str, str] = dataclasses.field(default_factory=dict)
     """By its place, its class and its parameter, the text of each plain constructor argument."""
     paths: Paths = dataclasses.field(default_factory=dict)
     memory: list[Callable[[], Any]] = dataclasses.field(default_factory=list)
     """Weak references to its large or borrowed arrays, and to its tensors."""
-    in_caller: bool = False
-    """Whether the env runs in the script's own process."""
     captured: Sequence[object] = ()
     """What its factory captured, if the script holds the very same objects."""
     is_shared: bool = False
     """Whether the script may hold any part of it, as it may of a vector wrapper."""
 
+    def data_bytes(self) -> int:
+        """The size of the arrays and tensors in `memory`."""
+        return sum(getattr(reference(), "nbytes", 0) for reference in self.memory)
+
 
 def of_an_env(layers: Sequence[object], callers_factory: object = None) -> Origin:
-    """Call this as soon as the env is built. The factory is given only if it ran in the caller."""
-    ambient.note_built(tuple(map(type, layers)))
+    """The origin of an env that was just built. Give the factory only if it ran in the caller."""
+    variables.note_built(tuple(map(type, layers)))
     return Origin(
         dict(arguments_of(layers, range(len(layers)))),
         paths_of(layers),
         _memory_of(layers),
-        callers_factory is not None,
         _captured_by(callers_factory, _DEPTH),
     )
 
 
 def arguments_of(layers: Sequence[object], depths: Iterable[int]) -> Iterator[tuple[str, str]]:
-    """Those that a constructor stores in an attribute, or passes on to an object that does."""
+    """The place and text of each argument that a layer, or an object that it made, has stored."""
     ids = {*map(id, layers)}
     for depth in depths:
         cls: type = type(layers[depth])
@@ -74,13 +77,14 @@ def arguments_of(layers: Sequence[object], depths: Iterable[int]) -> Iterator[tu
         }
         for where, (holder, held) in holders.items():
             for name, parameter in classes.construction(holder).arguments.items():
-                is_state = name in held and name not in OF_THE_BUILD and id(held[name]) not in ids
+                is_state = name in held and name not in NOT_STATE and id(held[name]) not in ids
                 if is_state and (not where or parameter in parameters):
                     place = f"{depth}{where}.{name} {cls.__name__}({parameter}"
                     yield from _plain_parts(place, held[name], holder, _DEPTH)
 
 
 def _plain_parts(place: str, value: Any, cls: type, depth: int) -> Iterator[tuple[str, str]]:
+    """The place and text of the numbers, strings and small arrays in an argument of `cls`."""
     if type(value) in ATOMS or isinstance(value, np.number):
         if not is_path(place, value):
             yield place, repr(value.item() if isinstance(value, np.generic) else value)
@@ -106,14 +110,14 @@ def differences(saved: dict[str, str], own: dict[str, str]) -> list[str]:
 
 
 def _memory_of(layers: Sequence[object]) -> list[Callable[[], Any]]:
-    """The garbage collector's view reaches into compiled objects too, such as a DataFrame."""
+    """Find `Origin.memory`. The garbage collector sees into compiled objects, such as a table."""
     tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
     found: list[Callable[[], Any]] = []
     level: list[Any] = [
         value
         for layer in layers
         for name, value in fields_of(layer).items()
-        if type(value) not in ATOMS and name not in OF_THE_BUILD
+        if type(value) not in ATOMS and name not in NOT_STATE
     ]
     seen = set(map(id, layers))
     for _ in range(_MEMORY_DEPTH):
@@ -137,7 +141,7 @@ def _memory_of(layers: Sequence[object]) -> list[Callable[[], Any]]:
 
 
 def _captured_by(factory: object, depth: int) -> list[object]:
-    """Its closure, its defaults, its bound arguments and the globals that it names."""
+    """A factory's closure, defaults and bound arguments, and the globals that it names."""
     if not depth or not isinstance(factory, types.FunctionType | functools.partial):
         return []
     values = [value for _, value in children(factory)]

@@ -18,31 +18,38 @@ Decode = Callable[[Simulator, type, Any], Any]
 
 
 class Parts:
-    """Changes nothing in the env. It notes in `natives` what the caller must then load."""
+    """Finds the new env's own objects while a copy is unpickled, and changes none of them.
 
-    def __init__(self, layers: Sequence[Any], origin: Origin, decode: Decode) -> None:
+    `natives` then lists the simulators' objects that the caller must load.
+    """
+
+    def __init__(
+        self, layers: Sequence[Any], origin: Origin, decode: Decode, variables: Sequence[str]
+    ) -> None:
         self.natives: list[tuple[Simulator, Any, Any, dict[str, Any]]] = []
         self._layers, self._origin, self._decode = layers, origin, decode
+        self._variables = variables
         self._claims: dict[int, list[str]] = {}
         self._refilled: dict[str, Any] = {}
 
     @functools.cached_property
     def survey(self) -> Survey:
-        """Most loads do without, which makes them several times faster."""
+        """A walk through the new env. Most loads need none, and are several times faster for it."""
         depths = [k for k, layer in enumerate(self._layers) if not saves_itself(type(layer))]
-        return Survey(self._layers, depths, self._origin)
+        return Survey(self._layers, depths, self._origin, self._variables)
 
     def layer(self, depth: int) -> Any:
         return self._layers[depth]
 
     def find(self, paths: list[str]) -> Any:
+        """The new env's object at one of the places where the saved env had one."""
         for path in paths:
             if self._claim(part := self.survey.by_path.get(path), paths):
                 return part
         raise LookupError(f"it has nothing to take the place of the saved env's {paths[0]}")
 
     def _claim(self, part: object, paths: list[str]) -> bool:
-        """No part stands for two of the saved env's."""
+        """Whether the part is free: one object must not take the place of two saved ones."""
         return part is not None and self._claims.setdefault(id(part), paths) == paths
 
     def native(self, paths: list[str], cls: type, state: Any, held: dict[str, Any]) -> Any:
@@ -57,7 +64,7 @@ class Parts:
         return native
 
     def _own_native(self, paths: list[str], cls: type) -> Any:
-        if place := _attribute_of_a_layer(*paths[:1]):  # The usual case needs no survey.
+        if place := _attribute_of_a_layer(*paths[:1]):  # That needs no survey.
             part = getattr(self._layers[place[0]], "__dict__", {}).get(place[1])
             if type(part) is cls and self._claim(part, paths):
                 return part
@@ -83,7 +90,7 @@ class Parts:
         return self._refilled[path]
 
     def find_class(self, base: type, module: str, name: str) -> type:
-        """A copy of a class would fail every `isinstance`, and an enum's members every `==`."""
+        """This program's class of that name. A copy of the saved one would fail `isinstance`."""
         if found := self.survey.class_named(module, name):
             return found
         with contextlib.suppress(KeyError, AttributeError):

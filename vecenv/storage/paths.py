@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from vecenv.storage import classes
-from vecenv.storage.attributes import ATOMS, OF_THE_BUILD, children, few_children, fields_of
+from vecenv.storage.attributes import ATOMS, NOT_STATE, children, few_children, fields_of
 
 Paths = dict[str, tuple[str | None, bool]]
 """By its place in the env, each short text and each path left unset, and whether it is a path.
@@ -24,11 +24,12 @@ _LONGEST = 4096
 _DEPTH = 3  # How far below a layer's attribute a path is looked for.
 _NUMBERS = ATOMS - {str, type(None)}
 _DATA = (np.ndarray, gymnasium.Space)
-_NO_PATHS = OF_THE_BUILD | {"metadata"}
+_NO_PATHS = NOT_STATE | {"metadata"}
 _PATH_NAME = re.compile(r"(dir|directory|folder|path|file|filename|(\b|_)out)$", re.IGNORECASE)
 
 
 def paths_of(layers: Sequence[object]) -> Paths:
+    """The texts in these layers that may name files or folders."""
     found: Paths = {}
     seen = set(map(id, layers))
 
@@ -54,6 +55,7 @@ def paths_of(layers: Sequence[object]) -> Paths:
 
 
 def is_path(place: str, value: object) -> bool:
+    """Whether a value names a file or folder, to judge by its type, its text and its place."""
     if not isinstance(value, str):
         return isinstance(value, pathlib.PurePath)
     if not value or "\n" in value or "\0" in value:
@@ -108,7 +110,7 @@ def relocate(
 
 
 def _with_child(holder: Any, key: Any, child: object) -> object:
-    """The holder, changed in place if it can be."""
+    """The holder with another child under `key`: itself if it can be changed, or else a copy."""
     if isinstance(holder, tuple):
         return tuple.__new__(type(holder), (*holder[:key], child, *holder[key + 1 :]))
     if isinstance(holder, types.FunctionType):

@@ -16,17 +16,21 @@ from vecenv.storage.parts import Parts
 
 
 class Reader:
-    """Keeps the work that the envs of one load have in common."""
+    """Unpickles the copies of one load, and does the work that they have in common only once.
 
-    def __init__(self, chunks: Chunks) -> None:
+    It takes over the read-only buffers that it shares with an `earlier` load.
+    """
+
+    def __init__(self, chunks: Chunks, earlier: "Reader | None" = None) -> None:
         self._chunks = chunks
+        self._earlier = earlier._read_only if earlier else {}
         self._decompress = functools.lru_cache(1)(zlib.decompress)
         self._read_only: dict[tuple[bytes, ...], bytes] = {}
         self._decoded: dict[int, tuple[object, object]] = {}
         self._globals: dict[tuple[str, str], object] = {}
 
     def load(self, pickled: Pickled, parts: Parts, origin: Origin) -> list[Any]:
-        """Each of its pickles. This changes nothing in the env that `parts` are of."""
+        """The value of each pickle in a copy. The env behind `parts` is left as it is."""
         given, data = dict(pickled.given), self._decompress(pickled.data)
         buffers = [
             self._buffer(digests, k in pickled.read_only, origin, given.get(k))
@@ -50,7 +54,7 @@ class Reader:
         if not read_only:
             return bytearray().join(pieces(digests, self._chunks))
         if (key := tuple(digests)) not in self._read_only:
-            self._read_only[key] = b"".join(pieces(digests, self._chunks))
+            self._read_only[key] = self._earlier.get(key) or b"".join(pieces(digests, self._chunks))
         return self._read_only[key]
 
     def _equals(self, own: np.ndarray, digests: list[bytes]) -> bool:
@@ -62,6 +66,7 @@ class Reader:
         return start == own.size
 
     def decode(self, simulator: Simulator, cls: type, state: object) -> object:
+        """`simulator.decode`, remembered for a state that several envs are given."""
         if not isinstance(state, bytes):
             return simulator.decode(cls, state)
         if id(state) not in self._decoded:  # Holding the state keeps its id unique.

@@ -4,7 +4,7 @@ import collections
 import pickle
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import gymnasium
@@ -20,25 +20,27 @@ _DEFINED_IN_PYTHON = 1 << 9  # CPython's flag of a heap type.
 _HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__")
 
 
-def _torchs(name: str) -> Any:
-    """A class of torch's, for `isinstance`."""
+def _torch_class(name: str) -> Any:
+    """A class for `isinstance`, or an empty tuple if torch has not been imported."""
     torch = sys.modules.get("torch")
     return () if torch is None else getattr(torch.nn if name == "Module" else torch, name)
 
 
 def is_generator(value: object) -> bool:
+    """Whether this is a random generator of Python's, NumPy's or torch's."""
     kinds = (np.random.Generator, np.random.RandomState, random.Random)
-    return type(value) in kinds or type(value) is _torchs("Generator")
+    return type(value) in kinds or type(value) is _torch_class("Generator")
 
 
 def global_generators() -> dict[str, Any]:
+    """By name, the generators behind `random`, `np.random` and `torch.rand`."""
     found = {"random": vars(random)["_inst"], "np.random": vars(np.random.mtrand)["_rand"]}
     torch = sys.modules.get("torch")
     return found | ({"torch": torch.default_generator} if torch else {})
 
 
 def form_of(value: Any) -> Form | None:
-    """None if the value cannot be refilled."""
+    """What another object must share with this one to take its contents. None if none can."""
     cls = type(value)
     if cls is collections.deque:
         return cls, (), value.maxlen
@@ -49,9 +51,9 @@ def form_of(value: Any) -> Form | None:
     if cls is np.ndarray:
         plain = value.flags.c_contiguous and value.flags.writeable and value.dtype.kind in "biufc"
         return (cls, value.shape, value.dtype) if plain and value.size else None
-    if isinstance(value, _torchs("Tensor")):
+    if isinstance(value, _torch_class("Tensor")):
         return (cls, value.shape, value.dtype, value.device) if value.requires_grad else None
-    if isinstance(value, (gymnasium.Space, _torchs("Module"))):
+    if isinstance(value, (gymnasium.Space, _torch_class("Module"))):
         return (cls,)
     pickles_plainly = all(
         getattr(cls, name, None) is getattr(object, name, None) for name in _HOOKS
@@ -68,23 +70,29 @@ def blank(form: Form) -> Any:
     cls, *rest = form
     if cls is np.random.Generator:
         return cls(rest[0]())
-    if issubclass(cls, _torchs("Tensor")):
+    if issubclass(cls, _torch_class("Tensor")):
         empty = sys.modules["torch"].empty(rest[0], dtype=rest[1], device=rest[2])
         return empty.as_subclass(cls).requires_grad_()
-    if rest or cls in (*_CONTAINERS, np.random.RandomState, random.Random, _torchs("Generator")):
+    if rest or cls in (
+        *_CONTAINERS,
+        np.random.RandomState,
+        random.Random,
+        _torch_class("Generator"),
+    ):
         return cls(*rest)
     return object.__new__(cls)
 
 
 def contents_of(value: Any) -> Any:
+    """What `fill` needs to make another object of the same form equal to this one."""
     cls = type(value)
     if cls in _CONTAINERS:
         items = list(value.items() if isinstance(value, dict) else value)
         return items, getattr(value, "default_factory", None)
     if cls is np.ndarray:
         return pickle.PickleBuffer(value)
-    if isinstance(value, _torchs("Tensor")):
-        return value.detach(), value.grad
+    if isinstance(value, _torch_class("Tensor")):
+        return value.detach().clone(), value.grad  # A view would be saved as a view of itself.
     if cls is np.random.Generator:
         return value.bit_generator.state
     if is_generator(value):
@@ -102,7 +110,7 @@ def fill(target: Any, contents: Any) -> None:
             target.default_factory = contents[1]
     elif cls is np.ndarray:
         target.reshape(-1)[...] = np.frombuffer(contents, target.dtype)
-    elif isinstance(target, _torchs("Tensor")):
+    elif isinstance(target, _torch_class("Tensor")):
         target.detach().copy_(contents[0])
         target.grad = contents[1]
     elif cls is np.random.Generator:
@@ -113,6 +121,17 @@ def fill(target: Any, contents: Any) -> None:
         for name in attributes.fields_of(target).keys() - contents.keys():
             attributes.delete_field(target, name)
         attributes.set_fields(target, contents)
+
+
+def global_states(names: Collection[str]) -> dict[str, Any]:
+    """The states of the global generators with these names."""
+    return {name: contents_of(each) for name, each in global_generators().items() if name in names}
+
+
+def set_global_states(states: dict[str, Any]) -> None:
+    """Put back what `global_states` gave."""
+    for name, state in states.items():
+        fill(global_generators()[name], state)
 
 
 def lasting_parts(value: object) -> Iterator[tuple[object, Any]]:

@@ -17,9 +17,9 @@ import numpy as np
 
 from vecenv.simulators import native_types
 from vecenv.storage import memory, refilling
-from vecenv.storage.ambient import Ambient
 from vecenv.storage.attributes import ATOMS, attributes_of, children
 from vecenv.storage.origin import Origin
+from vecenv.storage.variables import Variables
 from vecenv.system.mappings import Mappings
 
 _CONNECTED = ("synchronize", "queues", "sharedctypes", "connection", "managers")
@@ -27,13 +27,27 @@ _CONNECTED_MODULES = frozenset(f"multiprocessing.{name}" for name in _CONNECTED)
 
 
 class Survey:
-    """Of what the layers at these depths hold."""
+    """Sorts what some layers of an env hold by how a checkpoint must treat it.
 
-    def __init__(self, layers: Sequence[Any], depths: Iterable[int], origin: Origin) -> None:
+    Args:
+        layers: The env's wrappers from the outside in, and then the env.
+        depths: The indices of the layers whose attributes are copied.
+        origin: What the env was built with.
+        saved: The paths of variables that a checkpoint holds, and that so count as state here too.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Any],
+        depths: Iterable[int],
+        origin: Origin,
+        saved: Iterable[str] = (),
+    ) -> None:
         self.paths: dict[int, list[str]] = {}
         """By the id of each part that stays, the places where it was met."""
         self.by_path: dict[str, Any] = {}
         self.natives: list[Any] = []
+        """The simulators' own objects, such as an `MjData`."""
         self.outside: list[Any] = []
         """The parts that are none of the env's state, such as a log or shared memory."""
         self.constants: list[Any] = []
@@ -41,8 +55,10 @@ class Survey:
         self.refillable: dict[str, Any] = {}
         """By path, the objects that others hold too, and that a load fills in place."""
         self.functions: dict[str, types.FunctionType] = {}
+        """By `function_key`, the functions that the env holds."""
         self.classes: dict[tuple[str, str], type] = {}
         self.seen: dict[int, object] = {id(layer): layer for layer in layers}
+        """By id, every object that the walk met."""
         self._named: set[int] = set()
         self._named_classes: dict[tuple[str, str], type] = {}
         self._mappings = Mappings()
@@ -52,7 +68,9 @@ class Survey:
             self._note_names(type(layer))
         self._walk([(path, attributes_of(layer)) for path, layer in copied.items()])
         held = [*self.classes.values(), *self.functions.values()]
-        self.ambient = Ambient(map(type, copied.values()), held)
+        self.variables = Variables(map(type, copied.values()), held)
+        for path in filter(self.variables.constant.__contains__, saved):
+            self.variables.changing[path] = self.variables.constant.pop(path)
         self._find_shared(origin, copied)
 
     def _note(self, part: object, path: str) -> None:
@@ -60,6 +78,7 @@ class Survey:
         self.by_path[path] = part
 
     def _note_names(self, cls: type) -> None:
+        """Note the classes and the sentinel objects in a layer's class and module."""
         if cls.__module__.startswith("gymnasium."):
             return
         # A class that came by value has globals of its own, which only its methods lead to.
@@ -100,8 +119,10 @@ class Survey:
             pending += reversed(inside)
 
     def _find_shared(self, origin: Origin, copied: dict[str, Any]) -> None:
-        roots = {path: variable.get() for path, variable in self.ambient.variables.items()}
-        for path, value in (self.ambient.named | roots).items():
+        """Find the objects that a module, a class or the script holds as well as the env."""
+        roots = {path: variable.get() for path, variable in self.variables.changing.items()}
+        constants = {path: variable.get() for path, variable in self.variables.constant.items()}
+        for path, value in (constants | roots).items():
             if self.is_outside(value):
                 self._note(value, path)
                 self.outside.append(value)
@@ -123,7 +144,7 @@ class Survey:
                 pending += ((f"{path}.{k}", part) for k, part in refilling.lasting_parts(value))
 
     def is_outside(self, value: Any) -> bool:
-        """Whether it is none of the env's state: a log, code, or what another process uses too."""
+        """Whether a value is a log, compiled code, or something that another process uses too."""
         cls = type(value)
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             is_console = value in (sys.stdout, sys.stderr)
@@ -152,6 +173,7 @@ class Survey:
 
 
 def function_key(function: types.FunctionType) -> str:
+    """A name by which a function is found again in another run."""
     return f"{function.__module__}:{function.__qualname__}:{function.__code__.co_names}"
 
 
@@ -160,6 +182,7 @@ def name_of(cls: type) -> tuple[str, str]:
 
 
 def _is_plain(value: object) -> bool:
+    """Whether an object compares by identity and is pickled as its attributes."""
     equals: Any = type(value).__eq__
     own_pickle: Any = type(value).__reduce_ex__
     plain = equals is object.__eq__ and own_pickle is object.__reduce_ex__

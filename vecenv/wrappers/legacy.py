@@ -10,10 +10,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
-from vecenv.fronts import stack
 from vecenv.fronts.base import StepResult
-from vecenv.fronts.forwarding import NotForwarded
 from vecenv.fronts.infos import batched, one_row
+from vecenv.fronts.stack import SavesItsStack
 from vecenv.shm.records import Infos
 from vecenv.vector import AsyncVectorEnv
 
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class LegacyAutoreset(VectorWrapper):
+class LegacyAutoreset(SavesItsStack, VectorWrapper):
     """Ends episodes as the vector envs of gym 0.26 to Gymnasium 0.29 did.
 
     An env is reset in the step that ends its episode. That step's info has `final_observation` and
@@ -92,15 +91,6 @@ class LegacyAutoreset(VectorWrapper):
         info["final_observation"], info["_final_observation"] = final_observations, ended
         info["final_info"], info["_final_info"] = final_infos, ended.copy()
         return observations, rewards, terminated, truncated, info
-
-    @NotForwarded
-    def state_dict(self, strict: bool = True) -> dict[str, Any]:
-        """`vecenv.state_dict` of this wrapper."""
-        return stack.state_dict(self, strict)
-
-    @NotForwarded
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
-        return stack.load_state_dict(self, state, strict)
 
     def set_state(self, state: Mapping[str, Any], env_id: Any = None) -> Any:
         return self.env.set_state(state, env_id)  # type: ignore[attr-defined]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,10 +12,9 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from vecenv.fronts import stack
 from vecenv.fronts.arguments import reset_arguments
 from vecenv.fronts.base import StepResult
-from vecenv.fronts.forwarding import NotForwarded
+from vecenv.fronts.stack import SavesItsStack
 from vecenv.pool import Pool
 from vecenv.validation import whole_number
 
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class PoolWrapper:
+class PoolWrapper(SavesItsStack):
     """Passes on whatever it does not change. A subclass changes each batch in `_convert`."""
 
     def __init__(self, pool: Pool | PoolWrapper) -> None:
@@ -57,15 +55,6 @@ class PoolWrapper:
     def step(self, actions: Any, env_id: Any) -> StepResult:
         self.pool.send(actions, env_id)
         return self.recv()
-
-    @NotForwarded
-    def state_dict(self, strict: bool = True) -> dict[str, Any]:
-        """`vecenv.state_dict` of this wrapper."""
-        return stack.state_dict(self, strict)
-
-    @NotForwarded
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool | None = None) -> Any:
-        return stack.load_state_dict(self, state, strict)
 
     def latest_observations(self, observations: Any) -> Any:
         """What the wrapper makes of the pool's observations, without learning from them."""

@@ -79,15 +79,14 @@ class DMControlTask(Task):
         self.info_spec = {}
         self.view_options = {f"render_{name}": name for name in ("width", "height", "camera_id")}
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self.adds_origin = self._domain == "quadruped" and self.options["task_name"] != "escape"
 
     def env_fn(self, index: int, **render: Any) -> Callable[[], gym.Env]:
         options = dict(self.options)
         task, frame_stack = options.pop("task_name"), options.pop("frame_stack")
-        env_fn: Callable[[], gym.Env]
-        env_fn = functools.partial(DMControlEnv, self._domain, task, **options, **render)
-        if self._domain == "quadruped":
-            env_fn = functools.partial(_with_origin, env_fn)
-        return stacked(env_fn, frame_stack)
+        bare = functools.partial(DMControlEnv, self._domain, task, **options, **render)
+        env_fn = stacked(bare, frame_stack)
+        return functools.partial(_with_origin, env_fn, frame_stack) if self.adds_origin else env_fn
 
     def observation_space(self, space: gym.Space) -> gym.Space:
         assert isinstance(space, gym.spaces.Dict)
@@ -114,17 +113,28 @@ class DMControlTask(Task):
 
 
 class _Origin(gym.ObservationWrapper):
-    """Adds where the origin lies for a quadruped, which the suite observes only in one task."""
+    """Adds where the origin lies for a quadruped, which the suite observes only in one task.
 
-    def __init__(self, env: gym.Env) -> None:
+    It stacks its own frames, since checkpoints of version 1 hold a frame stack without them.
+    """
+
+    def __init__(self, env: gym.Env, frames: int) -> None:
         super().__init__(env)
         assert isinstance(env.observation_space, gym.spaces.Dict)
-        parts = {**env.observation_space, "origin": gym.spaces.Box(-np.inf, np.inf, (3,), float)}
-        self.observation_space = gym.spaces.Dict(list(parts.items()))
+        self.origins = np.zeros((frames, 3))
+        self._shape = (3,) if frames == 1 else (frames, 3)
+        origin = "origin", gym.spaces.Box(-np.inf, np.inf, self._shape, np.float64)
+        self.observation_space = gym.spaces.Dict([*env.observation_space.items(), origin])
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self.origins = np.full(self.origins.shape, self.get_wrapper_attr("physics").origin())
+        return self.observation(observation), info
 
     def observation(self, observation: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {**observation, "origin": self.get_wrapper_attr("physics").origin()}
+        self.origins = np.vstack([self.origins[1:], self.get_wrapper_attr("physics").origin()])
+        return {**observation, "origin": self.origins.reshape(self._shape)}
 
 
-def _with_origin(env_fn: Callable[[], gym.Env]) -> gym.Env:
-    return _Origin(env_fn())
+def _with_origin(env_fn: Callable[[], gym.Env], frames: int) -> gym.Env:
+    return _Origin(env_fn(), frames)

@@ -19,7 +19,7 @@ import numpy as np
 
 from vecenv.bytecode import Access, Change, accesses
 from vecenv.storage import classes
-from vecenv.storage.attributes import ATOMS, FEW, few_children
+from vecenv.storage.attributes import ATOMS, FEW, children, few_children
 from vecenv.storage.refilling import form_of, global_generators, is_generator
 
 _STATELESS = frozenset({"gymnasium", "gym", "stable_baselines3", "torch", "numpy", "vecenv"})
@@ -27,13 +27,15 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 _TORCH_DRAWS = re.compile("rand|normal|bernoulli|multinomial|poisson|dropout")
 _MISSING = object()
 _DEPTH, _MOST_NUMBERS = 2, 4096
-_built: dict[int, tuple[object, object]] = {}
-"""By id, each container that envs' code names, and its fingerprint when an env was last built."""
+_as_built: dict[tuple[int, str], tuple["Variable", object]] = {}
+"""Each variable that envs' code reads, and its fingerprint when an env was last built."""
 
 
 class Variable(NamedTuple):
-    holder: dict[str, Any] | type | types.CellType
-    """The globals of a module, a class, or a variable of the function that defined a class."""
+    """A place outside an env, in which the env may keep state."""
+
+    holder: dict[str, Any] | type | types.CellType | types.FunctionType
+    """A module's globals, a class, a variable of an enclosing function, or a function."""
     name: str
 
     def get(self, default: object = None) -> Any:
@@ -42,6 +44,8 @@ class Variable(NamedTuple):
                 return self.holder.cell_contents
             except ValueError:  # It is empty.
                 return default
+        if isinstance(self.holder, types.FunctionType):
+            return getattr(self.holder, self.name)
         names = self.holder if isinstance(self.holder, dict) else vars(self.holder)
         return names.get(self.name, default)
 
@@ -54,15 +58,21 @@ class Variable(NamedTuple):
             setattr(self.holder, self.name, value)
 
 
-class Ambient:
-    """`layers` are the classes of the env's layers. `held` are the classes and functions in it."""
+class Variables:
+    """The variables that an env's code names, sorted into state and constants.
+
+    Args:
+        layers: The classes of the env and its wrappers.
+        held: The classes and functions that their attributes lead to.
+    """
 
     def __init__(self, layers: Iterable[type], held: Iterable[object]) -> None:
-        self.variables: dict[str, Variable] = {}
+        self.changing: dict[str, Variable] = {}
+        """By path, the variables that are state."""
         self.drawn_from: set[str] = set()
         """The names of the global generators that the env's code calls."""
-        self.named: dict[str, object] = {}
-        """All the other objects that the code reads from a module."""
+        self.constant: dict[str, Variable] = {}
+        """By path, the other variables that the code reads."""
         self._globals = {id(each): name for name, each in global_generators().items()}
         self._seen: set[int] = set()
         for cls in layers:
@@ -74,14 +84,21 @@ class Ambient:
         if id(code) in self._seen:
             return
         self._seen.add(id(code))
-        if isinstance(code, types.FunctionType) and _is_the_envs(code, even_if_installed):
+        if isinstance(code, types.FunctionType) and _is_env_code(code, even_if_installed):
             self._read(code, None)
         elif isinstance(code, type):
             for method in _methods(code, even_if_installed):
                 self._read(method, code)
 
     def _read(self, function: types.FunctionType, cls: type | None) -> None:
-        """A function that is no method is saved with its own closure."""
+        """Note the variables that a method of `cls`, or a plain function, names.
+
+        A function that an env holds is pickled with its own closure and defaults.
+        """
+        if cls is not None or "<" not in function.__qualname__:
+            for name in ("__defaults__", "__kwdefaults__"):
+                if any(type(each) not in ATOMS for _, each in children(getattr(function, name))):
+                    self._note(Variable(function, name), False, function)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for root, (first, *rest), change in _uses(function):
             holder: Any = cls
@@ -123,7 +140,8 @@ class Ambient:
         elif isinstance(holder, type):
             home, path = holder.__module__, f"{holder.__module__}:{holder.__name__}.{name}"
         else:
-            home, path = user.__module__, f"{user.__module__}:<enclosed>.{name}"
+            scope = user.__qualname__ if holder is user else "<enclosed>"
+            home, path = user.__module__, f"{user.__module__}:{scope}.{name}"
         owner = value
         if inspect.isroutine(value):
             owner = getattr(inspect.unwrap(value), "__self__", value)  # type: ignore[arg-type]
@@ -135,14 +153,15 @@ class Ambient:
             return
         elif isinstance(value, types.FunctionType) and not is_changed:
             self._follow(value, even_if_installed=_package(value) == _package(user))
-        elif is_changed or self._changes_by_itself(owner, _DEPTH) or _differs_from_built(value):
-            if self.variables.setdefault(path, variable).holder is not holder:
-                self.variables[f"{path} in {user.__qualname__}"] = variable
+        elif is_changed or self._changes_by_itself(owner, _DEPTH) or _has_changed(variable):
+            if self.changing.setdefault(path, variable).holder is not holder:
+                self.changing[f"{path} in {user.__qualname__}"] = variable
         else:
-            self.named[path] = value
+            self.constant[path] = variable
             self._follow(type(value))
 
     def _changes_by_itself(self, value: object, depth: int) -> bool:
+        """Whether merely using the value may change it, as with a generator or an iterator."""
         if id(value) in self._globals:
             self.drawn_from.add(self._globals[id(value)])
             return False
@@ -159,33 +178,38 @@ class Ambient:
 
 
 def note_built(layers: tuple[type, ...]) -> None:
-    """Call this when an env has been built. Bytecode misses changes such as `rng.shuffle(DECK)`."""
-    for value in _named_data(layers):
-        _built[id(value)] = value, _fingerprint(value, _DEPTH)
+    """Remember the constants of a new env with layers of these classes.
+
+    Some changes show in no method's bytecode: `rng.shuffle(DECK)`, or what `apply` assigns.
+    """
+    for variable in _constants(layers):
+        _as_built[id(variable.holder), variable.name] = variable, _fingerprint(variable.get())
 
 
 @functools.lru_cache(64)
-def _named_data(layers: tuple[type, ...]) -> list[object]:
-    named = Ambient(layers, ()).named.values()
-    return [value for value in named if isinstance(value, list | dict | set | deque | np.ndarray)]
+def _constants(layers: tuple[type, ...]) -> list[Variable]:
+    found = Variables(layers, ())
+    changed = (each for each in found.changing.values() if _has_changed(each))
+    return [*found.constant.values(), *changed]
 
 
-def _differs_from_built(value: object) -> bool:
-    return id(value) in _built and _built[id(value)][1] != _fingerprint(value, _DEPTH)
+def _has_changed(variable: Variable) -> bool:
+    known = _as_built.get((id(variable.holder), variable.name))
+    return known is not None and known[1] != _fingerprint(variable.get())
 
 
-def _fingerprint(value: Any, depth: int) -> object:
-    """Of the first items alone, so that large data costs little."""
+def _fingerprint(value: Any, depth: int = _DEPTH) -> object:
+    """A value that changes when this one does. Of large data, only the first items count."""
     if isinstance(value, np.ndarray):
         return None if value.dtype.hasobject else value.flat[:_MOST_NUMBERS].tobytes()
-    if isinstance(value, list | dict | set | deque) and depth:
+    if isinstance(value, list | tuple | dict | set | deque) and depth:
         items = itertools.islice(value.values() if isinstance(value, dict) else value, FEW)
         return len(value), [_fingerprint(item, depth - 1) for item in items]
     return repr(value) if type(value) in ATOMS else id(value)
 
 
 def find(path: str) -> Variable:
-    """For a variable that only the saved env's code led to, through an object that it had made."""
+    """The variable at a path that only the saved env's code led to."""
     home, _, name = path.partition(" in ")[0].rpartition(".")
     module, _, cls = home.partition(":")
     with contextlib.suppress(KeyError, AttributeError):
@@ -203,19 +227,20 @@ def _may_keep_state(module: str) -> bool:
     return package not in _STATELESS and package not in sys.stdlib_module_names
 
 
-def _is_the_envs(function: types.FunctionType, even_if_installed: bool) -> bool:
+def _is_env_code(function: types.FunctionType, even_if_installed: bool) -> bool:
+    """Whether to read a function. An installed package's are read only if it defines the env."""
     is_installed = function.__code__.co_filename.startswith(_INSTALLED)
     return _may_keep_state(str(function.__module__)) and (even_if_installed or not is_installed)
 
 
 @functools.lru_cache(1024)
 def _methods(cls: type, even_if_installed: bool) -> list[types.FunctionType]:
-    """Those that may run between a reset and a checkpoint."""
+    """The methods of a class that may run between a reset and a checkpoint."""
     return [
         method
         for name, method in classes.methods_of(cls)
         if name not in ("__init__", "__post_init__", "__del__", "close", "render")
-        and _is_the_envs(method, even_if_installed)
+        and _is_env_code(method, even_if_installed)
     ]
 
 
