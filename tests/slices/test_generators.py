@@ -77,7 +77,10 @@ def test_results_do_not_depend_on_the_number_of_workers(library, seeds, quiet, m
     assert len(set(shared[1])) == 3
 
 
-def test_a_seed_repeats_the_draws_and_without_one_all_envs_differ():
+@pytest.mark.parametrize("script_seed", [None, 0])
+def test_a_seed_repeats_the_draws_and_without_one_all_envs_differ(script_seed):
+    np.random.seed(script_seed)
+
     def draws(seed):
         envs.reset(seed=seed)
         return envs.step([0] * 4)[0].ravel().tolist()
@@ -132,11 +135,19 @@ def test_a_script_whose_envs_use_torchs_generator():
 
 def test_a_late_first_draw_that_cannot_be_foreseen_gives_a_warning():
     code = """
-        import time, vecenv
-        from tests.slices.test_generators import Careless
+        import time, gymnasium as gym, vecenv
 
-        make = lambda: Careless(0, "round the functions", quiet=5)
-        with vecenv.AsyncVectorEnv([make] * 2, num_workers=1, context="fork") as envs:
+        class Obscure(gym.Env):
+            observation_space = action_space = gym.spaces.Discrete(1)
+            def reset(self, *, seed=None, options=None):
+                self.steps = 0
+                return 0, {}
+            def step(self, action):
+                self.steps += 1
+                draw = "__import__('numpy').random.mtrand._rand.normal()"
+                return 0, eval(draw) if self.steps > 5 else 0.0, False, False, {}
+
+        with vecenv.AsyncVectorEnv([Obscure] * 2, num_workers=1, context="fork") as envs:
             envs.reset(seed=0)
             for _ in range(9):
                 envs.step([0, 0])

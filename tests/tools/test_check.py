@@ -44,7 +44,7 @@ def test_a_sound_env_with_a_child_process_and_times_in_its_infos_passes():
 def test_a_defect_is_the_one_fault_and_has_its_remedy(
     env_fn, question, detail, remedy, monkeypatch
 ):
-    # A check starts four processes. The other tests give it fresh ones.
+    # Other tests in this process may have started OpenGL, and fresh processes are slow to start.
     monkeypatch.setattr(probe, "AsyncVectorEnv", partial(probe.AsyncVectorEnv, context="fork"))
     findings = check(env_fn)
     assert list(findings.faults) == [question], findings

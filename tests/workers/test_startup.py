@@ -121,7 +121,7 @@ def test_a_small_dev_shm_is_an_error_at_construction():
             try:
                 front([Camera] * 9, context="fork")
             except vecenv.VecEnvError as error:
-                print(error, os.listdir("/dev/shm"))
+                print(str(error).splitlines()[0], os.listdir("/dev/shm"))
         with vecenv.AsyncVectorEnv([Camera] * 7, context="fork") as envs:
             with open("/dev/shm/hog", "wb", 0) as hog:
                 print("filled", hog.write(bytes(8 << 20)) < 8 << 20)

@@ -34,9 +34,10 @@ class Randomness(NamedTuple):
     """What the envs inherit of the script's generators."""
 
     seed: int
-    """Env `i` starts the global generators from `seed + i`, other than those in `states`."""
+    """Derived from the state of the script's `random`."""
     states: dict[str, Any]
-    """The states of NumPy's and torch's, by name, if the script has seeded them."""
+    """By name, the states of NumPy's and torch's global generators, if the script has seeded them.
+    Every factory draws from these."""
     unseeded: frozenset[int] = frozenset()
     """The entropy of each other NumPy generator that envs have in common, and nobody seeded."""
 
@@ -52,8 +53,12 @@ class Randomness(NamedTuple):
         # Python's generator does not tell whether it was seeded, so its state is the seed either
         # way. Unless the script seeds others, two batches that it builds in a row must differ.
         source = random.getstate(), 0 if states else next(_batches)
-        seed = int.from_bytes(hashlib.sha256(repr(source).encode()).digest()[:4], "little") >> 1
-        return cls(seed, states, _unseeded(env_fns))
+        return cls(_seed_from(source), states, _unseeded(env_fns))
+
+    def first_seeds(self) -> dict[str, int]:
+        """By generator: until `reset(seed=)`, env `i` draws from this seed plus `i`."""
+        inherited = {name: _seed_from(state) for name, state in self.states.items()}
+        return dict.fromkeys(("random", "np.random", "torch"), self.seed) | inherited
 
     def set_apart(self, values: Iterable[object], env: int) -> None:
         """Give the unseeded generators among these values streams that are this env's own."""
@@ -61,6 +66,10 @@ class Randomness(NamedTuple):
             if (entropy := _entropy(generator)) in self.unseeded:
                 sequence = np.random.SeedSequence(entropy, spawn_key=(self.seed, env))
                 generator.state = type(generator)(sequence).state
+
+
+def _seed_from(state: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(state).encode()).digest()[:4], "little") >> 1
 
 
 def numpy_state() -> tuple:

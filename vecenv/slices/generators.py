@@ -84,6 +84,7 @@ class Generators:
         self._all: dict[str, _Generator] = {}
         self._seeds: dict[int, int] = {}
         self._start = randomness or Randomness(0, {})
+        self._first_seeds = self._start.first_seeds()
         self._expected: set[str] = set()
         self._building = False
         self._trial_steps = _TRIAL_STEPS
@@ -113,7 +114,7 @@ class Generators:
         def for_the_running_env(*args: Any, **kwargs: Any) -> Any:
             env = read_activity(self._words[ACTIVITY])[1] if self._words is not None else None
             if env is not None:
-                generator.hand_to(env, self._seed_of(env))
+                self._hand(generator, env)
                 generator.was_called = True
                 if name == "seed" and self._building and not is_importing():
                     generator.seeded_itself.add(env)
@@ -122,8 +123,8 @@ class Generators:
         for_the_running_env.__module__, for_the_running_env.__qualname__ = home, name  # For pickle.
         return for_the_running_env
 
-    def _seed_of(self, env: int) -> int:
-        return self._seeds.get(env, self._start.seed + env)
+    def _hand(self, generator: _Generator, env: int) -> None:
+        generator.hand_to(env, self._seeds.get(env, self._first_seeds[generator.name] + env))
 
     def _find_torch(self) -> None:
         torch = sys.modules.get("torch")
@@ -138,14 +139,14 @@ class Generators:
         on_trial = self._trial_steps and env < self._ids.start + _TRIAL_ENVS
         for generator in self._all.values():
             if generator.in_use or on_trial or len(self._ids) == 1:
-                generator.hand_to(env, self._seed_of(env))
+                self._hand(generator, env)
 
     @contextlib.contextmanager
     def building(self, env: int, again: bool) -> Iterator[None]:
         """Surrounds a factory's call, which draws from the states that the script left.
 
-        An env that is built `again` gets the same draws, and others afterwards, or it would repeat
-        its episodes.
+        Afterwards each env has streams of its own, or all would play the same episodes. So has an
+        env that is built `again`, or it would repeat its own.
         """
         if not self._all:
             yield
@@ -165,6 +166,9 @@ class Generators:
         self._find_torch()
         if _torchs_seed() != before and _torchs_seed() < 2**32:
             self._all["torch"].seeded_itself.add(env)
+        for name in self._start.states.keys() & self._all.keys():
+            if env not in self._all[name].seeded_itself:
+                self._all[name].forget(env)
         if again:
             self.seed(env, random.SystemRandom().getrandbits(31))
 
@@ -219,10 +223,13 @@ class Generators:
 
     def save(self, env: int) -> dict[str, Any]:
         """All that an env's later draws depend on."""
-        for generator in self._all.values():
+        for name, generator in self._all.items():
             generator.take_back()
+            if name in self._start.states and env not in self._seeds:  # It has a seed of its own.
+                self._hand(generator, env)
+                generator.adopt(env)
         return {
-            "seed": self._seed_of(env),
+            "seed": self._seeds.get(env, self._start.seed + env),
             "states": {n: each.states[env] for n, each in self._all.items() if env in each.states},
             "seeded_itself": [n for n, each in self._all.items() if env in each.seeded_itself],
         }

@@ -10,6 +10,7 @@ import functools
 import multiprocessing
 import os
 import pickle
+import random
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -138,10 +139,9 @@ class _Stage(gymnasium.Env):
     def __init__(self, env_fn: Callable[[], gymnasium.Env]) -> None:
         self._env_fn = env_fn
         self._players: list[_Player] = []
-        self._generators = Generators(
-            range(2), collections.defaultdict(int), Randomness.of_the_script([])
-        )
-        """Each player has its own, as each env of a worker has."""
+        unseeded = Randomness(random.SystemRandom().getrandbits(31), {})
+        self._generators = Generators(range(2), collections.defaultdict(int), unseeded)
+        """Each player has its own, as each env of a worker has. No seed of the script's counts."""
         self._watch = Watch()
         self._watch.intercept_calls()
 
