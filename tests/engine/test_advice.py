@@ -61,11 +61,13 @@ class Player(Echo):
 
 
 def test_envs_that_wait_for_each_other_are_told_of_num_workers(monkeypatch):
-    monkeypatch.setattr("vecenv.monitor.stalls.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("vecenv.engine.siblings._PATIENCE_SECONDS", 0.5)
     players = [partial(Player, index) for index in range(2)]
     with vecenv.AsyncVectorEnv(players, **quick(1)) as envs, warnings.catch_warnings():
         warnings.simplefilter("error", vecenv.StallWarning)
-        with pytest.raises(vecenv.StallWarning, match=r"env 1 is queued.*num_workers=2"):
+        with pytest.raises(
+            vecenv.StallWarning, match=r"env 0 has waited .* queued behind it.*num_workers"
+        ):
             envs.reset()
         envs.close(terminate=True)
     envs = vecenv.AsyncVectorEnv(players, step_timeout=0.3, **quick(1))

@@ -101,6 +101,7 @@ def test_ales_own_vector_env_keeps_its_pixels_and_infos():
     alone.close()
 
 
+@pytest.mark.needs("envpool")
 def test_a_hosted_envpool_numbers_its_rows_through_all_shares():
     def pool(num_envs):
         return real_envpool("make_gym", "CartPole-v1", num_envs=num_envs, num_threads=1)

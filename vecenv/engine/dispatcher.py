@@ -186,7 +186,10 @@ class Dispatcher:
             self._require_open()  # Another thread may have taken the channels away.
             raise
         finally:
-            meter.waited += monotonic() - start
+            waited = monotonic() - start
+            meter.waited += waited
+            if call:
+                meter.waited_for_calls += waited
 
     def _wait(self, links: Sequence[Link], timeout: float | None) -> bool:
         """Take in replies until these links have answered everything, or the time has run out."""

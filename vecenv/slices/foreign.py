@@ -9,6 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from vecenv.shm.info_writer import item_of
 from vecenv.shm.spaces import from_tensor
 from vecenv.slices.old_gym import converted, takes
 
@@ -129,10 +130,6 @@ def info_row(info: Any, k: int, size: int) -> dict:
             if isinstance(value, dict):
                 value = info_row(value, k, size)
             elif isinstance(value, np.ndarray) and value.shape[:1] == (size,):
-                value = value[k] if value.ndim > 1 or value.dtype == object else _scalar(value, k)
+                value = item_of(value, k)
             row[key] = value
     return row
-
-
-def _scalar(column: np.ndarray, k: int) -> Any:
-    return column.item(k) if column.dtype == bool else column[k]
