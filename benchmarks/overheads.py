@@ -98,9 +98,9 @@ def stats():
     def without():
         from unittest import mock
 
-        from vecenv.workers import server
+        from vecenv.workers import runner
 
-        with mock.patch.object(server, "_SAMPLE_NS", math.inf):
+        with mock.patch.object(runner, "_SAMPLE_NS", math.inf):
             envs = vecenv.AsyncVectorEnv([cartpole] * 64, context="fork")
         envs._engine._backend._backend._meter.next_review = math.inf
         return stepping(envs)

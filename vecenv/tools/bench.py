@@ -69,7 +69,7 @@ class Acting(NamedTuple):
 
     @contextlib.contextmanager
     def rounds(
-        self, envs: VectorEnv, batch: int | None = None, **reset: int | None
+        self, envs: VectorEnv | vecenv.Pool, batch: int | None = None, **reset: int | None
     ) -> Iterator[Round]:
         """Rounds of `envs`, which this closes. With `batch`, they are used as a pool."""
         policy = None

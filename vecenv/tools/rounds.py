@@ -8,7 +8,6 @@ from time import perf_counter, sleep
 from typing import Any, TypeVar
 
 from gymnasium import Space
-from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 from rich.console import Console
 from rich.progress import Progress
@@ -52,9 +51,12 @@ def timed(advance: Callable[[], Any], steps_each: int) -> Round:
 
 @contextlib.contextmanager
 def stepping(
-    envs: VectorEnv, policy: Policy | None = None, *, pause: float = 0.0, seed: int | None = 0
+    envs: Any, policy: Policy | None = None, *, pause: float = 0.0, seed: int | None = 0
 ) -> Iterator[Round]:
-    """Rounds of a vector env, which this closes. Without a policy, see `random_actions`."""
+    """Rounds of any library's vector env, which this closes.
+
+    Without a policy, the actions are those of `random_actions`.
+    """
     with contextlib.closing(envs):
         if policy is None:
             envs.reset(seed=seed)
