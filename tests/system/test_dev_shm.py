@@ -66,10 +66,10 @@ def test_a_folder_that_is_full_or_read_only_is_named():
 
 def test_an_error_in_a_workers_own_set_up_is_in_the_report(monkeypatch):
     def refuse(*_):
-        raise PermissionError("no groups here")
+        raise PermissionError("not allowed here")
 
-    monkeypatch.setattr(os, "setpgid", refuse)
-    with pytest.raises(vecenv.WorkerCrashed, match=r"(?s)in start.*no groups here"):
+    monkeypatch.setattr("vecenv.workers.boot.hold_marker", refuse)
+    with pytest.raises(vecenv.WorkerCrashed, match=r"(?s)in start.*not allowed here"):
         vecenv.AsyncVectorEnv([Probe], context="fork")
 
 

@@ -49,7 +49,6 @@ class Broadcast:
         """
         if step is not self.latest:
             if self.state != _ALL_IDLE:
-                finish_posts(self.unposted)
                 if any(k.answered != k.sent or k.ticket == step.ticket for k in links):
                     return False
                 self._releases = [link.channel.post_go for link in links]

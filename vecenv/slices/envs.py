@@ -68,7 +68,7 @@ class Envs:
                 self.fail(self._ids[0], BUILD, error)
 
     def _build(self, env: int) -> None:
-        job, factory = self._job, self._context.inherited[env - self._ids.start]
+        job, factory = self._job, self._context.factories[env - self._ids.start]
         self._words[ACTIVITY] = activity(BUILD, env)
         self._generators.enter(env)
         if job.log_dir:

@@ -37,8 +37,7 @@ class Context(NamedTuple):
     ids: range
     """The slice's envs, by their index in the whole batch."""
     job: Build
-    inherited: Sequence[Callable]
-    """The envs' factories."""
+    factories: Sequence[Callable]
     in_worker: bool
     """False in the caller's own process."""
     words: Words
