@@ -18,8 +18,8 @@ from tests.support.compare import assert_same
 from tests.support.faults import POISON
 from tests.support.lockstep import quick
 from vecenv.cli import main
-from vecenv.fronts.infos import one_row
 from vecenv.pettingzoo import ParallelVectorEnv
+from vecenv.slices.foreign import info_row
 
 MODES = ("NextStep", "SameStep", "Disabled")
 
@@ -35,12 +35,12 @@ def assert_row(envs, found, env, expected, active):
         for column, theirs in zip(columns, their_columns, strict=False):
             assert column[agent][env] == theirs.get(agent, 0)
         assert info[f"_{agent}"][env] == (agent in their_observations)
-        assert one_row(info[agent], env) == their_infos.get(agent, {})
+        assert info_row(info[agent], env, envs.num_envs) == their_infos.get(agent, {})
         assert envs.active[agent][env] == (agent in active)
     assert (ending is not None) == ("final_obs" in info and info["_final_obs"][env])
     if ending:
         np.testing.assert_equal(info["final_obs"][env], ending[0])
-        assert one_row(info["final_info"], env) == ending[1]
+        assert info_row(info["final_info"], env, envs.num_envs) == ending[1]
 
 
 def assert_equals_loops(env_fns, mode, steps, **options):

@@ -81,16 +81,6 @@ def _values(field: Field, column: np.ndarray) -> list[Any]:
     return list(column) if issubclass(kind, np.generic) else column.tolist()
 
 
-def one_row(info: dict[Any, Any], env: int) -> dict[Any, Any]:
-    """One env's part of a batched info."""
-    row = {}
-    for key, values in info.items():
-        mask = info.get(f"_{key}")
-        if mask is not None and mask[env]:
-            row[key] = one_row(values, env) if isinstance(values, dict) else values[env]
-    return row
-
-
 def batched(infos: Infos) -> dict[str, Any]:
     """One array per key, each followed by its mask, `_key`."""
     size, groups, overflow = infos

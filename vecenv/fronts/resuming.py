@@ -105,7 +105,7 @@ def _refuse_misfits(envs: Sequence[int], misfits: list[Misfit | None], what: str
 
 def _load_checked(engine: Engine, envs: Sequence[int], strict: bool | None) -> None:
     loaded = engine.ask("load", dict.fromkeys(envs))
-    _report(envs, [each.problem for each in loaded], "cannot be resumed", strict)
+    _report(envs, [each and each.problem for each in loaded], "cannot be resumed", strict)
 
 
 def _rows(results: Results) -> list[Result]:

@@ -9,9 +9,10 @@ from gymnasium import Space, spaces
 
 from vecenv.fronts.arguments import factories
 from vecenv.fronts.base import StepResult
-from vecenv.fronts.infos import batched, one_row
+from vecenv.fronts.infos import batched
 from vecenv.shm.records import Infos
 from vecenv.shm.spaces import SpaceTree, from_tensor
+from vecenv.slices.foreign import info_row
 from vecenv.slices.joint import ACTIVE, FLAGS, PRESENT, REWARDS, TERMINATED, TRUNCATED, make_joint
 
 
@@ -122,13 +123,14 @@ class Rows:
     def _infos(self, info: dict[Any, Any]) -> dict[int, dict]:
         """By row. What an env says of itself, such as "restarted", goes to all its agents."""
         count, own = len(self.agents), {*self.agents, "final_obs", "final_info"}
-        shared = {key: value for key, value in info.items() if key not in own}
-        shared_keys = [key for key in shared if f"_{key}" in shared]
+        keys = [key for key in info if key not in own and f"_{key}" in info]
+        shared = {name: info[name] for key in keys for name in (key, f"_{key}")}
         infos: dict[int, dict] = {}
         for k, agent in enumerate(self.agents):
-            if info.get(agent) or shared_keys:
-                for env in range(len(info[f"_{agent}"])):
-                    if row := one_row(shared, env) | one_row(info[agent], env):
+            if info.get(agent) or shared:
+                size = len(info[f"_{agent}"])
+                for env in range(size):
+                    if row := info_row(shared, env, size) | info_row(info[agent], env, size):
                         infos[env * count + k] = row
                         if clash := self._reserved & row.keys():
                             raise ValueError(

@@ -8,11 +8,11 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from vecenv.fronts.base import StepResult
-from vecenv.fronts.infos import one_row
 from vecenv.fronts.stack import SavesItsStack
 from vecenv.pettingzoo.lives import Lives
 from vecenv.pettingzoo.parallel import ParallelVectorEnv
 from vecenv.pettingzoo.rows import AgentVectorEnv
+from vecenv.slices.foreign import info_row
 from vecenv.slices.joint import zeros
 from vecenv.validation import require
 from vecenv.workers import calls
@@ -53,7 +53,7 @@ class AgentVecEnv(SavesItsStack, VecEnv):
         if any(options != self._options[0] for options in self._options):
             raise ValueError("set_options() takes one dict for all agents and envs here.")
         observations, info = self._view.reset(seed=self._seeds[0], options=self._options[0] or None)
-        self.reset_infos = [one_row(info, row) for row in range(self.num_envs)]
+        self.reset_infos = [info_row(info, row, self.num_envs) for row in range(self.num_envs)]
         self.envs._view_state.clear()
         self._reset_seeds()
         self._reset_options()
@@ -76,7 +76,7 @@ class AgentVecEnv(SavesItsStack, VecEnv):
         dones = info["active"] & (died | ~acted)
         infos: list[dict[str, Any]] = []
         for row in range(self.num_envs):
-            own = one_row(info, row)
+            own = info_row(info, row, self.num_envs)
             last, ending = own.pop("final_obs", None), own.pop("final_info", {})
             if died[row]:
                 cut = {"TimeLimit.truncated": bool(truncated[row] and not terminated[row])}

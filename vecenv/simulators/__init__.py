@@ -4,8 +4,6 @@ To add one, subclass `Simulator` and list it here. Their modules import neither 
 simulator, since the guardian and a worker that has not yet set its variables load them.
 """
 
-import functools
-
 from vecenv.simulators.ale import ALE
 from vecenv.simulators.base import Simulator
 from vecenv.simulators.dm_control import DMControl
@@ -15,6 +13,7 @@ from vecenv.simulators.pygame import Pygame
 from vecenv.simulators.vizdoom import ViZDoom
 
 SIMULATORS: tuple[Simulator, ...] = (ALE(), DMControl(), MuJoCo(), NLE(), Pygame(), ViZDoom())
+_owners: dict[type, Simulator] = {}
 
 __all__ = ["SIMULATORS", "Simulator", "native_types", "simulator_of"]
 
@@ -24,6 +23,8 @@ def native_types() -> dict[type, Simulator]:
     return {cls: each for each in SIMULATORS for cls in each.native_types()}
 
 
-@functools.cache
 def simulator_of(cls: type) -> Simulator:
-    return next(each for kind, each in native_types().items() if issubclass(cls, kind))
+    """The simulator that has objects of this class."""
+    if cls not in _owners:
+        _owners[cls] = next(each for kind, each in native_types().items() if issubclass(cls, kind))
+    return _owners[cls]

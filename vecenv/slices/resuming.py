@@ -25,7 +25,7 @@ from vecenv.slices.settings import COPY, COPY_DATA, MARK, Settings, is_a_call, s
 from vecenv.storage import layers, origin, refilling
 from vecenv.storage.attributes import layers_of, saves_itself
 from vecenv.storage.checkpoint import Chunks, Load, Loaded, Misfit, Pickled, Record, Result
-from vecenv.storage.classes import methods_of
+from vecenv.storage.classes import methods_of, remembered
 from vecenv.storage.reading import Reader
 
 _OWN_METHODS = "give it state_dict() and load_state_dict()"
@@ -39,7 +39,7 @@ class _Received:
     def __init__(self, sealed: Sealed, earlier: "_Received | None") -> None:
         self.sealed = sealed
         self.load: Load = unseal(sealed)
-        self.reader = Reader(self.load.chunks, earlier and earlier.reader)
+        self.reader: Reader = Reader(self.load.chunks, earlier.reader if earlier else None)
         self.read_progress = functools.lru_cache(1)(lambda data: unseal(zlib.decompress(data)))
 
 
@@ -220,7 +220,8 @@ class Resumer:
             return f"it draws from the global {copied.drawn_from[0]}, and was saved with {where}"
         return None
 
-    def _load(self, env: int, _: Sealed) -> Loaded:
+    def _load(self, env: int, _: Sealed) -> Loaded | None:
+        """Put the checked record into the env. None says that the parent has nothing to learn."""
         received, progress, restore = self._checked.pop(env)
         load, record = received.load, received.load.records[env]
         envs, job, problem = self._envs, self._context.job, record.problem
@@ -249,6 +250,8 @@ class Resumer:
         if problem:  # Another seed for each checkpoint, or every resumption would replay one.
             envs.start_afresh(env, zlib.crc32(record.progress))
         self._results[env] = load.results.get(env)
+        if not (problem or job.max_restarts):
+            return None
         return Loaded(job.seeds.get(env), job.settings[env], problem)
 
     def _runs_only_gymnasium(self, env: int) -> bool:
@@ -284,7 +287,7 @@ class Resumer:
             self._envs.fail(env, RESET, error)
 
 
-@functools.lru_cache(64)
+@remembered
 def _is_gymnasiums(cls: type, calls: int) -> bool:
     """Whether no method is the user's. `calls` expires the answer, as a call may patch a class."""
     files = (method.__code__.co_filename for _, method in methods_of(cls))

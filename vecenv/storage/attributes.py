@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 
 from vecenv.simulators import SIMULATORS
+from vecenv.storage.classes import remembered
 
 # How a layer was built, and how it is shown, are the new run's business.
 NOT_STATE = frozenset(
@@ -43,7 +44,7 @@ def layers_of(env: Any) -> list[Any]:
     return layers
 
 
-@functools.lru_cache(1024)
+@remembered
 def saves_itself(cls: type) -> bool:
     """Whether the class has `state_dict` and `load_state_dict` for a checkpoint to call.
 
@@ -57,7 +58,7 @@ def saves_itself(cls: type) -> bool:
     return all(callable(each) and not each.__module__.startswith("torch.") for each in methods)
 
 
-@functools.lru_cache(1024)
+@remembered
 def slots_of(cls: type) -> tuple[str, ...]:
     return tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
 

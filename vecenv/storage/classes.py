@@ -3,11 +3,13 @@
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from vecenv.bytecode import accesses, operations
+
+F = TypeVar("F", bound=Callable[..., object])
 
 # Names that may stand between a parameter and the attribute that is said to hold it.
 _CONVERTERS = frozenset(
@@ -39,6 +41,11 @@ class _Assignment(NamedTuple):
     """The globals and attributes in the assigned expression."""
 
 
+def remembered(function: F) -> F:
+    """`lru_cache` for a function of a class, which keeps the function's signature for mypy."""
+    return cast(F, functools.lru_cache(1024)(function))
+
+
 def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
     """By name, the Python methods and properties of a class and its bases."""
     for base in cls.__mro__:
@@ -50,7 +57,7 @@ def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
                     yield name, inner
 
 
-@functools.lru_cache(1024)
+@remembered
 def assigned_attributes(cls: type, with_constructor: bool) -> frozenset[str]:
     """The attributes of `self` that the methods of a class assign."""
     chosen = (each for name, each in methods_of(cls) if with_constructor or name != "__init__")
@@ -62,7 +69,7 @@ def _assigned_by(code: CodeType) -> set[str]:
     return {path[1] for path in paths if len(path) == 2}
 
 
-@functools.lru_cache(1024)
+@remembered
 def words(cls: type) -> frozenset[str]:
     """The attributes and the strings that the methods of a class mention."""
     codes = [method.__code__ for _, method in methods_of(cls)]
@@ -70,7 +77,7 @@ def words(cls: type) -> frozenset[str]:
     return frozenset(word for word in mentioned if isinstance(word, str))
 
 
-@functools.lru_cache(1024)
+@remembered
 def construction(cls: type) -> Construction:
     """Which attributes of a new instance hold its arguments."""
     methods = [(name, method.__code__) for name, method in methods_of(cls)]

@@ -17,6 +17,7 @@ from vecenv.storage.attributes import (
     left_out,
     saves_itself,
     set_fields,
+    slots_of,
 )
 from vecenv.storage.checkpoint import Chunks, Pickled
 from vecenv.storage.origin import Origin
@@ -155,7 +156,7 @@ def _replace_attributes(layer: object, attributes: dict[str, Any]) -> None:
 
     A surface that the saved env had drawn on is left out, and may be None here.
     """
-    live = fields_of(layer)
+    live = fields_of(layer) if slots_of(type(layer)) else getattr(layer, "__dict__", {})
     if lacking := live.keys() - attributes.keys() - NOT_STATE:
         for name in lacking - left_out(layer):
             if live[name] is not None:

@@ -232,8 +232,10 @@ def _quick_to_load(value: Any) -> tuple | None:
         return cls, (value.shape, value.dtype, pickle.PickleBuffer(value))
     if isinstance(value, np.dtype) and value.isbuiltin == 1 and value.kind in "biuf":
         return np.dtype, (value.str,)
+    if cls is np.random.Generator:
+        return cls, (value.bit_generator,)
     if cls is np.random.PCG64:
-        return cls, (_NoSeed(),), value.__reduce__()[2]
+        return cls, (_NO_SEED,), value.__reduce__()[2]
     if cls is np.random.SeedSequence and len(reduced := value.__reduce__()) == 3:
         return copyreg.__newobj__, (cls,), reduced[2]  # type: ignore[attr-defined]
     return None
@@ -254,6 +256,9 @@ class _NoSeed(np.random.bit_generator.ISeedSequence):
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
         return np.zeros(n_words, dtype)
+
+
+_NO_SEED = _NoSeed()
 
 
 def _fill(instance: object, attributes: dict[str, Any]) -> None:

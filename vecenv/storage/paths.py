@@ -109,19 +109,20 @@ def relocate(
         visit(f"layer {depth}", attributes, _DEPTH + 1)
 
 
-def _with_child(holder: Any, key: Any, child: object) -> object:
+def _with_child(holder: Any, key: Any, child: object) -> Any:
     """The holder with another child under `key`: itself if it can be changed, or else a copy."""
     if isinstance(holder, tuple):
         return tuple.__new__(type(holder), (*holder[:key], child, *holder[key + 1 :]))
     if isinstance(holder, types.FunctionType):
         if isinstance(key, int):
-            holder.__defaults__ = _with_child(holder.__defaults__, key, child)  # type: ignore[assignment]
+            holder.__defaults__ = _with_child(holder.__defaults__, key, child)
         else:
             (holder.__closure__ or ())[holder.__code__.co_freevars.index(key)].cell_contents = child
     elif isinstance(holder, functools.partial):
         args = _with_child(holder.args, key, child) if isinstance(key, int) else holder.args
         keywords = holder.keywords | ({key: child} if key in holder.keywords else {})
-        return functools.partial(child if key == "func" else holder.func, *args, **keywords)  # type: ignore[arg-type, misc]
+        function: Any = child if key == "func" else holder.func
+        return functools.partial(function, *args, **keywords)
     elif isinstance(holder, dict):
         holder[key if key in holder else list(holder)[key]] = child
     elif isinstance(key, int):

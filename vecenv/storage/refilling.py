@@ -59,7 +59,7 @@ def form_of(value: Any) -> Form | None:
         getattr(cls, name, None) is getattr(object, name, None) for name in _HOOKS
     )
     is_plain = cls.__dictoffset__ and not attributes.has_compiled_fields(cls) and pickles_plainly
-    hashes_by_value = cls.__hash__ not in (None, object.__hash__)
+    hashes_by_value = getattr(cls, "__hash__", None) not in (None, object.__hash__)
     return (
         (cls,) if is_plain and cls.__flags__ & _DEFINED_IN_PYTHON and not hashes_by_value else None
     )

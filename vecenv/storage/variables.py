@@ -144,7 +144,7 @@ class Variables:
             home, path = user.__module__, f"{user.__module__}:{scope}.{name}"
         owner = value
         if inspect.isroutine(value):
-            owner = getattr(inspect.unwrap(value), "__self__", value)  # type: ignore[arg-type]
+            owner = getattr(inspect.unwrap(value), "__self__", value)
         if id(owner) in self._globals:
             self.drawn_from.add(self._globals[id(owner)])
         elif str(home).startswith("torch") and _TORCH_DRAWS.match(name):
@@ -233,7 +233,7 @@ def _is_env_code(function: types.FunctionType, even_if_installed: bool) -> bool:
     return _may_keep_state(str(function.__module__)) and (even_if_installed or not is_installed)
 
 
-@functools.lru_cache(1024)
+@classes.remembered
 def _methods(cls: type, even_if_installed: bool) -> list[types.FunctionType]:
     """The methods of a class that may run between a reset and a checkpoint."""
     return [

@@ -11,9 +11,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
 from vecenv.fronts.base import StepResult
-from vecenv.fronts.infos import batched, one_row
+from vecenv.fronts.infos import batched
 from vecenv.fronts.stack import SavesItsStack
 from vecenv.shm.records import Infos
+from vecenv.slices.foreign import info_row
 from vecenv.vector import AsyncVectorEnv
 
 if TYPE_CHECKING:
@@ -83,11 +84,14 @@ class LegacyAutoreset(SavesItsStack, VectorWrapper):
                     final_observations[env] = deepcopy(observation)
             ending = info
             observations, starting = self.env.reset(options={"reset_mask": ended})
-            each = {env: one_row(starting if end else ending, env) for env, end in enumerate(ended)}
+            each = {
+                env: info_row(starting if end else ending, env, self.num_envs)
+                for env, end in enumerate(ended)
+            }
             info = batched(Infos(self.num_envs, [], each))
         final_infos = np.full(self.num_envs, None, object)
         for env in envs:
-            final_infos[env] = one_row(ending, env)
+            final_infos[env] = info_row(ending, env, self.num_envs)
         info["final_observation"], info["_final_observation"] = final_observations, ended
         info["final_info"], info["_final_info"] = final_infos, ended.copy()
         return observations, rewards, terminated, truncated, info
