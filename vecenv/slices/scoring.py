@@ -54,7 +54,9 @@ class Tally:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.steps = np.zeros(len(rules), int)
         """The actions that each env has taken in its running episode."""
-        self._rules, self._atari = rules, np.array([rule.atari for rule in rules])
+        self.scores_in_info = np.array([rule.atari for rule in rules])
+        """Marks the envs whose `info["reward"]` counts in place of their reward."""
+        self._rules = rules
         self._totals: Any = np.zeros(len(rules))
 
     def add(
@@ -72,23 +74,50 @@ class Tally:
         if rewards.ndim > self._totals.ndim:
             self._totals = np.zeros(rewards.shape)
         self.steps += acted
-        plain = acted & ~self._atari
+        plain = acted & ~self.scores_in_info
         self._totals[plain] += rewards[plain]
-        for env in np.flatnonzero(acted & self._atari).tolist():
+        for env in np.flatnonzero(acted & self.scores_in_info).tolist():
             self._totals[env] += info_of(env).get("reward", 0.0)
 
-        episodes = []
-        for env in np.flatnonzero(acted & (terminated | truncated)).tolist():
-            rule, info = self._rules[env], info_of(env)
-            record = None if rule.atari else record_in(info, rule)
-            if rule.atari:
-                over = info.get("terminated")
-            else:
-                over = record or not (rule.lives and rule.recorded)
-            if over or truncated[env]:
-                episode = self.end(env, info)
-                episodes.append(Episode(env, *record, info) if record else episode)
-        return episodes
+        ended = np.flatnonzero(acted & (terminated | truncated)).tolist()
+        episodes = [self._episode_at_an_end(env, truncated[env], info_of(env)) for env in ended]
+        return [*filter(None, episodes)]
+
+    def add_steps(
+        self, scores: np.ndarray, ends: Iterable[tuple[int, int, bool, dict[str, Any]]]
+    ) -> list[Episode]:
+        """`add`, for many steps of all the envs.
+
+        Args:
+            scores: `[steps, envs]`: the rewards, or `info["reward"]` for envs in `scores_in_info`.
+            ends: In order, each step and env that ended, whether by a truncation, and its info.
+        """
+        episodes, counted = [], 0
+        for step, env, truncated, info in ends:
+            if step >= counted:
+                self._count(scores[counted : step + 1])
+                counted = step + 1
+            episodes.append(self._episode_at_an_end(env, truncated, info))
+        self._count(scores[counted:])
+        return [*filter(None, episodes)]
+
+    def _count(self, scores: np.ndarray) -> None:
+        self.steps += len(scores)
+        for row in scores:  # One by one, since a sum in another order differs in its last bits.
+            self._totals += row
+
+    def _episode_at_an_end(self, env: int, truncated: bool, info: dict[str, Any]) -> Episode | None:
+        """The episode that a termination or truncation ends, or None if it only cost a life."""
+        rule = self._rules[env]
+        record = None if rule.atari else record_in(info, rule)
+        if rule.atari:
+            over = info.get("terminated")
+        else:
+            over = record or not (rule.lives and rule.recorded)
+        if not (over or truncated):
+            return None
+        episode = self.end(env, info)
+        return Episode(env, *record, info) if record else episode
 
     def end(self, env: int, info: dict[str, Any]) -> Episode:
         """End the env's episode with the sums so far, and count a new one from here."""
