@@ -74,7 +74,7 @@ def test_the_envs_own_normalisers_keep_their_statistics_through_ctrl_c():
 
     def interrupted(observations):
         envs.step_async(actions)
-        envs._promised = False  # As `step` leaves it when Ctrl-C breaks into its wait.
+        envs._owes_wait = False  # As `step` leaves it when Ctrl-C breaks into its wait.
         raise KeyboardInterrupt
 
     def statistics():

@@ -108,7 +108,8 @@ def _scratch(size: int, thread: int) -> Any:
 def _shape_of(model: Any) -> tuple:
     """A model's names and all its sizes, which nothing can change."""
     if model not in _shapes:
-        _shapes[model] = tuple(getattr(model, name) for name in _size_names(type(model)))
+        names = _size_names(sys.modules["mujoco"].MjModel)
+        _shapes[model] = tuple(getattr(model, name) for name in names)
     return _shapes[model]
 
 

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from vecenv.bytecode import accesses, operations
 
@@ -50,7 +50,9 @@ def methods_of(cls: type) -> Iterator[tuple[str, FunctionType]]:
     """By name, the Python methods and properties of a class and its bases."""
     for base in cls.__mro__:
         for name, value in vars(base).items():
-            held = (value.fget, value.fset) if isinstance(value, property) else (value,)
+            held: tuple[Any, ...] = (
+                (value.fget, value.fset) if isinstance(value, property) else (value,)
+            )
             for each in held:
                 is_method = isinstance(each, FunctionType | classmethod | staticmethod)
                 if is_method and isinstance(inner := inspect.unwrap(each), FunctionType):

@@ -63,7 +63,8 @@ def bytes_of(value: Any) -> np.ndarray | None:
     elif type(value).__module__ == "multiprocessing.sharedctypes" and hasattr(value, "get_obj"):
         value = value.get_obj()
     if isinstance(value, (*C_DATA, mmap.mmap, memoryview, bytearray)):
-        return bytes_of(np.frombuffer(value, np.uint8)) if memoryview(value).contiguous else None
+        buffer: Any = value
+        return bytes_of(np.frombuffer(buffer, np.uint8)) if memoryview(buffer).contiguous else None
     return None
 
 
@@ -89,7 +90,7 @@ class Block:
 
     def __reduce__(self) -> tuple:
         writable = any(member.flags.writeable for member in self._members)
-        memory = np.asarray(_Borrowed(self._members, self.span, writable))
+        memory: Any = np.asarray(_Borrowed(self._members, self.span, writable))
         remainder = self.span.start % _ALIGNMENT if self._aligned else None
         return _block, (pickle.PickleBuffer(memory), remainder)
 
@@ -172,7 +173,7 @@ def _block(buffer: Any, remainder: int | None) -> np.ndarray:
 
 def _view(cls: type[np.ndarray], owner: object, offset: int, *layout: Any) -> np.ndarray:
     shape, dtype, strides, writable, own = layout
-    view = np.ndarray.__new__(cls, shape, dtype, bytes_of(owner), offset, strides)  # type: ignore[arg-type]
+    view = np.ndarray.__new__(cls, shape, dtype, bytes_of(owner), offset, strides)
     view.flags.writeable &= writable
     getattr(view, "__dict__", {}).update(own)
     return view
