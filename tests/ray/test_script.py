@@ -1,6 +1,8 @@
 """What the envs may want of the script is sent to the nodes with their factories."""
 
+import functools
 import importlib
+import os
 import sys
 import types
 
@@ -50,3 +52,13 @@ def test_shared_memory_is_refused_by_name(on_ray, cluster):
     level = np.memmap("level.bin", int, "w+", shape=1)
     with pytest.raises(ValueError, match=r"env 0 .* 'memmap' object: it is shared memory"):
         on_ray.AsyncVectorEnv([lambda: Echo(level[0])])
+
+
+def test_envs_that_keep_state_in_their_process_get_one_each(on_ray, cluster):
+    def make(port):
+        os.environ["SIM_PORT"] = str(port)
+        return Echo()
+
+    factories = [functools.partial(make, port) for port in range(4)]
+    with on_ray.AsyncVectorEnv(factories, cpus_per_node=1) as envs:
+        assert envs.apply(lambda _: os.environ["SIM_PORT"]) == ("0", "1", "2", "3")

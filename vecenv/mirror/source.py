@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import multiprocessing.util
 import numbers
 import os
 import re
@@ -59,7 +60,11 @@ class Snapshot:
             """For each fresh worker to inherit."""
             self.paths_on_disk = store.paths_on_disk
             """To be removed if this process is killed."""
-            self.close = held.pop_all().close
+            # For envs that are never closed. At exit it runs after their workers have ended.
+            self._finalizer = multiprocessing.util.Finalize(self, held.pop_all().close, (), None, 0)
+
+    def close(self) -> None:
+        self._finalizer()
 
 
 class _Writer:

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -11,9 +13,12 @@ from vecenv.system.cpus import cgroups, text_of
 
 def spare_memory() -> float:
     """The bytes that all processes together can take. It errs on the high side."""
-    swap = psutil.swap_memory().free
+    # Not psutil's reading, which raises or warns where the system lacks counters for paging.
+    swap = re.search(r"SwapFree:\s*(\d+) kB", text_of(Path("/proc/meminfo")))
+    if swap is None:  # Other systems than Linux enlarge their swap files as needed.
+        return math.inf
     limits = [*_numbers("memory", "memory.max"), *_numbers("memory", "memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().available, *limits]) + swap
+    return min([psutil.virtual_memory().available, *limits]) + 1024 * int(swap[1])
 
 
 def spare_address_space() -> float:
