@@ -99,7 +99,7 @@ def _parts(value: Any, packages: Collection[str]) -> Iterable[object]:
         return (part for pair in dict.items(value) for part in pair)
     for container in (list, tuple, set, frozenset, collections.deque):
         if issubclass(kind, container):
-            return container.__iter__(value)  # type: ignore[attr-defined]
+            return container.__iter__(value)
     if issubclass(kind, functools.partial):
         return value.func, value.args, value.keywords
     if kind is types.MethodType:

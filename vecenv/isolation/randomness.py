@@ -43,8 +43,8 @@ class Randomness(NamedTuple):
 
     @classmethod
     def of_the_script(cls, env_fns: Sequence[Callable]) -> "Randomness":
-        states, torch = {}, sys.modules.get("torch")
-        numpys = np.random.get_bit_generator()
+        states: dict[str, Any] = {}
+        torch, numpys = sys.modules.get("torch"), np.random.mtrand.get_bit_generator()
         if type(numpys) is np.random.MT19937 and _entropy(numpys) is None:
             states["np.random"] = numpy_state()
         generator = getattr(torch, "default_generator", None)

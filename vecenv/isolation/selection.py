@@ -93,6 +93,6 @@ def _registered_classes() -> list[object]:
         entry = spec.entry_point
         if isinstance(entry, str):
             module, _, name = entry.partition(":")
-            entry = attributes(sys.modules.get(module)).get(name)  # type: ignore[assignment]
+            entry = attributes(sys.modules.get(module)).get(name)
         found.append(entry)
     return [each for each in set(found) if is_own(getattr(each, "__module__", None))]

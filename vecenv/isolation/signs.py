@@ -67,7 +67,7 @@ class Watch:
 
             return changing
 
-        replacements = {
+        replacements: dict[str, Callable] = {
             "getpid": noting_the_caller,
             "putenv": noting_the_variable(putenv),
             "unsetenv": noting_the_variable(unsetenv),

@@ -254,7 +254,7 @@ def _numpys() -> _Generator:
     def put(state: Any) -> None:
         own.set_state((state[0], memoryview(state[1]).cast("I").tolist(), *state[2:]))
 
-    if type(np.random.get_bit_generator()) is not np.random.MT19937:  # The script's choice.
+    if type(np.random.mtrand.get_bit_generator()) is not np.random.MT19937:  # The script's choice.
         return _Generator("np.random", lambda: own.get_state(False), own.set_state, np.random.seed)
     return _Generator("np.random", numpy_state, put, lambda number: own.seed(number % 2**32))
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import psutil
 from gymnasium import Space
 
@@ -19,7 +20,8 @@ def require_room_for_observations(env: object, count: int, in_worker: bool) -> N
     space = getattr(env, "observation_space", None)
     if isinstance(space, Space):
         leaves = SpaceTree(space).arrays
-        needed = count * sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+        sizes = [math.prod(leaf.shape or ()) * np.dtype(leaf.dtype).itemsize for leaf in leaves]
+        needed = count * sum(sizes)
         if in_worker and needed > free_bytes():
             raise no_room(needed)
         if not in_worker and needed > 1 << 30 and needed > (spare := spare_memory()):
