@@ -26,7 +26,7 @@ _FLOATS = frozenset({float, float64, float32})
 
 
 class PlainSlice:
-    """A `Slice`. Its further public members are for a batched slice, which holds one."""
+    """A `Slice` that steps its envs one by one. A `BatchedSlice` also uses its other members."""
 
     def __init__(self, context: Context) -> None:
         self.envs = Envs(context, context.ids, make_env)
@@ -40,11 +40,11 @@ class PlainSlice:
 
     def _describe(self) -> Report:
         first = self.envs.instances[self._context.ids.start]
-        usual = (first.observation_space, first.action_space)
+        common = (first.observation_space, first.action_space)
         spaces, names = {}, {}
         for env, instance in self.envs.instances.items():
             pair = (instance.observation_space, instance.action_space)
-            if instance is first or self._context.job.all_spaces or pair != usual:
+            if instance is first or self._context.job.all_spaces or pair != common:
                 spaces[env] = pair
             inner = getattr(instance, "unwrapped", instance)
             spec = getattr(inner, "spec", None)
@@ -112,7 +112,7 @@ class PlainSlice:
                     self.step_failed(env, error)
 
     def step_timed(self, ids: Sequence[int], actions: Sequence[Any]) -> None:
-        """An autoreset counts as a reset only."""
+        """`step`, noting each env's time. An autoreset counts as a reset and not as a step."""
         for env, action in zip(ids, actions, strict=True):
             stepping = self.episodes.due.get(env, FLAGGED) == FLAGGED
             resetting, start = self.reset_seconds, perf_counter()
@@ -121,7 +121,7 @@ class PlainSlice:
                 self._out.step_time(env, perf_counter() - start - self.reset_seconds + resetting)
 
     def do_what_is_due(self, env: int) -> bool:
-        """For an env in `episodes.due`. Says whether that took the place of its step."""
+        """Serve an env in `episodes.due`. Returns whether that took the place of its step."""
         if self.episodes.due[env] == FLAGGED:
             self.episodes.clear(env)
             return False
@@ -148,8 +148,8 @@ class PlainSlice:
                 # `evaluate` asks for the automatic resets' options by their setting's name.
                 if reset is None or (isinstance(given, dict) and AUTORESET_OPTIONS in given):
                     arguments.pop("options", None)
-                    if usual := noted(settings, AUTORESET_OPTIONS):
-                        arguments["options"] = usual
+                    if automatic := noted(settings, AUTORESET_OPTIONS):
+                        arguments["options"] = automatic
                 start = perf_counter()
                 observation, info = self.envs.reset(env, **arguments)
                 taken = perf_counter() - start
@@ -192,7 +192,7 @@ class PlainSlice:
 
 
 def _name(core: Any) -> str:
-    """PettingZoo's classes are all called raw_env, and have their name in their metadata."""
+    """An env's name. PettingZoo has that in the metadata, and calls all its classes raw_env."""
     return str(getattr(core, "metadata", {}).get("name", type(core).__name__))
 
 

@@ -3,19 +3,23 @@
 import math
 
 import gymnasium as gym
-import numpy as np
 import pytest
 from gymnasium import wrappers as w
 
 from tests.slices.batched import wrappers as users
 from tests.slices.batched.twins import twins
 from vecenv.slices.batched.confinement import Confinement
+from vecenv.slices.batched.forms import Recogniser
 
 SCALE, ENVS = 2.0, []
 
 
 def pendulum():
     return gym.make("Pendulum-v1", max_episode_steps=5)
+
+
+def is_confined(env):
+    return Confinement(Recogniser().chain(env)).holds()
 
 
 def squash(value):
@@ -36,7 +40,7 @@ def rewarding(reward, **members):
     ],
 )
 def test_a_wrapper_that_only_computes_is_confined(wrapper):
-    assert Confinement([wrapper(pendulum())]).holds()
+    assert is_confined(wrapper(pendulum()))
 
 
 @pytest.mark.parametrize(
@@ -44,13 +48,14 @@ def test_a_wrapper_that_only_computes_is_confined(wrapper):
     [
         users.Meddling,
         users.Noisy,
+        users.Randomised,
         lambda env: users.Scripted(env, ()),
         lambda env: w.TransformReward(env, lambda reward: env),
         lambda env: w.TransformReward(env, lambda reward, env=env: reward),
         rewarding(lambda self, reward: self.env),
         rewarding(lambda self, reward: self.unwrapped.g),
         rewarding(lambda self, reward: squash(self)),
-        rewarding(lambda self, reward: [self.env.reset() for _ in range(2)]),
+        rewarding(lambda self, reward: [self.env.close() for _ in range(2)]),
         rewarding(lambda self, reward: ENVS[0]),
         rewarding(lambda self, reward: globals()),
         rewarding(lambda self, reward: self.core, core=property(lambda self: 1.0)),
@@ -59,30 +64,29 @@ def test_a_wrapper_that_only_computes_is_confined(wrapper):
     ],
 )
 def test_a_wrapper_that_may_reach_the_env_is_not_confined(wrapper):
-    assert not Confinement([wrapper(pendulum())]).holds()
+    assert not is_confined(wrapper(pendulum()))
 
 
 class Latecomer(gym.Wrapper):
-    """Is confined until its third reset gives it the env, which its steps then change."""
+    """Is confined until a call gives it the env, which its steps then change."""
 
-    core, resets = None, 0
+    core = None
 
-    def reset(self, **arguments):
-        self.resets += 1
-        if self.resets == 3:
-            self.core = self.unwrapped
-        return self.env.reset(**arguments)
+    def take_hold(self):
+        self.core = self.unwrapped
 
     def step(self, action):
         if core := self.core:
-            core.g = core.g * np.float64(1.1).item()
+            core.g = core.g * 1.1
         return self.env.step(action)
 
 
 @pytest.mark.usefixtures("few_envs_are_batched")
-def test_a_reset_may_end_a_wrappers_confinement(batch_sizes):
-    assert Confinement([Latecomer(pendulum())]).holds()
+def test_a_call_may_end_a_wrappers_confinement(batch_sizes):
+    assert is_confined(Latecomer(pendulum()))
     with twins(lambda: Latecomer(pendulum())) as pair:
-        pair.play(22)
+        pair.play(8)
+        pair.ours.call("take_hold"), pair.theirs.call("take_hold")
+        pair.play(8)
         pair.assert_same_objects()
     assert set(batch_sizes) == {3}

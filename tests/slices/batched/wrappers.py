@@ -56,7 +56,7 @@ class Delayed(gym.ActionWrapper):
 
 
 class Shaped(gym.Wrapper):
-    """Repeats the action and adds a bonus, and touches nothing but its own numbers."""
+    """Repeats the action, resets and adds a bonus, and touches nothing but its own numbers."""
 
     steps, weight = 0, 0.1
 
@@ -65,6 +65,8 @@ class Shaped(gym.Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         if self.steps % 3 == 0 and not (terminated or truncated):
             observation, reward, terminated, truncated, info = self.env.step(action)
+        if self.steps % 7 == 0:
+            observation, terminated, truncated = self.env.reset()[0], False, False
         return observation, reward + self.bonus(observation), terminated, truncated, info
 
     def bonus(self, observation):

@@ -1,7 +1,7 @@
 """One step of some envs, on its way down through the layers and up again."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
 from operator import attrgetter, setitem
 from typing import Any
@@ -42,7 +42,10 @@ class DictColumn:
 
 
 class Batch:
-    """The columns have a row for each of `ids`, which ascend. All else is keyed by env."""
+    """The actions and results of one step of the envs in `ids`, which ascend.
+
+    Each `Column` has a row for each of `ids`. The sets and dicts are keyed by env.
+    """
 
     def __init__(
         self, ids: Sequence[int], actions: Column, words: Any, errors: dict[int, Exception]
@@ -53,11 +56,11 @@ class Batch:
         self.rewards: Column = None
         self.terminated: set[int] = set()
         self.truncated: set[int] = set()
-        self.odd_flags: dict[int, tuple[Any, Any]] = {}
-        """Both flags as real code returned them, where they are not Python's bools."""
+        self.raw_flags: dict[int, tuple[Any, Any]] = {}
+        """Terminated and truncated as real code returned them, unless they are Python's bools."""
         self.info_columns: dict[str, Column] = {}
-        self.info_form: Any = None
-        """Stands for the keys and dtypes of `info_columns`."""
+        self.info_form: Hashable = None
+        """A value that changes whenever the keys or dtypes of `info_columns` do."""
         self.infos: dict[int, Any] = {}
         """Whole infos, which take the place of those envs' rows in `info_columns`."""
         self.words = words
@@ -65,7 +68,7 @@ class Batch:
         """An env that raises leaves the batch, as the layers above would never have seen it."""
         self.seconds: dict[int, float] | None = None
         """If the step is timed: what each env's custom wrappers have taken."""
-        self._index: Any = None
+        self._index: slice | ndarray | None = None
 
     def part(self, ids: Sequence[int], actions: Column, errors: dict[int, Exception]) -> "Batch":
         """A step that some of these envs take within this one."""
@@ -73,8 +76,8 @@ class Batch:
         part.seconds = self.seconds
         return part
 
-    def index(self) -> Any:
-        """What picks these envs from an array with a row for every env."""
+    def index(self) -> slice | ndarray:
+        """The index of these envs in an array that has a row for every env."""
         if self._index is None:
             ids, count = self.ids, len(self.ids)
             adjacent = ids[-1] - ids[0] < count
@@ -93,10 +96,10 @@ class Batch:
     def flags(self, env: int) -> tuple[Any, Any]:
         """Terminated and truncated, of the types that the real code would return."""
         flags = env in self.terminated, env in self.truncated
-        if env not in self.odd_flags:
+        if env not in self.raw_flags:
             return flags
-        pairs = zip(self.odd_flags[env], flags, strict=True)
-        terminated, truncated = (odd if _is_set(odd) == flag else flag for odd, flag in pairs)
+        pairs = zip(self.raw_flags[env], flags, strict=True)
+        terminated, truncated = (raw if _is_set(raw) == flag else flag for raw, flag in pairs)
         return terminated, truncated
 
     def results(self) -> list[StepResult]:
@@ -109,7 +112,7 @@ class Batch:
             infos = [*map(self.infos.get, ids, infos)]
         terminated: Iterable[Any] = repeat(False)
         truncated = terminated
-        if ids and (self.terminated or self.truncated or self.odd_flags):
+        if ids and (self.terminated or self.truncated or self.raw_flags):
             terminated, truncated = zip(*map(self.flags, ids), strict=True)
         return [*zip(self.observations, self.rewards, terminated, truncated, infos)]  # noqa: B905
 
@@ -133,7 +136,7 @@ class Batch:
 
     def _accept_flags(self, env: int, terminated: Any, truncated: Any) -> None:
         if type(terminated) is not bool or type(truncated) is not bool:
-            self.odd_flags[env] = terminated, truncated
+            self.raw_flags[env] = terminated, truncated
         for flag, ended in ((terminated, self.terminated), (truncated, self.truncated)):
             if _is_set(flag):
                 ended.add(env)
@@ -152,15 +155,16 @@ class Batch:
         return results
 
     def leave_out(self, envs: list[int]) -> None:
-        """Before the step. With cheap envs most steps have one that resets, so this is lean."""
+        """Remove envs before the step. It must be quick: with cheap envs, most steps reset one."""
         ids, kept = self.ids, bytearray(b"\1") * len(self.ids)
         for env in envs:
             kept[bisect_left(ids, env)] = False
         (rows,) = np.frombuffer(kept, bool).nonzero()
-        self._index = rows + ids[0] if ids[-1] - ids[0] < len(ids) else np.take(ids, rows)
-        self.ids, self.actions = self._index.tolist(), take(self.actions, rows)
+        self._index = index = rows + ids[0] if ids[-1] - ids[0] < len(ids) else np.take(ids, rows)
+        self.ids, self.actions = index.tolist(), take(self.actions, rows)
 
     def drop_failed(self) -> None:
+        """Remove the envs that have an entry in `errors`."""
         kept = [row for row, env in enumerate(self.ids) if env not in self.errors]
         self.ids, self._index = take(self.ids, kept), None
         self.actions = take(self.actions, kept)
@@ -172,15 +176,16 @@ class Batch:
         self.truncated.difference_update(self.errors)
         for env in self.errors:
             self.infos.pop(env, None)
-            self.odd_flags.pop(env, None)
+            self.raw_flags.pop(env, None)
 
 
 def _is_set(flag: Any) -> bool:
-    """A wrapper may pass up several flags in one, for a wrapper above to combine."""
+    """Whether a flag is set, or any in an array of flags, which a wrapper above may combine."""
     return bool(flag if type(flag) in (bool, np.bool_) else np.any(flag))
 
 
-def take(column: Column, rows: Any) -> Column:
+def take(column: Column, rows: Sequence[int] | ndarray) -> Column:
+    """The given rows of a column, in the same form."""
     if type(column) is ndarray:
         return column.take(rows, 0)
     return None if column is None else [column[row] for row in rows]
@@ -202,7 +207,7 @@ def stacked(column: Column) -> ndarray | None:
 
 
 def float_rewards(column: Column) -> ndarray | None:
-    """For what treats Python's floats as it does NumPy's."""
+    """Rewards as an array of float64, or None unless all are Python's floats or float64."""
     if type(column) is ndarray:
         return column if column.dtype == np.float64 and column.ndim == 1 else None
     return np.array(column, np.float64) if _FLOATS.issuperset(map(type, column)) else None

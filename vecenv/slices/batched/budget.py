@@ -25,7 +25,7 @@ class Budget:
         return not self._suspended
 
     def pay_for_examination(self) -> bool:
-        """False, with nothing spent, if too little has been saved."""
+        """Spend the cost of one examination. Returns False instead if too little has been saved."""
         if self._balance <= self._examination:
             return False
         self._balance -= self._examination
@@ -36,4 +36,5 @@ class Budget:
             self._balance += saved
 
     def note_plain_step(self, cost: float) -> None:
+        """Set aside a small share of a plain step's cost, for trying batching again."""
         self.add(_WASTE * cost)

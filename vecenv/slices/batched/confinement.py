@@ -1,8 +1,9 @@
-"""Recognises custom wrappers that cannot change the env beneath them, except by stepping it.
+"""Recognises custom wrappers that can do nothing to the env beneath but step it and reset it.
 
-After any other wrapper has run, all that the batched forms took from the envs is checked again,
-which costs a tenth of a HalfCheetah's step. A *confined* wrapper needs no such check: its `step`
-names only `self.env.step`, plain numbers, NumPy, `math`, and functions that are confined too.
+After any other code of the user's has run, all that the batched forms took from the envs is checked
+again, which costs a tenth of a HalfCheetah's step. A *confined* wrapper needs no such check. Its
+`step` and `reset` name only those two methods of `self.env`, plain numbers, NumPy, `math`, and
+functions that are confined too.
 """
 
 import builtins
@@ -15,8 +16,10 @@ import numpy as np
 from gymnasium import Wrapper
 
 from vecenv.bytecode import Access, accesses
+from vecenv.slices.batched.forms import Part
 
 _PLAIN = {type(None), bool, int, float, str, np.bool_, np.int64, np.float32, np.float64}
+_BENEATH = (["env", "step"], ["env", "reset"])
 _BUILTINS = {
     "abs", "all", "any", "bool", "dict", "enumerate", "float", "int", "isinstance", "len", "list",
     "max", "min", "range", "round", "sum", "tuple", "zip",
@@ -24,17 +27,21 @@ _BUILTINS = {
 
 
 class Confinement:
-    """Whether all of some wrappers are confined."""
+    """Tells whether all the user's code in some envs lies in confined wrappers."""
 
-    def __init__(self, wrappers: Iterable[Wrapper]) -> None:
+    def __init__(self, parts: Iterable[Part]) -> None:
         self._lookups: dict[tuple[int, str], tuple[Mapping[str, object], str, object]] = {}
         """Each namespace and name that the code looks up, and the function or module there."""
         self._seen: set[tuple[FunctionType, int]] = set()
         self._namespace_of = functools.cache(vars)  # `vars` of a class is a new object each time.
-        self._code_is_confined = all(map(self._is_confined, wrappers))
+        self._code_is_confined = all(
+            part.is_custom and self._is_confined(part.instance)
+            for part in parts
+            if part.form.has_user_code
+        )
 
     def holds(self) -> bool:
-        """Ask again after other code has run: a reset may put anything in an attribute."""
+        """Ask again after each call into the envs, which may put anything in an attribute."""
         return self._code_is_confined and all(
             (value := namespace.get(name)) is known or (known is None and type(value) in _PLAIN)
             for namespace, name, known in self._lookups.values()
@@ -43,7 +50,9 @@ class Confinement:
     def _is_confined(self, wrapper: Wrapper) -> bool:
         hooks = ("__getattr__", "__getattribute__", "__setattr__")
         hooked = any(hook in vars(cls) for cls in type(wrapper).__mro__[:-1] for hook in hooks)
-        return not hooked and self._allows_attribute(wrapper, "step")
+        return not hooked and all(
+            self._allows_attribute(wrapper, name) for name in ("step", "reset")
+        )
 
     def _look_up(self, namespace: Mapping[str, object], name: str) -> object:
         value = namespace.get(name)
@@ -78,7 +87,7 @@ class Confinement:
     def _allows_access(self, access: Access, function: FunctionType, owner: Wrapper | None) -> bool:
         name, *attributes = access.path
         if access.root == "self":
-            if owner is None or (attributes == ["env", "step"] and not access.change):
+            if owner is None or (attributes in _BENEATH and not access.change):
                 return True
             return len(attributes) == 1 and self._allows_attribute(owner, attributes[0])
         if access.root != "global" or access.change:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, Generic, NamedTuple
 
-import gymnasium
+from gymnasium import Env, Wrapper
 
 from vecenv.slices.batched import known
 from vecenv.slices.batched.layer import Layer
@@ -20,13 +20,15 @@ _ACCESSORS = {"__getattribute__", "__setattr__"}
 
 
 class Form(NamedTuple):
+    """How one env or wrapper is stepped in a batch."""
+
     layer: type[Layer]
     """`Custom` if only the object's own code will do."""
     base: type = object
     """The known class, which the object's may inherit from."""
     methods: frozenset[str] = frozenset()
-    """Those of that class."""
-    users: bool = True
+    """The names of the known class's methods."""
+    has_user_code: bool = True
     """Whether the object has code of the user's, if only in a `reset`."""
     problem: str = ""
     """Why the layer is `Custom`."""
@@ -44,7 +46,7 @@ class Part(NamedTuple):
 
 
 class Recogniser:
-    """For one look at the envs: a class may be patched afterwards."""
+    """Finds the forms of envs. Use a new one each time: a class may have been patched since."""
 
     def __init__(self) -> None:
         self._sources: dict[tuple[type, str], Source] = {}
@@ -53,12 +55,9 @@ class Recogniser:
         self._classes: dict[type, Form] = {}
         self._digest = functools.cache(digest_of)
 
-    def chain(self, env: Any) -> list[Part]:
+    def chain(self, env: Env) -> list[Part]:
         """An env's objects, from the core up."""
-        objects = [env]
-        while isinstance(objects[-1], gymnasium.Wrapper):
-            objects.append(objects[-1].env)
-        return [Part(instance, self._form(instance)) for instance in reversed(objects)]
+        return [Part(instance, self._form(instance)) for instance in _objects_of(env)]
 
     def watch_code(self, watch: Watch) -> None:
         """Watch the code that the batched forms stand in for."""
@@ -85,7 +84,7 @@ class Recogniser:
         if not form.methods.isdisjoint(attributes):
             if replaced := self._sources[form.base, "step"].run.intersection(attributes):
                 return _custom(f"has had its {min(replaced)} replaced")
-            form = form._replace(users=True)
+            form = form._replace(has_user_code=True)
         for name in _STATISTICS:
             if name in attributes and not self._are_known_statistics(attributes[name]):
                 return _custom("has running statistics of another kind")
@@ -97,7 +96,7 @@ class Recogniser:
         return form
 
     def _form_of_class(self, cls: type) -> Form:
-        base, (layer, digests) = next(_known_bases(cls), (object, (None, "")))
+        base, (layer, digests) = _known_base(cls)
         if base is object:
             return _custom("has no batched form")
         source = self._source(base, "step")
@@ -118,8 +117,8 @@ class Recogniser:
             release = f"{package} {getattr(sys.modules[package], '__version__', '')}".strip()
             self.news.append(f"{base.__name__}.step of {release} is not code that vecenv knows")
             return _custom(f"has other code than its batched form matches (digest {source.digest})")
-        users = bool(source.patched or code - {"__init__", "__dict__", "__weakref__"})
-        return Form(layer or Layer, base, source.methods, users)
+        has_user_code = bool(source.patched or code - {"__init__", "__dict__", "__weakref__"})
+        return Form(layer or Layer, base, source.methods, has_user_code)
 
     def _are_known_statistics(self, statistics: object) -> bool:
         source = self._source(type(statistics), "update")
@@ -127,17 +126,30 @@ class Recogniser:
         return unpatched and source.digest in known.STATISTICS.split()
 
 
+def possible_layers(env: Env) -> list[list[type[Layer]]]:
+    """For each of an env's objects from the core up, the layers that its class might get.
+
+    This reads no source file, which takes a worker some megabytes.
+    """
+    found: list[list[type[Layer]]] = []
+    for instance in _objects_of(env):
+        base, entry = _known_base(type(instance))
+        by_function = known.FUNCTIONS.get(base.__name__, {})
+        found.append([entry.form] if entry.form else [*by_function.values()])
+    return found
+
+
 def structure(part: Part, watch: Watch) -> Iterator[object]:
-    """All about an object that decided its form, and which object lies beneath it."""
+    """Read the facts that decided an object's form, and which object lies beneath it."""
     instance, form = part
-    if isinstance(instance, gymnasium.Wrapper):
+    if isinstance(instance, Wrapper):
         yield id(watch.get(instance, "env"))
     if part.is_custom:
         return
     attributes = watch.attributes(instance)
     yield type(instance)
     yield from sorted(form.methods.intersection(attributes))
-    if not isinstance(instance, gymnasium.Wrapper):
+    if not isinstance(instance, Wrapper):
         yield watch.get(instance, "render_mode") == "human"
     if "func" in attributes:
         yield getattr(watch.get(instance, "func"), "__code__", None)
@@ -151,8 +163,15 @@ def _custom(problem: str) -> Form:
     return Form(Custom, problem=problem)
 
 
-def _known_bases(cls: type) -> Iterator[tuple[type, known.Known]]:
+def _objects_of(env: Env) -> list[Env]:
+    """An env and its wrappers, from the core up."""
+    return [*_objects_of(env.env), env] if isinstance(env, Wrapper) else [env]
+
+
+def _known_base(cls: type) -> tuple[type, known.Known]:
+    """The nearest base class that has a batched form, or `object`."""
     for base in cls.__mro__:
         classes = known.PACKAGES.get(str(base.__module__).rpartition(".")[0], {})
         if base.__name__ in classes:
-            yield base, classes[base.__name__]
+            return base, classes[base.__name__]
+    return object, known.Known(None, "")

@@ -9,20 +9,21 @@ To add one:
 - Add it to the generated stacks in tests/slices/batched/test_generated.py.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vecenv.slices.batched.cores import acrobot, cartpole, classic
 from vecenv.slices.batched.cores.atari import Atari
 from vecenv.slices.batched.cores.dm_control import DMControl
 from vecenv.slices.batched.cores.mujoco import Mujoco
+from vecenv.slices.batched.layer import Layer
 from vecenv.slices.batched.wrappers import atari, episodes, formulas, images, normalize, transforms
 
 
 class Known(NamedTuple):
-    form: Any
-    """None if the wrapper's `func` decides it. See FUNCTIONS."""
+    form: type[Layer] | None
+    """None if the wrapper's `func` decides the layer. See FUNCTIONS."""
     digests: str
-    """Those of the class's `step`, in each release that was compared."""
+    """The digests of the class's `step` in the releases that were compared, with spaces between."""
 
 
 _CLASSIC = {
@@ -90,9 +91,9 @@ PACKAGES = {
     "gymnasium.wrappers": _WRAPPERS,
     "stable_baselines3.common": _SB3,
 }
-"""By name, so that a worker imports none of them that its envs have not."""
+"""The classes by package and name, so that a worker need not import them."""
 
-FUNCTIONS: dict[str, dict[str, Any]] = {
+FUNCTIONS: dict[str, dict[str, type[Layer]]] = {
     "ClipAction": {"4890fe9a": transforms.ClipAction},
     "RescaleAction": {"984dacc4": transforms.RescaleAction},
     "ClipReward": {"b540c15c": transforms.ClipReward},

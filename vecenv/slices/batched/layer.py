@@ -3,15 +3,19 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import Env
 
 from vecenv.slices.batched.batch import Batch
 from vecenv.slices.batched.watch import Snapshot, Watch, same_values
+
+Objects = dict[int, Any]
+"""The real env or wrapper at one depth, by env. Its class is never imported, so it has no type."""
 
 _PLAIN_TYPES = {type(None), bool, int, float, str, bytes, np.float64}
 
 
 class Unbatchable(Exception):
-    """Says why a slice takes the plain path. It starts with the name of the layer."""
+    """Says why a slice steps its envs one by one, starting with the name of the class concerned."""
 
 
 class Layer:
@@ -22,15 +26,17 @@ class Layer:
     """
 
     reads_observations = False
-    """Whether it needs the observations of the layer beneath."""
+    """Whether the layer needs the observations of the layer beneath."""
     saving = 0.0
-    """Roughly the microseconds that it saves for each env. See `stack.break_even`."""
+    """Roughly the microseconds that the layer saves for each env. See `stack.break_even`."""
     cost = 0.0
-    """Roughly the microseconds that it adds to a step, however few the envs."""
+    """Roughly the microseconds that the layer adds to a step, however few the envs."""
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
-        """`snapshot` is shared by the layers that have no `Custom` one between them."""
-        self.objects, self.inner = objects, inner
+    def __init__(self, objects: Objects, inner: "Layer | None", snapshot: Snapshot) -> None:
+        """A core has no `inner`. Layers with no `Custom` one between them share a `snapshot`."""
+        self.objects = objects
+        if inner is not None:
+            self.inner: Layer = inner
         self.snapshot, self.watcher = snapshot, snapshot.watcher
         self.first = next(iter(objects.values()))
         each = snapshot.add(lambda env, watch: self.settings(objects[env], watch))
@@ -80,18 +86,18 @@ class Layer:
 class _Stepped:
     """Stands in for an env whose step has been taken."""
 
-    def __init__(self, env: Any, result: tuple) -> None:
+    def __init__(self, env: Env, result: tuple) -> None:
         self._env, self._result = env, result
 
-    def step(self, action: Any) -> tuple:
+    def step(self, action: object) -> tuple:
         return self._result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
 
 
-def _is_plain(value: Any) -> bool:
-    """Other numbers, such as a float32, would be promoted differently in a batch."""
-    if type(value) in (tuple, list):
+def _is_plain(value: object) -> bool:
+    """Whether NumPy promotes a setting in a batch as it does alone, which a float32 is not."""
+    if type(value) is tuple or type(value) is list:
         return all(map(_is_plain, value))
     return type(value) in _PLAIN_TYPES

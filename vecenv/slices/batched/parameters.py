@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from vecenv.slices.batched.layer import Unbatchable
+from vecenv.slices.batched.layer import Objects, Unbatchable
 from vecenv.slices.batched.watch import Watcher
 
 _NUMBERS = {int, float, np.float64}
@@ -60,12 +60,12 @@ def each_env(number: Any) -> Any:
 
 
 class Parameters:
-    """Reads them again after other code has run."""
+    """Gives the envs' parameters, and reads them again whenever other code has run."""
 
     def __init__(
-        self, objects: dict[int, Any], read: Callable[[Any], tuple], watcher: Watcher, name: str
+        self, objects: Objects, read: Callable[[Any], tuple], watcher: Watcher, name: str
     ) -> None:
-        """`read` gives those of one env, from its entry in `objects`. `name` is the envs' class."""
+        """`read` gives one env's parameters from its entry in `objects`. `name` is for messages."""
         self._objects, self._read, self._watcher = objects, read, watcher
         self._alike = read(next(iter(objects.values())))
         self.types = [*map(type, self._alike)]

@@ -1,21 +1,21 @@
 """Stores a batch's results: a column at a time where it needs no checks, else env by env."""
 
-from typing import Any
+from collections.abc import Hashable
 
 from numpy import ndarray
 
 from vecenv.shm.checks import scalar
 from vecenv.shm.records import EMPTY
 from vecenv.shm.writer import ResultWriter
-from vecenv.slices.batched.batch import Batch, DictColumn, float_rewards
+from vecenv.slices.batched.batch import Batch, Column, DictColumn, float_rewards
 
 
 class BatchWriter:
-    """An env whose result cannot be stored leaves the batch, with its error."""
+    """Writes batches to shared memory. An env whose result cannot be stored gets an error."""
 
     def __init__(self, out: ResultWriter) -> None:
         self._out = out
-        self._info_views: dict[Any, Any] = {}
+        self._info_views: dict[Hashable, object] = {}
         self._leaf_forms = [(leaf.path, leaf.shape, leaf.dtype) for leaf in out.tree.leaves]
 
     def write(self, batch: Batch) -> None:
@@ -32,7 +32,7 @@ class BatchWriter:
 
         if rewards is None:
             batch.for_each(self._write_reward, batch.rewards)
-        if batch.odd_flags:
+        if batch.raw_flags:
             batch.for_each(lambda env, _: _check_flags(*batch.flags(env)), batch.ids)
         if batch.infos:
             self._write_whole_infos(batch)
@@ -43,7 +43,7 @@ class BatchWriter:
         else:
             batch.for_each(out.observation, batch.observations)
 
-    def _leaves_of(self, observations: Any) -> list[ndarray] | None:
+    def _leaves_of(self, observations: Column) -> list[ndarray] | None:
         """A column for each array of the bank, if all have just the space's form."""
         out = self._out
         if type(observations) is ndarray:
@@ -55,7 +55,7 @@ class BatchWriter:
         forms = [((key,), array.shape[1:], array.dtype) for key, array in arrays.items()]
         return [*arrays.values()] if forms == self._leaf_forms else None
 
-    def _write_reward(self, env: int, reward: Any) -> None:
+    def _write_reward(self, env: int, reward: object) -> None:
         self._out.rewards[env] = self._out.reward(env, reward)
 
     def _write_whole_infos(self, batch: Batch) -> None:
@@ -72,6 +72,6 @@ class BatchWriter:
             batch.drop_failed()
 
 
-def _check_flags(terminated: Any, truncated: Any) -> None:
+def _check_flags(terminated: object, truncated: object) -> None:
     scalar("terminated", terminated)
     scalar("truncated", truncated)

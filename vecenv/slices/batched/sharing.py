@@ -33,7 +33,7 @@ _OF_THE_PROCESS = {
     "time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "now",
     "process_time", "thread_time", "default_timer", "alarm", "setitimer", "seterr", "chdir",
 }  # fmt: skip
-"""A wrapper that calls one of these before the step means it to span that env's step alone."""
+"""Clocks and settings of the process. Called before the step beneath, they mean one env's step."""
 _MOST_FUNCTIONS = 100
 _MISSING = object()
 
@@ -48,7 +48,7 @@ def why_in_turn(chains: Mapping[int, Iterable[Part]]) -> str | None:
     held = []  # Or an id might come up twice.
     for env, chain in chains.items():
         for part in chain:
-            if not part.form.users:
+            if not part.form.has_user_code:
                 continue
             name = type(part.instance).__name__
             try:
@@ -65,11 +65,11 @@ def why_in_turn(chains: Mapping[int, Iterable[Part]]) -> str | None:
 
 
 class _Reach:
-    """What one wrapper's or env's code may change."""
+    """Collects in `things` the objects that one wrapper's or env's code may change."""
 
     def __init__(self, part: Part) -> None:
         self.things: dict[int | str, tuple[str, object]] = {}
-        """By the id of each: what the code calls it, and the object."""
+        """By each object's id: the code's name for the object, and the object."""
         self._root = part.instance
         self._seen: set[tuple[int, int]] = set()
         self._in_step = True
@@ -126,7 +126,7 @@ class _Reach:
                     if type(inherited := vars(base).get(method)) is types.FunctionType:
                         self._call(inherited, owner, Name("super()", False, (method,), Use.OTHER))
 
-    def _follow(self, value: Any, name: Name) -> None:
+    def _follow(self, value: object, name: Name) -> None:
         """Go along a name's path, and note what it ends in."""
         for step in name.path:
             holder, value = value, _step(value, step)
@@ -143,7 +143,7 @@ class _Reach:
                 return
         self._use(value, name)
 
-    def _call(self, method: Any, owner: object, name: Name) -> None:
+    def _call(self, method: object, owner: object, name: Name) -> None:
         if type(method) is classmethod:
             method, owner = method.__func__, owner if isinstance(owner, type) else type(owner)
         if type(method) is types.FunctionType and (owner is self._root or not _trusted(method)):
@@ -152,7 +152,7 @@ class _Reach:
         elif not (_unchanging(owner) or (name.path and name.path[-1] in _READERS)):
             self._note(owner, name, Use.OTHER)
 
-    def _use(self, value: Any, name: Name) -> None:
+    def _use(self, value: object, name: Name) -> None:
         if _unchanging(value) or name.use is Use.OPERAND:
             return
         if name.use is Use.WRITE:

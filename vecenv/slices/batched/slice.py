@@ -1,4 +1,4 @@
-"""The slice that steps its envs together if it knows them, and hands them to a plain one if not."""
+"""The slice that steps known envs as a batch, and hands any others to a `PlainSlice`."""
 
 import functools
 import itertools
@@ -6,19 +6,18 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from time import perf_counter
-from typing import Any
 
 from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
 from vecenv.shm.messages import Call, Reset
 from vecenv.shm.writer import ResultWriter
-from vecenv.slices.batched.batch import Batch
+from vecenv.slices.batched.batch import Batch, Column
 from vecenv.slices.batched.budget import Budget
 from vecenv.slices.batched.forms import Recogniser
 from vecenv.slices.batched.layer import Unbatchable
 from vecenv.slices.batched.results import BatchWriter
-from vecenv.slices.batched.stack import Stack
+from vecenv.slices.batched.stack import Stack, require_a_chance
 from vecenv.slices.plain import PlainSlice
 from vecenv.slices.protocol import Context
 from vecenv.storage.log import note_actions
@@ -43,13 +42,17 @@ class BatchedSlice:
         self._stack: Stack | None = None
         self._budget = Budget(_EXAMINATION * (2 + len(context.ids)))
         self._examined_at = -1
-        """What `Envs.changes` was at the last look."""
-        self._due = False
+        """The value of `Envs.changes` when the envs were last examined."""
+        self._examination_due = False
         """Whether there is no stack, and an examination might give one."""
         self._may_change = False
         """Whether the envs have had a stack, and can change without a call into them."""
         self._reported: tuple[str, str] | None = None
-        self._unsettled = self._unreviewed = self._was_reset = False
+        self._unsettled = False
+        """Whether a batched step has left work undone that `Stack.settle` completes."""
+        self._unreviewed = False
+        """Whether a call has reached the envs since the stack last checked them."""
+        self._was_reset = False
 
     def build(self) -> None:
         self._plain.build()
@@ -93,13 +96,13 @@ class BatchedSlice:
         self._plain.close(stuck)
 
     def _settle(self) -> None:
-        """Make the real objects whole. Whatever lets other code see them calls this first."""
+        """Bring the real envs up to date. Call this before other code can read them."""
         if self._stack is not None and self._unsettled:
             self._stack.settle()
         self._unsettled = False
 
     def _settle_observations(self) -> None:
-        """Make `Episodes.last` whole too."""
+        """`_settle`, and replace each batch in `Episodes.last` with the env's observation."""
         self._settle()
         last = self._episodes.last
         for env, batch in last.items():
@@ -107,9 +110,9 @@ class BatchedSlice:
                 last[env] = batch.observations[batch.row(env)]
 
     def _note_change(self, sharing: bool = False) -> None:
-        """Other code has had the envs. `sharing` says that it may have given them one object."""
-        self._due, self._unreviewed = self._stack is None, self._stack is not None
-        if sharing and self._stack and self._stack.has_users:
+        """Note that other code has had the envs. With `sharing` they may now share an object."""
+        self._examination_due, self._unreviewed = self._stack is None, self._stack is not None
+        if sharing and self._stack and self._stack.has_user_code:
             unaffordable = not self._budget.pay_for_examination()
             self._stack.watcher.outdated |= unaffordable or self._stack.has_begun_to_share()
 
@@ -122,9 +125,9 @@ class BatchedSlice:
             stack.review()
         if rebuilt or (stack and stack.watcher.outdated):
             self._settle()
-            self._stack, self._due, self._examined_at = None, True, self._envs.changes
+            self._stack, self._examination_due, self._examined_at = None, True, self._envs.changes
             self._unreviewed = False
-        if self._due and (self._budget.pay_for_examination() or rebuilt):
+        if self._examination_due and (self._budget.pay_for_examination() or rebuilt):
             self._examine()
         elif stack and not self._stack:
             self._report("plain", "the envs change too often for batching to pay")
@@ -135,15 +138,20 @@ class BatchedSlice:
             if len(instances) < len(ids):
                 raise Unbatchable("an env could not be built")
             envs = {env: instances[env] for env in ids}
-            # One env first: to look into an object makes Python slower at its attributes.
+            require_a_chance(envs[ids.start], len(ids))
+            # One env first: after `vars` of an object, Python is slower at its attributes.
             for some in ({ids.start: envs[ids.start]}, envs):
                 stack = Stack(some, recogniser, exposed=not self._context.in_worker)
                 stack.require_gain(len(ids))
         except Unbatchable as reason:
-            self._due = self._may_change
+            self._examination_due = self._may_change
             self._report("plain", str(reason))
         else:
-            self._stack, self._due, self._may_change = stack, False, stack.watcher.always
+            self._stack, self._examination_due, self._may_change = (
+                stack,
+                False,
+                stack.watcher.always,
+            )
             self._report(stack.kind, "")
         if recogniser.news and ids.start == 0 and not self._context.job.restarts:
             _warn_once("; ".join(recogniser.news))
@@ -154,9 +162,9 @@ class BatchedSlice:
             self._reported = reply.kind, reply.reason = kind, reason
 
     def _stack_for(self, ids: Sequence[int]) -> Stack | None:
-        """None if the plain slice is to take this step."""
+        """The stack that steps these envs, or None if the plain slice must."""
         stack = self._stack
-        outdated = stack.watcher.outdated if stack else self._due
+        outdated = stack.watcher.outdated if stack else self._examination_due
         if outdated or self._unreviewed or self._examined_at != self._envs.changes:
             self._update()
             stack = self._stack
@@ -172,7 +180,7 @@ class BatchedSlice:
         self._budget.note_plain_step(len(ids) * (_PLAIN_STEP + (stack.saving if stack else 0)))
         return None
 
-    def step(self, ids: Sequence[int], actions: Any) -> None:
+    def step(self, ids: Sequence[int], actions: Column) -> None:
         stack = self._stack_for(ids)
         if stack is None:
             self._plain.step(ids, actions)
@@ -182,7 +190,7 @@ class BatchedSlice:
         else:
             self._step_together(stack, ids, actions)
 
-    def step_timed(self, ids: Sequence[int], actions: Any) -> None:
+    def step_timed(self, ids: Sequence[int], actions: Column) -> None:
         plain, stack = self._plain, self._stack_for(ids)
         if stack is None:
             plain.step_timed(ids, actions)
@@ -197,7 +205,7 @@ class BatchedSlice:
                 self._note_times(stepped, taken - sum(own.values()), own)
 
     def _note_times(self, ids: Sequence[int], shared: float, own: dict[int, float]) -> None:
-        """An env whose wrapper is slow must not make its neighbours look slow."""
+        """Charge each env an equal part of `shared`, and its own custom wrappers' seconds."""
         if not own:
             self._out.share_step_time(ids, shared)
         for env in ids if own else ():
@@ -207,17 +215,17 @@ class BatchedSlice:
         self,
         stack: Stack,
         ids: Sequence[int],
-        actions: Any,
+        actions: Column,
         seconds: dict[int, float] | None = None,
     ) -> Sequence[int]:
-        """Returns the envs that took a step."""
+        """Step these envs or reset those that are due, and return the ones that stepped."""
         batch = Batch(ids, actions, self._context.words, {})
         batch.seconds = seconds
         if due := self._episodes.due:
             mine = due if len(ids) == len(self._context.ids) else due.keys() & ids
             if done := [*filter(self._plain.do_what_is_due, sorted(mine))]:
                 batch.leave_out(done)
-                if stack.has_users:
+                if stack.has_user_code:
                     stack.note_real_code()
                     if batch.ids and not stack.ready(batch.ids):
                         self._plain.step(batch.ids, batch.actions)
@@ -239,7 +247,7 @@ class BatchedSlice:
             self._plain.step_failed(env, error)
         return batch.ids
 
-    def _record(self, ids: Sequence[int], actions: Any) -> None:
+    def _record(self, ids: Sequence[int], actions: Column) -> None:
         recorders = [self._envs.runners[env] for env in ids]
         if type(actions) is ndarray and actions.dtype.kind in "iuf":
             note_actions(recorders, actions)

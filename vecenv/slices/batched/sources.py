@@ -22,17 +22,19 @@ _NO_EFFECT = {"annotation", "returns", "type_comment", "type_params", "kind", "c
 
 
 class Source(NamedTuple):
+    """The code that one method of a class runs."""
+
     digest: str
     methods: frozenset[str]
     """The names of all the class's methods, which an attribute of an instance must not hide."""
     patched: frozenset[str]
-    """Those that come from another package."""
+    """The names of the methods that another package has put into the class."""
     run: frozenset[str]
     """The methods and properties that make up the digest."""
     named: frozenset[str]
-    """All the attributes and globals that their code names."""
+    """All the attributes and globals that the methods in `run` name."""
     helpers: frozenset[tuple[ModuleType, str]]
-    """The module and the name of each function that they call."""
+    """The module and the name of each function that those methods call."""
 
 
 _known: dict[tuple[type, str], tuple[Source, list[Any], list[dict]]] = {}
@@ -40,7 +42,7 @@ _known: dict[tuple[type, str], tuple[Source, list[Any], list[dict]]] = {}
 
 
 def source_of(cls: type, method: str) -> Source:
-    """It looks again only if something changed."""
+    """Describe the code that a method runs. It is cached until a class or a module changes."""
     if (cls, method) in _known:
         source, namespaces, copies = _known[cls, method]
         with contextlib.suppress(ValueError):  # An array has been replaced.
@@ -110,12 +112,12 @@ def _functions_run(
     return found, run, helpers
 
 
-def digest_of_all(functions: Iterable[Any]) -> str:
+def digest_of_all(functions: Iterable[object]) -> str:
     return _digest("".join(sorted(map(digest_of, functions))))
 
 
-def digest_of(function: Any) -> str:
-    """For one function. What has no source to read gets a digest that nothing else has."""
+def digest_of(function: object) -> str:
+    """A digest of one function's source, or "unknown" if there is no source to read."""
     if type(function) is not FunctionType:
         return "unknown"
     code = function.__code__
@@ -145,7 +147,7 @@ def _around(node: ast.AST, line: int) -> Iterator[ast.AST]:
 
 
 def _begins(node: Any) -> tuple[int, str | None]:
-    """Its first line and its name, as a function's code has them."""
+    """A node's first line and name, as a function's code object has them."""
     first = (getattr(node, "decorator_list", None) or [node])[0]
     name = "<lambda>" if isinstance(node, ast.Lambda) else getattr(node, "name", None)
     return getattr(first, "lineno", 0), name

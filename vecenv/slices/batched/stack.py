@@ -10,11 +10,12 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import Env
 
 from vecenv.slices.batched.batch import Batch
 from vecenv.slices.batched.confinement import Confinement
 from vecenv.slices.batched.cores.core import Core
-from vecenv.slices.batched.forms import Form, Part, Recogniser, structure
+from vecenv.slices.batched.forms import Form, Part, Recogniser, possible_layers, structure
 from vecenv.slices.batched.layer import Layer, Unbatchable
 from vecenv.slices.batched.sharing import why_in_turn
 from vecenv.slices.batched.watch import Snapshot, Watch, Watcher
@@ -25,7 +26,7 @@ from vecenv.slices.batched.wrappers.episodes import Idle
 _COST = 4.0  # A batched step with no layers.
 _WATCHING = 1.5  # For each layer, and again for each env, to see that nothing has changed.
 _REVIEW, _REVIEW_OF_AN_OBJECT = 80.0, 1.0  # To check the envs after a call, with cold caches.
-_MISSING = 4.0  # For each env whose core takes the step by itself after all.
+_FALLBACK = 4.0  # For each env whose core takes the step by itself after all.
 
 Chains = dict[int, list[Part]]
 """Some objects of each env, from the core up."""
@@ -35,20 +36,23 @@ class Stack:
     """The layers of a slice's envs. Raises `Unbatchable` if their cores have no common form."""
 
     def __init__(
-        self, envs: Mapping[int, Any], recogniser: Recogniser, exposed: bool = False
+        self, envs: Mapping[int, Env], recogniser: Recogniser, exposed: bool = False
     ) -> None:
         """`exposed` says that the caller may read or change the envs between any two steps."""
         self._chains = chains = _chains(envs, recogniser)
         self._ids, self._exposed = [*envs], exposed
-        self.has_users = any(part.form.users for chain in chains.values() for part in chain)
-        self.watcher = Watcher(exposed or self.has_users)
+        self.has_user_code = any(
+            part.form.has_user_code for chain in chains.values() for part in chain
+        )
+        self._confinement = Confinement(part for chain in chains.values() for part in chain)
+        self.watcher = Watcher(always=exposed or not self._confinement.holds())
         recogniser.watch_code(self.watcher.code)
         self._layers: list[Layer] = []
         self._idle_saving = 0.0
         self._conditions: dict[int, list[tuple[Callable[[Any], bool], Any]]] = defaultdict(list)
-        """For each env, the objects that may need the plain path, and what tells."""
+        """For each env, the tests that its objects must pass before it leaves the plain path."""
         self._snapshots = [Snapshot(envs, self.watcher)]
-        """From the core up. Each `Custom` layer begins a new one."""
+        """The layers' snapshots, from the core up. Each `Custom` layer begins a new one."""
         self._build_layers()
         core = self._layers[0]
         assert isinstance(core, Core)
@@ -59,11 +63,9 @@ class Stack:
         self.review_cost = _REVIEW + _REVIEW_OF_AN_OBJECT * sum(map(len, chains.values()))
         self.fewest = break_even(self._cost, self.saving)
         self._waiting = set(envs)
-        self._checked_in = -1
-        custom = (part.instance for chain in chains.values() for part in chain if part.is_custom)
-        self._confinement = Confinement(() if exposed else custom)
-        self.why_in_turn = why_in_turn(chains) if self.has_users else None
-        """Why each env must finish its step before the next begins, if it must."""
+        self._checked_in = self.watcher.turn
+        self.why_in_turn = why_in_turn(chains) if self.has_user_code else None
+        """Why each env must finish its step before the next begins, or None."""
 
     def _build_layers(self) -> None:
         levels = {env: _levels(chain) for env, chain in self._chains.items()}
@@ -71,7 +73,7 @@ class Stack:
             level = {env: each[depth] for env, each in levels.items()}
             objects = {env: parts[0].instance for env, parts in level.items()}
             inner = self._layers[-1] if self._layers else None
-            with _looking_at(instance):
+            with _inspecting(instance):
                 self._layers.append(form.layer(objects, inner, self._snapshots[-1]))
                 if any(part.is_custom for parts in level.values() for part in parts):
                     self._add_custom(level)
@@ -113,7 +115,7 @@ class Stack:
         return cost, self._idle_saving + sum(layer.saving - watching for layer in self._layers)
 
     def ready(self, ids: Sequence[int]) -> bool:
-        """False while one of these envs needs the plain path, as all do at first."""
+        """Whether these envs can step as a batch. An env's first step takes the plain path."""
         watcher = self.watcher
         watcher.turn += self._exposed
         if watcher.turn != self._checked_in:
@@ -121,7 +123,6 @@ class Stack:
             if not (self._snapshots[-1].holds(ids) and self.watcher.code.intact()):
                 watcher.outdated = True
                 return False
-            self._note_confinement()
         if not self._waiting:
             return True
         for env in self._waiting.intersection(ids):
@@ -133,38 +134,36 @@ class Stack:
         return self._waiting.isdisjoint(ids)
 
     def step(self, batch: Batch) -> float:
-        """Returns roughly the microseconds that this has saved, which may be less than none."""
+        """Step a batch, and return an estimate of the microseconds saved, which may be negative."""
         core, count = self._core, len(batch.ids)
         core.stepped = 0
         self._layers[-1].step(batch)
         saved = count * self.saving - self._cost
         if core.stepped < count:
-            saved -= (count - core.stepped) * (core.saving + _MISSING)
+            saved -= (count - core.stepped) * (core.saving + _FALLBACK)
         return saved
 
     def note_real_code(self) -> None:
-        """After a reset or a plain step, in which the user's code may have changed anything."""
-        self.watcher.turn += self.has_users
+        """Call this after a reset or a plain step: the user's code may have changed anything."""
+        self.watcher.turn += self.has_user_code and self.watcher.always
 
     def settle(self) -> None:
-        """Make the real objects whole, before anything looks at them."""
+        """Bring the real envs fully up to date, before other code reads them."""
         self._core.settle()
 
     def review(self) -> None:
-        """After a call into the envs: sets `watcher.outdated` if that has changed too much."""
+        """Check the envs after a call. Sets `watcher.outdated` if a form has ceased to fit."""
         self.watcher.turn += 1
         self._waiting.update(self._ids)
         self.watcher.outdated |= not self.watcher.code.intact()
         for snapshot in self._snapshots:
             snapshot.holds(self._ids)
         self._core.review()
-        self._note_confinement()
+        self.watcher.outdated |= not (self.watcher.always or self._confinement.holds())
         self._checked_in = self.watcher.turn
 
-    def _note_confinement(self) -> None:
-        self.watcher.confined = not self._exposed and self._confinement.holds()
-
     def has_begun_to_share(self) -> bool:
+        """Whether the envs' code has come to use a common object since the stack was built."""
         return not self.why_in_turn and why_in_turn(self._chains) is not None
 
     def require_gain(self, num_envs: int) -> None:
@@ -177,8 +176,18 @@ class Stack:
             raise Unbatchable(f"too few envs: these gain from {self.fewest} in a worker")
 
 
-def describe_path(env: Any) -> str:
-    """How a worker would step envs like this one."""
+def require_a_chance(env: Env, num_envs: int) -> None:
+    """Raises `Unbatchable` if the classes alone show that so many such envs cannot gain."""
+    cores, *wrappers = possible_layers(env)
+    if not (cores and issubclass(cores[0], Core)):
+        raise Unbatchable(f"{type(getattr(env, 'unwrapped', env)).__name__} has no batched form")
+    most = sum(max(layer.saving for layer in each) for each in (cores, *wrappers) if each)
+    if num_envs < break_even(_COST + cores[0].cost, most):
+        raise Unbatchable("too few envs in a worker to gain")
+
+
+def describe_path(env: Env) -> str:
+    """A sentence on how a worker would step envs like `env`."""
     try:
         stack = Stack({0: env}, Recogniser())
         stack.require_gain(sys.maxsize)
@@ -194,26 +203,26 @@ def break_even(cost: float, saving: float) -> int:
 
 
 @contextlib.contextmanager
-def _looking_at(instance: Any) -> Iterator[None]:
-    """An attribute may have been set to anything, and that must not end the worker."""
+def _inspecting(instance: Env) -> Iterator[None]:
+    """Turn any error into `Unbatchable`: the user may have set an attribute to anything."""
     try:
         yield
     except Unbatchable:
         raise
     except Exception as error:
         name = type(instance).__name__
-        raise Unbatchable(f"{name} has attributes other than the usual ones ({error})") from error
+        raise Unbatchable(f"{name} has unexpected attributes ({error})") from error
 
 
-def _chains(envs: Mapping[int, Any], recogniser: Recogniser) -> Chains:
-    """Each env's objects. Those above the layers that all the envs have count as custom."""
+def _chains(envs: Mapping[int, Env], recogniser: Recogniser) -> Chains:
+    """Each env's objects. Any above the layers that all the envs have in common become custom."""
     # A later Gymnasium may mean other things by the same code, and NumPy 1 promotes scalars and
     # arrays differently.
     if not gymnasium.__version__.startswith("1.") or np.__version__.startswith("1."):
         raise Unbatchable("batching needs Gymnasium 1 and NumPy 2")
     chains = {}
     for env, instance in envs.items():
-        with _looking_at(instance):
+        with _inspecting(instance):
             chains[env] = recogniser.chain(instance)
         core, form = chains[env][0]
         if not issubclass(form.layer, Core):

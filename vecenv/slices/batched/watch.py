@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import is_
+from types import FunctionType
 from typing import Any
 
 from gymnasium import Wrapper
@@ -32,7 +33,8 @@ class Watch:
         """An attribute. A list's or a dict's items are watched too, and it is given as a copy."""
         value, home = getattr(holder, name), getattr(holder, "__dict__", None)
         own = type(home) is dict and home.get(name, self) is value
-        if own and (value is None or type(value).__eq__ is object.__eq__):
+        equality: object = type(value).__eq__
+        if own and (value is None or equality is object.__eq__):
             # What equals only itself can be looked up and compared in half the time.
             self._homes.append(home)
             self._keys.append(name)
@@ -54,7 +56,7 @@ class Watch:
             env = env.env  # The stack watches that.
         return self.get(env, name)
 
-    def enclosed(self, function: Any) -> list[Any]:
+    def enclosed(self, function: FunctionType) -> list[Any]:
         """The variables of a closure. Gymnasium's wrappers keep their arguments only there."""
         return [self.get(cell, "cell_contents") for cell in function.__closure__ or ()]
 
@@ -65,7 +67,7 @@ class Watch:
         return array.dtype.char, array.shape, array.tobytes()
 
     def attributes(self, instance: object) -> dict[str, Any]:
-        """`vars(instance)`. Its class is watched, and their number: a new one may hide a method."""
+        """`vars(instance)`. Watches the class, and for new attributes, which may hide methods."""
         self._instances.append(instance)
         self._classes.append(type(instance))
         self._dicts.append(vars(instance))
@@ -101,12 +103,10 @@ class Watcher:
         """Whether other code may run within or between any steps, and not only in a call."""
         self.turn = 0
         """Goes up when other code has run. What was checked in this turn is still true."""
-        self.confined = False
-        """Whether the custom wrappers' steps can change nothing. See `confinement.py`."""
         self.outdated = False
         """Whether something has changed, so that the stack must be built again."""
         self.code = Watch()
-        """For the classes and functions that the batched forms stand in for."""
+        """Watches the classes and functions that the batched forms stand in for."""
 
 
 class Snapshot:
@@ -119,7 +119,7 @@ class Snapshot:
         self._values: dict[int, list[tuple]] = {env: [] for env in envs}
         self._all = Watch()
         self._each: dict[int, Watch] = {}
-        """For steps of a few envs, which would be slow if they checked all."""
+        """A watch for each env, so that a step of a few envs need not check all."""
         self._checked_in = -1
 
     def add(self, read: Reader) -> list[tuple]:
@@ -130,7 +130,7 @@ class Snapshot:
         return [values[-1] for values in self._values.values()]
 
     def holds(self, ids: Sequence[int]) -> bool:
-        """Whether it is still true of these envs, and of the first, which stands for the others."""
+        """Whether these envs still fit the snapshot, and the first env, whose settings all use."""
         if self.broken or self._checked_in == self.watcher.turn:
             return not self.broken
         if 4 * len(ids) >= len(self._values):
@@ -144,7 +144,7 @@ class Snapshot:
         return not self.broken
 
     def _read_again(self, envs: Iterable[int]) -> Watch:
-        """New objects may equal the old, as they do after a checkpoint is loaded."""
+        """Compare by value, and watch the new objects. After a checkpoint they equal the old."""
         watch = Watch()
         try:
             for env in envs:
@@ -157,5 +157,5 @@ class Snapshot:
 
 
 def same_values(one: tuple, other: tuple) -> bool:
-    """Types count, since they decide what NumPy promotes to."""
+    """Whether two tuples are equal in values and in types, which decide what NumPy promotes to."""
     return [*map(type, one)] == [*map(type, other)] and one == other

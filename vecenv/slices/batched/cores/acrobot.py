@@ -8,7 +8,7 @@ from numpy import cos, float32, float64, ndarray, pi, sin
 
 from vecenv.slices.batched.batch import Batch
 from vecenv.slices.batched.cores.classic import Classic, Outcome, by_env, is_vector, scalar_squares
-from vecenv.slices.batched.layer import Unbatchable
+from vecenv.slices.batched.layer import Objects, Unbatchable
 from vecenv.slices.batched.watch import Snapshot
 
 _GRAVITY = 9.8
@@ -23,7 +23,7 @@ class Acrobot(Classic):
     choices = 3
     saving, cost = 55.0, 250.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: None, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         if self.first.torque_noise_max > 0 or len(self.first.AVAIL_TORQUE) != self.choices:
             raise Unbatchable("AcrobotEnv has noise on its torques, or other torques")

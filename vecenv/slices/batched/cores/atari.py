@@ -8,7 +8,7 @@ from numpy import ndarray
 from vecenv.shm.channel import ACTIVITY
 from vecenv.slices.batched.batch import STEPPING, Batch
 from vecenv.slices.batched.cores.core import Core
-from vecenv.slices.batched.layer import Unbatchable
+from vecenv.slices.batched.layer import Objects, Unbatchable
 from vecenv.slices.batched.watch import Snapshot, Watch
 
 _GRABBERS = {"rgb": "getScreenRGB", "grayscale": "getScreenGrayscale", "ram": "getRAM"}
@@ -16,19 +16,19 @@ _GRABBERS = {"rgb": "getScreenRGB", "grayscale": "getScreenGrayscale", "ram": "g
 
 class Atari(Core):
     kind = "atari"
+    saving = 100.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: None, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         first = self.first
         if first.continuous or first.sound_obs or type(first._frameskip) is not int:
             raise Unbatchable("AtariEnv has continuous actions, sound or a random frameskip")
-        self.observing = True
-        """If False, observations are None, and the wrapper above calls `grab` for a few."""
+        self._observing, self.saving = True, 0.0
         self._frames, self._grabber = range(first._frameskip), _GRABBERS[first._obs_type]
 
-    @property
-    def saving(self) -> float:  # type: ignore[override]
-        return 0.0 if self.observing else 100.0
+    def stop_observing(self) -> None:
+        """From now on observations are None, and the wrapper above calls `grab` for a few."""
+        self._observing, self.saving = False, Atari.saving
 
     def settings(self, instance: Any, watch: Watch) -> tuple:
         names = "_frameskip", "_obs_type", "continuous", "sound_obs"
@@ -52,7 +52,7 @@ class Atari(Core):
                     batch.terminated.add(env)
                 if ale.game_truncated():
                     batch.truncated.add(env)
-                if self.observing:
+                if self._observing:
                     observation = getattr(ale, self._grabber)()
                 infos[env] = {
                     "lives": ale.lives(),

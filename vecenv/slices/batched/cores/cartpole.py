@@ -10,6 +10,7 @@ from numpy import float32, float64, ndarray
 
 from vecenv.slices.batched.batch import Batch
 from vecenv.slices.batched.cores.classic import InPlace, Outcome
+from vecenv.slices.batched.layer import Objects
 from vecenv.slices.batched.parameters import PerEnv, each_env
 from vecenv.slices.batched.watch import Snapshot
 
@@ -26,7 +27,7 @@ class CartPole(InPlace):
     size, choices = 4, 2
     saving, cost = 8.0, 20.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: None, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         self._euler = self.first.kinematics_integrator == "euler"
         self._prepared: tuple = ()

@@ -16,7 +16,7 @@ from numpy import float32, float64, ndarray
 from vecenv.shm.channel import ACTIVITY
 from vecenv.slices.batched.batch import STEPPING, Batch, Column, stacked
 from vecenv.slices.batched.cores.core import Core
-from vecenv.slices.batched.layer import Unbatchable
+from vecenv.slices.batched.layer import Objects, Unbatchable
 from vecenv.slices.batched.parameters import Parameters
 from vecenv.slices.batched.watch import Snapshot, Watch
 
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     observations: ndarray
     rewards: Column
     terminated: Iterable[int]
-    """The rows."""
+    """The rows of the envs that terminated."""
 
 
 class Classic(Core):
@@ -40,7 +40,7 @@ class Classic(Core):
     choices = 0
     """How many discrete actions there are. With none, an action is one float."""
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: None, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         self._valid = frozenset(range(self.choices))
         if not self.common[-1]:
@@ -51,9 +51,9 @@ class Classic(Core):
 
     def settings(self, instance: Any, watch: Watch) -> tuple:
         options = [watch.get(instance, name) for name in self.options]
-        return *options, not self.choices or self._has_usual_actions(instance, watch)
+        return *options, not self.choices or self._has_stock_actions(instance, watch)
 
-    def _has_usual_actions(self, instance: Any, watch: Watch) -> bool:
+    def _has_stock_actions(self, instance: Any, watch: Watch) -> bool:
         space = watch.get(instance, "action_space")
         return type(space) is Discrete and bool(space.start == 0 and space.n == self.choices)
 
@@ -86,7 +86,7 @@ class Classic(Core):
         return True
 
     def advance(self, batch: Batch, actions: ndarray, parameters: tuple) -> Outcome | None:
-        """None, with nothing changed, if the real envs must take this step."""
+        """Compute one step. Returns None, with nothing changed, if the envs' own code must."""
         raise NotImplementedError
 
     def states(self, batch: Batch) -> list[Any]:
@@ -98,7 +98,7 @@ class Classic(Core):
 
 
 class InPlace(Classic):
-    """For states that are vectors of float64. Each env's becomes a row of one array.
+    """A core whose states are vectors of float64. Each env's state becomes a row of one array.
 
     A step writes over that array, where the real envs make new ones. Nobody can tell: the envs get
     copies before each call, and new arrays in each step where other code may run.
@@ -106,7 +106,7 @@ class InPlace(Classic):
 
     size = 0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: None, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         self._states = np.empty((max(objects) + 1, self.size))
         self._rows = {env: (instance, self._states[env]) for env, instance in objects.items()}
@@ -114,7 +114,7 @@ class InPlace(Classic):
     def settle(self) -> None:
         for instance, row in self._rows.values():
             if getattr(instance, "state", None) is row:
-                instance.state = row.copy()
+                instance.state = np.array(row)
 
     def ready(self, instance: Any) -> bool:
         return is_vector(getattr(instance, "state", None), self.size, float64)
@@ -183,7 +183,7 @@ class Pendulum(InPlace):
 
 
 def _slopes(positions: ndarray) -> ndarray:
-    """With `math`, as the envs have it: NumPy's cosine may be another."""
+    """The hill's slope at each position, by `math.cos` as in the envs: NumPy's may differ."""
     return np.array([*map(math.cos, (3 * positions).tolist())])
 
 
@@ -219,8 +219,8 @@ class MountainCar(Classic):
 class MountainCarContinuous(Classic):
     """The env's arithmetic changes its precision with the types that it meets.
 
-    This is the usual case: float32 states, which all are from an episode's second step on, and
-    float32 actions.
+    This form covers the common case: float32 actions and float32 states, which all are from an
+    episode's second step on.
     """
 
     parameters = attrgetter(

@@ -6,15 +6,17 @@ from typing import Any
 from numpy import int64, ndarray
 
 from vecenv.slices.batched.batch import Batch, stacked
-from vecenv.slices.batched.layer import Layer, Unbatchable
+from vecenv.slices.batched.layer import Layer, Objects, Unbatchable
 from vecenv.slices.batched.watch import Snapshot, Watch
 
 
 class Core(Layer):
+    """The innermost layer, which steps the envs themselves. A subclass adds `together`."""
+
     kind = ""
     """What `stats()` calls the path."""
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: None, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         if any(env.render_mode == "human" for env in objects.values()):
             raise Unbatchable(f'{type(self.first).__name__} has render_mode="human"')
@@ -55,9 +57,9 @@ class Core(Layer):
         """After a call into the envs, read again whatever the snapshot does not cover."""
 
     def from_integers(self, actions: list[int]) -> ndarray | None:
-        """For an env that treats Python's integers as it does NumPy's."""
+        """The actions as an array, if the env treats Python's integers as it does NumPy's."""
         return None
 
     def together(self, batch: Batch, actions: ndarray) -> bool:
-        """Step the envs, or say with False, and nothing changed, that the real ones must."""
+        """Step the envs. Returns False, with nothing changed, if their own code must do it."""
         raise NotImplementedError

@@ -12,7 +12,7 @@ from vecenv.shm.channel import ACTIVITY
 from vecenv.slices.batched.batch import STEPPING, Batch, DictColumn
 from vecenv.slices.batched.cores.core import Core
 from vecenv.slices.batched.cores.dm_control_tasks import TASKS
-from vecenv.slices.batched.layer import Unbatchable
+from vecenv.slices.batched.layer import Objects, Unbatchable
 from vecenv.slices.batched.sources import digest_of_all
 from vecenv.slices.batched.watch import Snapshot, Watch
 
@@ -40,7 +40,7 @@ class DMControl(Core):
     kind = "dm_control"
     saving, cost = 30.0, 25.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: None, snapshot: Snapshot) -> None:
         first = next(iter(objects.values()))
         task, physics = type(first.task), type(first.physics)
         name = f"{task.__module__}.{task.__name__}"
@@ -59,7 +59,7 @@ class DMControl(Core):
                 snapshot.watcher.code.get(holder, each)
         self._of_task, self._of_physics = of_task.keys(), of_physics.keys()
         super().__init__(objects, inner, snapshot)
-        if not self._is_usual(first, Watch()):
+        if not self._is_unmodified(first, Watch()):
             raise Unbatchable(f"{name} has a method replaced, shows rewards or has no legacy_step")
         first.task.get_reward(first.physics)  # It raises if a setting makes no sense.
 
@@ -73,7 +73,7 @@ class DMControl(Core):
         rk4 = first.physics.model.opt.integrator == self._mujoco.mjtIntegrator.mjINT_RK4.value
         self._split, self._whole_steps = not rk4, first._frame_skip - (not rk4)
 
-    def _is_usual(self, instance: Any, watch: Watch) -> bool:
+    def _is_unmodified(self, instance: Any, watch: Watch) -> bool:
         task, physics = instance.task, instance.physics
         return bool(
             self._of_task.isdisjoint(watch.attributes(task))
@@ -101,7 +101,7 @@ class DMControl(Core):
         parameters = [watch.get(task, name) for name in vars(task) if name not in _NOT_READ]
         frames, options = watch.get(instance, "_frame_skip"), physics.model.opt
         stepping = frames, int(watch.get(options, "integrator"))
-        return *classes, *parameters, *stepping, self._is_usual(instance, watch)
+        return *classes, *parameters, *stepping, self._is_unmodified(instance, watch)
 
     def held(self, instance: Any, watch: Watch) -> tuple:
         physics = watch.get(instance, "physics")

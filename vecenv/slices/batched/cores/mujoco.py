@@ -13,7 +13,7 @@ from vecenv.slices.batched.batch import STEPPING, Batch
 from vecenv.slices.batched.cores import mujoco_arms, mujoco_tasks
 from vecenv.slices.batched.cores.core import Core
 from vecenv.slices.batched.cores.mujoco_tasks import HalfCheetah, Holder, Outcome
-from vecenv.slices.batched.layer import Unbatchable
+from vecenv.slices.batched.layer import Objects, Unbatchable
 from vecenv.slices.batched.parameters import Parameters, each_env
 from vecenv.slices.batched.watch import Snapshot, Watch
 
@@ -22,7 +22,7 @@ TASKS = {
     for module, task in (mujoco_tasks.BY_MODULE | mujoco_arms.BY_MODULE).items()
     for version in (4, 5)
 }
-"""By the module of Gymnasium's class."""
+"""Each `MujocoTask`, by the module of Gymnasium's class."""
 
 _ACTION_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
 # The beginnings of the attributes that a step reads, and that must be the same in all the envs.
@@ -53,7 +53,7 @@ class Mujoco(Core):
     kind = "mujoco"
     saving = 25.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: None, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         first = self.first
         module = next(cls.__module__ for cls in type(first).__mro__ if cls.__module__ in TASKS)
@@ -63,10 +63,10 @@ class Mujoco(Core):
         read, name = self._task.read_parameters, type(first).__name__
         self._parameters = Parameters(holders, read, self.watcher, name)
         self._taken: tuple = ()
-        """The parameters that the task has."""
+        """The parameters that the task was last given."""
         sizes = attrgetter("model.nq", "model.nv", "model.nu", "model.nbody", "model.ntendon")
         if not self._task.exact or len({*map(sizes, objects.values())}) > 1:
-            raise Unbatchable(f"{name} has an unusual model")
+            raise Unbatchable(f"{name} has a model of another shape than Gymnasium's")
         self.cost = 28.0 if TASKS[module] is HalfCheetah else 20.0  # Its real step is the leanest.
         mujoco = sys.modules["mujoco"]
         self._physics, self._add_forces = mujoco.mj_step, mujoco.mj_rnePostConstraint
@@ -97,7 +97,7 @@ class Mujoco(Core):
         self._parameters.of([*self.objects])
 
     def _give_parameters(self, ids: Sequence[int]) -> bool:
-        """Give the task those of these envs, unless the real envs must take the step."""
+        """Give the task these envs' parameters. Returns False if their own code must step them."""
         parameters = self._parameters.of(ids)
         if parameters is not None and parameters is not self._taken:
             self._task.take(parameters)

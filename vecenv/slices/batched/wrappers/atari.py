@@ -7,7 +7,8 @@ import numpy as np
 
 from vecenv.slices.batched.batch import Batch, take
 from vecenv.slices.batched.cores.atari import Atari
-from vecenv.slices.batched.layer import Layer, Unbatchable
+from vecenv.slices.batched.cores.core import Core
+from vecenv.slices.batched.layer import Layer, Objects, Unbatchable
 from vecenv.slices.batched.watch import Snapshot, Watch
 from vecenv.slices.batched.wrappers.images import Resizers
 
@@ -17,17 +18,17 @@ class FrameSkip(Layer):
 
     reads_observations = True  # It makes its own, which a wrapper above must not pass over.
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: Layer, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         self.require_alike()
         if type(self.frames()) is not int or self.frames() < 1:
             raise Unbatchable(f"{type(self.first).__name__} skips {self.frames()!r} frames")
-        while inner.inner is not None and not inner.reads_observations:
+        while not (isinstance(inner, Core) or inner.reads_observations):
             inner = inner.inner
         self.emulators = inner if isinstance(inner, Atari) else None
-        """The core, if no layer between reads its screens. Then it grabs them only on demand."""
+        """The Atari core, if no layer in between reads its screens, which it then leaves out."""
         if self.emulators:
-            self.emulators.observing = False
+            self.emulators.stop_observing()
 
     def frames(self) -> int:
         return self.common[0]
@@ -54,8 +55,8 @@ class FrameSkip(Layer):
             yield remaining, frame
             for env in frame.terminated | frame.truncated if remaining else frame.ids:
                 batch.infos[env] = frame.info(frame.row(env))
-                if env in frame.odd_flags:
-                    batch.odd_flags[env] = frame.odd_flags[env]
+                if env in frame.raw_flags:
+                    batch.raw_flags[env] = frame.raw_flags[env]
             if frame.terminated or frame.truncated or batch.errors:
                 batch.terminated |= frame.terminated
                 batch.truncated |= frame.truncated
@@ -65,13 +66,15 @@ class FrameSkip(Layer):
                     return
                 ids, actions = take(ids, rows), take(actions, rows)
 
-    def add(self, totals: dict[int, Any], env: int, reward: Any) -> None:
+    def add(self, totals: dict[int, float], env: int, reward: float) -> None:
         totals[env] += reward
 
     def take_frame(self, frame: Batch, remaining: int) -> None:
+        """Do the wrapper's work after one frame, which `remaining` more would follow."""
         raise NotImplementedError
 
-    def observe(self, env: int, reward: Any) -> Any:
+    def observe(self, env: int, _: object) -> np.ndarray:
+        """An env's observation after its last frame."""
         raise NotImplementedError
 
 
@@ -81,7 +84,7 @@ class MaxAndSkip(FrameSkip):
     def settings(self, instance: Any, watch: Watch) -> tuple:
         return (watch.get(instance, "_skip"),)
 
-    def add(self, totals: dict[int, Any], env: int, reward: Any) -> None:
+    def add(self, totals: dict[int, float], env: int, reward: float) -> None:
         totals[env] += float(reward)
 
     def take_frame(self, frame: Batch, remaining: int) -> None:
@@ -95,14 +98,14 @@ class MaxAndSkip(FrameSkip):
 
         frame.for_each(keep, frame.observations)
 
-    def observe(self, env: int, reward: Any) -> Any:
+    def observe(self, env: int, _: object) -> np.ndarray:
         return np.maximum(*self.objects[env]._obs_buffer)
 
 
 class AtariPreprocessing(FrameSkip):
     saving = 300.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: Layer, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         self._resizers = Resizers()
 
@@ -110,21 +113,25 @@ class AtariPreprocessing(FrameSkip):
         return (watch.get(instance, "frame_skip"),)
 
     def take_frame(self, frame: Batch, remaining: int) -> None:
-        def look(env: int, reward: Any) -> None:
+        terminated, truncated = frame.terminated, frame.truncated
+        # The wrapper's own `ale` is a property, which goes down through all the wrappers beneath.
+        holders = self.emulators.objects if self.emulators else self.objects
+
+        def after_frame(env: int, _: object) -> None:
             wrapper = self.objects[env]
             if wrapper.terminal_on_life_loss:
-                before, wrapper.lives = wrapper.lives, wrapper.ale.lives()
+                before, wrapper.lives = wrapper.lives, holders[env].ale.lives()
                 if wrapper.lives < before:
-                    frame.terminated.add(env)
-            wrapper.game_over = env in frame.terminated
-            if remaining < 2 and not (wrapper.game_over or env in frame.truncated):
-                ale = wrapper.ale
+                    terminated.add(env)
+            wrapper.game_over = env in terminated
+            if remaining < 2 and not (wrapper.game_over or env in truncated):
+                ale = holders[env].ale
                 grab = ale.getScreenGrayscale if wrapper.grayscale_obs else ale.getScreenRGB
                 grab(wrapper.obs_buffer[remaining])
 
-        frame.for_each(look, frame.rewards)
+        frame.for_each(after_frame, frame.rewards)
 
-    def observe(self, env: int, reward: Any) -> Any:
+    def observe(self, env: int, _: object) -> np.ndarray:
         wrapper = self.objects[env]
         screen, earlier = wrapper.obs_buffer
         if wrapper.frame_skip > 1:
@@ -137,10 +144,12 @@ class AtariPreprocessing(FrameSkip):
 
 
 class EpisodicLife(Layer):
+    """SB3's `EpisodicLifeEnv`."""
+
     def step(self, batch: Batch) -> None:
         self.inner.step(batch)
 
-        def count_lives(env: int, reward: Any) -> None:
+        def count_lives(env: int, _: object) -> None:
             wrapper = self.objects[env]
             wrapper.was_real_done = env in batch.terminated or env in batch.truncated
             before, wrapper.lives = wrapper.lives, wrapper.env.unwrapped.ale.lives()
@@ -151,6 +160,8 @@ class EpisodicLife(Layer):
 
 
 class StickyAction(Layer):
+    """SB3's `StickyActionEnv`."""
+
     def step(self, batch: Batch) -> None:
         batch.actions = batch.for_each(self._choose, batch.actions)
         self.inner.step(batch)

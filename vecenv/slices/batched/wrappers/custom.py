@@ -12,18 +12,19 @@ from time import perf_counter
 from typing import Any
 
 from greenlet import getcurrent, greenlet
+from gymnasium import Env
 from numpy import ndarray
 
 from vecenv.shm.channel import ACTIVITY
 from vecenv.slices.batched.batch import STEPPING, Batch, Column, StepResult
-from vecenv.slices.batched.layer import Layer
+from vecenv.slices.batched.layer import Layer, Objects
 from vecenv.slices.batched.watch import Snapshot
 
 _observation = itemgetter(0)
 
 
 def _serve(
-    env: int, wrapper: Any, beneath: Any, asked: dict[int, Any], results: dict[int, StepResult]
+    env: int, wrapper: Env, beneath: Env, asked: dict[int, Any], results: dict[int, StepResult]
 ) -> None:
     """One env's greenlet. It lasts from step to step, since to start one costs more than a step.
 
@@ -42,8 +43,8 @@ def _serve(
 
     def step(*arguments: Any, **keywords: Any) -> Any:
         current: Any = getcurrent()
-        usual = len(arguments) == 1 and not keywords
-        if usual and id(current) == own and attributes.get("step") is step:
+        is_plain_call = len(arguments) == 1 and not keywords
+        if is_plain_call and id(current) == own and attributes.get("step") is step:
             asked[env] = arguments[0]
             del attributes["step"], attributes["__reduce_ex__"]
             answer = current.parent.switch()
@@ -66,7 +67,7 @@ def _serve(
             del attributes["step"]
 
     while True:
-        action = getcurrent().parent.switch()  # type: ignore[union-attr]
+        action = _caller().switch()
         if "step" not in attributes:
             attributes["step"], attributes["__reduce_ex__"] = step, reduce
         try:
@@ -75,8 +76,13 @@ def _serve(
             unhook()
 
 
+def _caller() -> Any:
+    """The greenlet that the running one returns to."""
+    return getcurrent().parent
+
+
 def _attempt(job: Callable[[], None]) -> BaseException | None:
-    """Ctrl-C in the step of all the envs is not for one env's wrapper to catch."""
+    """Run a job and return what it raises, so that no env's wrapper catches the batch's Ctrl-C."""
     try:
         job()
     except BaseException as error:
@@ -85,17 +91,20 @@ def _attempt(job: Callable[[], None]) -> BaseException | None:
 
 
 class Custom(Layer):
-    """`objects` are the outermost of a run of such wrappers, and `beneath` what that run wraps."""
+    """Steps a run of adjacent wrappers that have no batched form.
+
+    `objects` are the outermost wrappers of the run, and `beneath` are the envs that the run wraps.
+    """
 
     reads_observations = True
     saving, cost = -7.0, 15.0
 
     def __init__(
         self,
-        objects: dict[int, Any],
+        objects: Objects,
         inner: Layer,
         snapshot: Snapshot,
-        beneath: dict[int, Any],
+        beneath: Objects,
         fewest: int,
     ) -> None:
         """The layers beneath gain from `fewest` envs in a step."""
@@ -129,8 +138,9 @@ class Custom(Layer):
         batch.observations = _column(batch.observations, rows, inner.observations)
 
     def _prepare_greenlets(self) -> None:
-        """They return to the caller's greenlet, and share its context, which has `np.errstate`."""
-        caller, greenlets = getcurrent(), self._greenlets
+        """Give each env a greenlet that returns to the caller's and shares its `np.errstate`."""
+        caller: Any = getcurrent()
+        greenlets = self._greenlets
         if caller.gr_context is None:
             contextvars.copy_context()  # Python makes a thread's context at its first use.
         if caller is not self._caller or caller.gr_context is not self._context:
@@ -148,7 +158,7 @@ class Custom(Layer):
 
     def _resume(self, batch: Batch, ids: Iterable[int], messages: Iterable[Any]) -> None:
         """Run each env's wrapper until it pauses, returns or raises."""
-        self.watcher.turn += not self.watcher.confined
+        self.watcher.turn += self.watcher.always
         greenlets, words, seconds = self._greenlets, batch.words, batch.seconds
         for env, message in zip(ids, messages):  # noqa: B905
             words[ACTIVITY] = STEPPING + env
@@ -162,7 +172,7 @@ class Custom(Layer):
                 seconds[env] += perf_counter() - start
 
     def _step_beneath(self, inner: Batch) -> list[StepResult]:
-        """The results of the envs that remain in `inner`: none if each is to step by itself."""
+        """Step the layers beneath and return the results, or none if each env must step alone."""
         if len(inner.ids) < self._fewest or not self.inner.snapshot.holds(inner.ids):
             return []
         # On top of a paused wrapper, so that the report of a crash shows the wrapper's frame too.

@@ -33,8 +33,8 @@ _HARMLESS = {
 }  # fmt: skip
 
 
-def is_formula(function: Any) -> bool:
-    """Whether it has only its one argument, Python's numbers, arithmetic and `_FUNCTIONS`."""
+def is_formula(function: object) -> bool:
+    """Whether a function uses only one argument, Python's numbers, arithmetic and `_FUNCTIONS`."""
     if type(function) is not FunctionType:
         return False
     modules = _modules_used(function.__code__)

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from vecenv.simulators.screens import Resizer
 from vecenv.slices.batched.batch import Batch, Column
-from vecenv.slices.batched.layer import Layer
+from vecenv.slices.batched.layer import Layer, Objects
 from vecenv.slices.batched.watch import Snapshot, Watch
 from vecenv.slices.batched.wrappers.transforms import ObservationTransform
 from vecenv.validation import require
@@ -47,7 +47,7 @@ def are_images(column: Column, *channels: tuple[int, ...]) -> bool:
 class ResizeObservation(ObservationTransform):
     saving = 200.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: Layer, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         self._resizers = Resizers()
 
@@ -66,7 +66,7 @@ class ResizeObservation(ObservationTransform):
 class WarpFrame(ObservationTransform):
     saving = 150.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: Layer, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         self._resizers, self._cv2 = Resizers(), require("cv2", "atari")
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import float64, ndarray
 
 from vecenv.slices.batched.batch import Batch, Column, stacked
-from vecenv.slices.batched.layer import Layer
+from vecenv.slices.batched.layer import Layer, Objects
 from vecenv.slices.batched.watch import Snapshot, Watch
 from vecenv.slices.batched.wrappers.transforms import ObservationTransform
 
@@ -40,7 +40,7 @@ class Gatherer:
 class NormalizeObservation(ObservationTransform):
     saving, cost = 40.0, 40.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: Layer, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         self._statistics_class = type(self.first.obs_rms)
         self._means, self._variances = Gatherer(), Gatherer()
@@ -95,11 +95,11 @@ def _weights(counts: list[float], array: ndarray) -> Any:
 
 
 class NormalizeReward(Layer):
-    """In Python's floats: for the few numbers of a slice, NumPy's calls would cost more."""
+    """Computes in Python's floats: for the few numbers of a slice, NumPy's calls cost more."""
 
     saving = 35.0
 
-    def __init__(self, objects: dict[int, Any], inner: Any, snapshot: Snapshot) -> None:
+    def __init__(self, objects: Objects, inner: Layer, snapshot: Snapshot) -> None:
         super().__init__(objects, inner, snapshot)
         self._statistics_class = type(self.first.return_rms)
 
@@ -116,7 +116,7 @@ class NormalizeReward(Layer):
         batch.rewards = batch.for_each(scale, batch.rewards)
 
     def _scaled(self, wrapper: Any, reward: Any, terminated: bool) -> float64 | None:
-        """None, with nothing changed, unless all the numbers are finite and of the usual types."""
+        """The scaled reward. None, with nothing changed, for other types or numbers not finite."""
         statistics, returns = wrapper.return_rms, wrapper.discounted_reward
         if not (
             type(reward) in _REWARD_TYPES

@@ -21,7 +21,7 @@ class Transform(Layer):
     cost = 15.0
 
     def together(self, ids: Sequence[int], column: Column) -> Column | None:
-        """The new column, or None. It changes no object unless it succeeds."""
+        """Transform a whole column. Returns None, with nothing changed, if that cannot be done."""
         return None
 
     def transform(self, batch: Batch, column: Column) -> Column:
