@@ -1,4 +1,6 @@
-"""What a user's code costs batched envs: `python -m benchmarks.batching [NAME...]`.
+"""The speed of batched envs, with and without a user's code.
+
+    python -m benchmarks.batching [NAME...]
 
 Each line is the speed of 16 envs as a multiple of another set-up's, over alternating rounds.
 """

@@ -32,7 +32,7 @@ def light_fuse(phase):
             os.unlink(f"{phase} {fault}")
         except FileNotFoundError:
             continue
-        FAULTS[fault]()
+        FAULTS.get(fault)()  # A subscript would count as shared state, and end batching.
 
 
 class Victim(Probe):
@@ -82,7 +82,7 @@ def talkers(num_envs, mode):
 def _push(action):
     for fault, poison in POISON.items():
         if action == poison:
-            FAULTS[fault]()
+            FAULTS.get(fault)()
     return action % 2
 
 
@@ -97,5 +97,7 @@ def cart_pole():
     """A stack that a batched slice knows, with faults in the functions that it calls."""
     light_fuse("restart's construction")
     env = gym.make("CartPole-v1")
+    for _ in range(2):  # These change nothing, but make batching pay.
+        env = gym.wrappers.ClipReward(env, -1, 1)
     env = gym.wrappers.TransformAction(env, _push, Probe.action_space)
     return gym.wrappers.TransformObservation(env, _look, None)

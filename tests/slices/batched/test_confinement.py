@@ -3,6 +3,7 @@
 import math
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from gymnasium import wrappers as w
 
@@ -11,7 +12,7 @@ from tests.slices.batched.twins import twins
 from vecenv.slices.batched.confinement import Confinement
 from vecenv.slices.batched.forms import Recogniser
 
-SCALE, ENVS = 2.0, []
+SCALE, ENVS = 2.0, [gym.Env()]
 
 
 def pendulum():
@@ -30,11 +31,21 @@ def rewarding(reward, **members):
     return type("Mine", (gym.RewardWrapper,), {"reward": reward, **members})
 
 
+def holding(find):
+    def wrap(env):
+        wrapper = rewarding(lambda self, reward: reward + len(self.held.copy()))(env)
+        wrapper.held = find(env)
+        return wrapper
+
+    return wrap
+
+
 @pytest.mark.parametrize(
     "wrapper",
     [
         users.Shaped,
         users.InPlace,
+        holding(lambda env: [np.ones(3), (1.0, "a")]),
         rewarding(lambda self, reward: max(squash(reward), self.floor), floor=-1),
         lambda env: w.TransformReward(env, squash),
     ],
@@ -49,6 +60,9 @@ def test_a_wrapper_that_only_computes_is_confined(wrapper):
         users.Meddling,
         users.Noisy,
         users.Randomised,
+        holding(lambda env: [env]),
+        holding(lambda env: env.action_space.low[:1]),
+        holding(lambda env: gym.make("Hopper-v5").unwrapped.data.cfrc_ext[1:]),
         lambda env: users.Scripted(env, ()),
         lambda env: w.TransformReward(env, lambda reward: env),
         lambda env: w.TransformReward(env, lambda reward, env=env: reward),

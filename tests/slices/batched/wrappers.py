@@ -65,7 +65,7 @@ class Shaped(gym.Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         if self.steps % 3 == 0 and not (terminated or truncated):
             observation, reward, terminated, truncated, info = self.env.step(action)
-        if self.steps % 7 == 0:
+        if self.steps % 13 == 0:
             observation, terminated, truncated = self.env.reset()[0], False, False
         return observation, reward + self.bonus(observation), terminated, truncated, info
 

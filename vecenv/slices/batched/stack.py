@@ -44,7 +44,7 @@ class Stack:
         self.has_user_code = any(
             part.form.has_user_code for chain in chains.values() for part in chain
         )
-        self._confinement = Confinement(part for chain in chains.values() for part in chain)
+        self._confinement = Confinement([part for chain in chains.values() for part in chain])
         self.watcher = Watcher(always=exposed or not self._confinement.holds())
         recogniser.watch_code(self.watcher.code)
         self._layers: list[Layer] = []
@@ -60,7 +60,8 @@ class Stack:
         for env, instance in core.objects.items():
             self._conditions[env].append((core.ready, instance))
         self._cost, self.saving = self._estimate()
-        self.review_cost = _REVIEW + _REVIEW_OF_AN_OBJECT * sum(map(len, chains.values()))
+        objects = sum(map(len, chains.values())) * (3 if self.has_user_code else 1)
+        self.review_cost = _REVIEW + _REVIEW_OF_AN_OBJECT * objects
         self.fewest = break_even(self._cost, self.saving)
         self._waiting = set(envs)
         self._checked_in = self.watcher.turn
