@@ -143,8 +143,9 @@ class Custom(Layer):
         greenlets = self._greenlets
         if caller.gr_context is None:
             contextvars.copy_context()  # Python makes a thread's context at its first use.
-        if caller is not self._caller or caller.gr_context is not self._context:
-            self._caller, self._context = caller, caller.gr_context
+        context = caller.gr_context
+        if caller is not self._caller or context is not self._context:
+            self._context, self._caller = context, caller
             try:
                 for each in greenlets.values():
                     each.parent, each.gr_context = caller, self._context
