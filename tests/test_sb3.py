@@ -94,8 +94,8 @@ def test_ppo_learns_the_same_weights_as_on_dummy_vec_env(env_id, num_workers):
     assert_same(found, learn())
 
 
-def test_workers_import_neither_sb3_nor_torch():
-    with SubprocVecEnv([lambda: Outer(Plain())] * 2) as envs:
+def test_fresh_workers_import_neither_sb3_nor_torch():
+    with SubprocVecEnv([lambda: Outer(Plain())] * 2, "spawn") as envs:
         assert envs.env_is_wrapped(Monitor) == [False, False]
         envs.set_attr("level", 1)
         assert envs.has_attr("level") and envs.get_attr("level") == [1, 1]
