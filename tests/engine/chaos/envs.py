@@ -32,7 +32,7 @@ def light_fuse(phase):
             os.unlink(f"{phase} {fault}")
         except FileNotFoundError:
             continue
-        FAULTS.get(fault)()  # A subscript would count as shared state, and end batching.
+        FAULTS[fault]()
 
 
 class Victim(Probe):
@@ -82,7 +82,7 @@ def talkers(num_envs, mode):
 def _push(action):
     for fault, poison in POISON.items():
         if action == poison:
-            FAULTS.get(fault)()
+            FAULTS[fault]()
     return action % 2
 
 

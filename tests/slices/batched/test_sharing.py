@@ -21,6 +21,7 @@ from vecenv.slices.batched.forms import Recogniser
 from vecenv.slices.batched.sharing import why_in_turn
 
 ARGS, CONFIG = argparse.Namespace(bonus=0.1, steps=0), {"bonus": 0.1, "log": []}
+WEIGHTS = {"more": 1.0}
 GOAL, TABLE, LOG = np.ones(3), [0.0, 1.0], collections.deque(maxlen=3)
 RNG, LOCK, LOGGER, COUNT = np.random.default_rng(0), threading.Lock(), logging.getLogger("x"), 0
 
@@ -46,6 +47,9 @@ def count():
     global COUNT
     COUNT += 1
     return COUNT
+
+
+HOOKS = [count]
 
 
 def count_in_arguments():
@@ -136,6 +140,8 @@ SHARED = [
     (calling(count_in_arguments), "ARGS"),
     (calling(lambda: LOG.append(1)), "LOG.append"),
     (calling(lambda: CONFIG["log"].append(1)), "CONFIG['log'].append"),
+    (calling(lambda: CONFIG.get("log").append(1)), "CONFIG"),
+    (calling(lambda key=0: HOOKS[key]()), "COUNT"),
     (calling(lambda: np.negative(GOAL, out=GOAL)), "GOAL"),
     (calling(lambda seen=[]: seen.append(1)), "seen.append"),
     (lambda env: Adding(env, GOAL), "self.total"),
@@ -146,7 +152,7 @@ SHARED = [
     (Timed, "calls time.perf_counter before"),
 ]
 SEPARATE = [
-    calling(lambda: ARGS.bonus + CONFIG["bonus"] + CONFIG.get("more", 0) + GOAL[0]),
+    calling(lambda: ARGS.bonus + CONFIG["bonus"] + WEIGHTS.get("more", 0) + GOAL[0]),
     calling(lambda x=1: math.sqrt(np.linalg.norm(x - GOAL)) + TABLE[x] + np.clip(x, 0, 1)),
     calling(lambda: LOGGER.info("step") or print(end="") or 0),
     lambda env: Calling(env, np.random.default_rng(0).normal),

@@ -13,7 +13,7 @@ import pathlib
 import sys
 import types
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -149,16 +149,26 @@ class _Reach:
         if type(method) is types.FunctionType and (owner is self._root or not _trusted(method)):
             if not self._note_generator(method.__module__):
                 self._read(method, owner)
-        elif not (_unchanging(owner) or (name.path and name.path[-1] in _READERS)):
+        elif name.path and name.path[-1] in _READERS:
+            self._use_items(owner, name)
+        elif not _unchanging(owner):
             self._note(owner, name, Use.OTHER)
+
+    def _use_items(self, table: object, name: Name) -> None:
+        """A lookup changes nothing, but the code may change or call any item that it finds."""
+        items = table.values() if isinstance(table, dict) else table
+        if isinstance(table, dict | list) and (id(table), 0) not in self._seen:
+            self._seen.add((id(table), 0))
+            for item in cast(Iterable, items):
+                self._use(item, name._replace(path=(), use=Use.OTHER))
 
     def _use(self, value: object, name: Name) -> None:
         if _unchanging(value) or name.use is Use.OPERAND:
             return
         if name.use is Use.WRITE:
             self._note(value, name, name.use)
-        elif name.use is Use.LOOKUP and _is_table(value):
-            return
+        elif name.use is Use.LOOKUP and type(value) in (dict, list, np.ndarray):
+            self._use_items(value, name)
         elif isinstance(value, types.ModuleType):
             self._note_generator(value.__name__)
         elif type(value) is types.MethodType:
@@ -236,10 +246,3 @@ def _unchanging(value: object) -> bool:
     if isinstance(value, tuple):
         return all(isinstance(item, type) or _unchanging(item) for item in value)
     return value is _MISSING or isinstance(value, _UNCHANGING)
-
-
-def _is_table(value: object) -> bool:
-    """Whether to look up an item of it gives nothing that could be changed."""
-    if type(value) is dict:
-        value = [*value.values()]
-    return type(value) is np.ndarray or (type(value) is list and all(map(_unchanging, value)))
