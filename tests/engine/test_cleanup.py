@@ -133,6 +133,7 @@ def test_workers_leave_by_themselves_if_the_guardian_was_killed_too():
     """
     assert finish(start(script(code)))[1].startswith("killed (1, ")
     assert closed() == {0}
+    vecenv.AsyncVectorEnv([Probe], context="fork").close()  # It removes the dead run's last file.
 
 
 @pytest.mark.fresh
