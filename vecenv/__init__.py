@@ -16,6 +16,7 @@ if _typing.TYPE_CHECKING:
     )
 
     from vecenv import wrappers
+    from vecenv.collector.collector import Collector
     from vecenv.errors import SlotOwnershipError, StepTimeout, VecEnvError, WorkerCrashed
     from vecenv.evaluation import evaluate
     from vecenv.fronts.stack import load_state_dict, state_dict
@@ -31,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AsyncVectorEnv",
     "AutoresetMode",
+    "Collector",
     "Pool",
     "SlotOwnershipError",
     "StallWarning",
@@ -55,6 +57,7 @@ __all__ = [
 
 _HOMES = {
     "AsyncVectorEnv": "vecenv.vector",
+    "Collector": "vecenv.collector.collector",
     "Pool": "vecenv.pool",
     "SlotOwnershipError": "vecenv.errors",
     "StallWarning": "vecenv.monitor.stalls",

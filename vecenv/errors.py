@@ -11,7 +11,7 @@ class WorkerLost(VecEnvError):
     env_id: int | None = None
     """The env that was running, or None if none was."""
     operation: str = "idle"
-    """One of "start", "construction", "reset", "step", "call", "close" and "idle"."""
+    """One of "start", "construction", "reset", "step", "policy", "call", "close" and "idle"."""
     worker: int = -1
     pid: int = -1
     stack: str = ""

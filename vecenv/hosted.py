@@ -1,6 +1,6 @@
 """The front for batched simulators, each worker hosting a Gymnasium `VectorEnv` as its slice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gymnasium.vector import VectorEnv
@@ -85,6 +85,9 @@ class HostedVectorEnv(AsyncVectorEnv):
 
     def apply(self, function: Callable, /, *args: Any, env_id: Any = None) -> tuple[Any, ...]:
         raise ValueError(f"{_WHOLE}, so no function can be applied to single envs. {_REMEDY}")
+
+    def map(self, function: Callable, items: Iterable[Any], progress: bool = False) -> list[Any]:
+        raise ValueError(f"{_WHOLE}, so no function can be mapped over single envs. {_REMEDY}")
 
     def set_autoreset_options(self, options: Any, env_id: Any = None) -> None:
         raise ValueError(f"{_WHOLE}, and its own resets take no options. {_REMEDY}")

@@ -61,7 +61,7 @@ def test_importing_every_public_name_loads_no_simulator_and_no_torch():
 
 
 def test_the_public_names_are_gymnasiums_and_these():
-    own = {"Pool", "make_vec", "tune", "check", "evaluate", "wrappers", "StallWarning"}
+    own = {"Collector", "Pool", "make_vec", "tune", "check", "evaluate", "wrappers", "StallWarning"}
     own |= {"state_dict", "load_state_dict"}
     errors = {"VecEnvError", "WorkerCrashed", "StepTimeout", "SlotOwnershipError"}
     assert set(vecenv.__all__) == {*gymnasium.vector.__all__, *own, *errors}

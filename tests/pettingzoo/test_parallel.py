@@ -121,6 +121,7 @@ def test_calls_reach_the_pettingzoo_env():
             (3, 2),
         )
         assert envs.step(envs.action_space.sample())[3]["agent_0"].tolist() == [True, False]
+        assert envs.map(lambda env, k: env.possible_agents[k], [2, 0]) == ["agent_2", "agent_0"]
 
 
 @pytest.mark.parametrize("mode", MODES[:2])

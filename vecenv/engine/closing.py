@@ -9,7 +9,7 @@ from gymnasium.error import ClosedEnvironmentError
 
 from vecenv.engine.launch import WorkerProcess
 from vecenv.engine.link import Command, Link
-from vecenv.shm.channel import ACTIVITY, CLOSE, read_activity
+from vecenv.shm.channel import ACTIVITY, CLOSE, CLOSING, read_activity
 from vecenv.system.clock import running_time
 from vecenv.system.usage import read_usage
 
@@ -34,6 +34,7 @@ def end_in_good_order(workers: Workers, timeout: float | None) -> list[int]:
     """Ask the workers to close, and then terminate them. Returns the envs that were cut short."""
     if timeout != 0:
         for link, _ in workers:
+            link.words[CLOSING] = 1
             link.post(Command(CLOSE))
     if timeout is None:
         _wait_while_working(workers)

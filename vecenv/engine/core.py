@@ -9,7 +9,7 @@ import numpy as np
 
 from vecenv.engine.closing import closed_error
 from vecenv.engine.description import check_observation_mode, describe
-from vecenv.engine.ledger import Ledger, values_of
+from vecenv.engine.ledger import Ledger, Returned, values_of
 from vecenv.engine.orders import sealer
 from vecenv.engine.protocol import (
     DONE,
@@ -22,8 +22,10 @@ from vecenv.engine.protocol import (
     WorkerInfo,
 )
 from vecenv.monitor.stats import Stats
+from vecenv.shm.failures import Failure, as_exception
 from vecenv.shm.messages import RESUMED, Call, Purpose
 from vecenv.shm.results import Results
+from vecenv.shm.rollouts import Arrays
 from vecenv.shm.widths import ENV_ID, check_fits
 from vecenv.slices.settings import AUTORESET_OPTIONS, COPY, name_for
 from vecenv.system.clock import running_time
@@ -146,11 +148,59 @@ class Engine:
         self.wait()
         return self._take_values()
 
+    def roll_out(self, function: Callable, steps: int) -> None:
+        """Have each worker take `steps` steps by itself, in `function(stepper, ticket)`."""
+        self._send_call(dict.fromkeys(self._slots.all_envs, function), None, "rollout", steps)
+
+    def collect_rollout(self) -> list[tuple[Any, Arrays]]:
+        """After `wait`: what each worker returned, and its arrays, until the next rollout."""
+        self._latest.stage = DONE
+        returns = self._ledger.take_returns(self._slots.all_envs)
+        if failures := [each for each in returns.values() if isinstance(each, Failure)]:
+            of_envs = [failure for failure in failures if failure.operation != "policy"]
+            raise as_exception(of_envs or failures[:1], "Call reset() to go on.")
+        self._backend.read(None)  # As after a step, the workers' trial is over.
+        parts = {env: part for env, part in enumerate(values_of(returns)) if part}
+        values = values_of({env: sealed for env, (sealed, _) in parts.items()})
+        return [(value, arrays) for value, (_, arrays) in zip(values, parts.values(), strict=True)]
+
+    def start_item(self, env: int, function: Callable, item: Any) -> int:
+        """Have an env run `function(env, item)` beside other items. Returns the item's number."""
+        number = self._slots.new_ticket()
+        sealed = sealer("The function or an item", self._backend.in_process)((function, (item,)))
+        self._catch_up()
+        if env not in self.broken:  # All, since which of them get items is a matter of chance.
+            self.require_reset("was lent to map(), and has not been reset since")
+        try:
+            self._submit(Submission("call", number, Call({env: sealed}, None, "item", number)))
+        finally:  # No batch or call is pending, even if an exception has broken in.
+            self._latest.stage = DONE
+        return number
+
+    def take_items(self) -> dict[int, Returned]:
+        """What came of the items that have ended, by number. This waits a while if none has."""
+        self._catch_up()
+        if not self._ledger.items:
+            self._backend.poll(1, None)
+        items, self._ledger.items = self._ledger.items, {}
+        return items
+
+    def require_reset(self, why: str) -> None:
+        """Refuse to step any env until it has been reset. `why` follows "env 3" in the error."""
+        self.broken.update(dict.fromkeys(self._slots.all_envs, why))
+
+    def refuse_broken(self) -> None:
+        """Raise the error that a step of all the envs would."""
+        self._catch_up()
+        self._ledger.refuse_broken(None)
+
     def _send_call(
-        self, contents: Mapping[int, Any], setting: str | None, purpose: Purpose
+        self, contents: Mapping[int, Any], setting: str | None, purpose: Purpose, number: int = 0
     ) -> None:
         seal = sealer("The arguments", self._backend.in_process)
-        message = Call({env: seal(each) for env, each in contents.items()}, setting, purpose)
+        message = Call(
+            {env: seal(each) for env, each in contents.items()}, setting, purpose, number
+        )
         self._catch_up()
         if purpose == "load":  # Until `resume`.
             why = "was left by a load_state_dict() or set_state() that failed"

@@ -139,6 +139,8 @@ class Dispatcher:
         self._wait([link for link in self._process_links if not link.has_room()], None)
         if submission.kind == "call":
             submission.posts = self._orders.call(submission)
+            if submission.content.purpose == "rollout":
+                self._meter.steps += self._size * submission.content.number
         else:
             submission.bank = reader.loans.free_bank()
             submission.posts = self._orders.reset(submission)

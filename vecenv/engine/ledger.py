@@ -41,6 +41,8 @@ class Ledger:
         self.unseen_step = False
         """Whether a batch was stepped, and no batch has been delivered since."""
         self.returns: dict[int, Returned] = {}
+        self.items: dict[int, Returned] = {}
+        """What came of the items of a `map`, by their numbers."""
         self.seeds: dict[int, int] = {}
         """For a restart: each env's last seed."""
         self.settings: dict[int, dict[str, Sealed]] = {}
@@ -84,6 +86,9 @@ class Ledger:
 
     def note_returns(self, call: Call, returns: Mapping[int, Returned]) -> None:
         """Note what came of a call, and keep the call for restarts where it succeeded."""
+        if call.purpose == "item":
+            self.items.update(dict.fromkeys([call.number], *returns.values()))
+            return
         self.returns.update(returns)
         if call.purpose == "check" and self._options.restart_limit:
             self._checked.update(call.calls)

@@ -175,7 +175,8 @@ class ProcessLink(Link):
     def progress(self) -> tuple[int, int, int] | None:
         words = self.words
         served = words[ch.SERVED]
-        return None if served == self.sent else (served, words[ch.REPLIED], words[ch.ACTIVITY])
+        moves = words[ch.REPLIED] + words[ch.STEPS]
+        return None if served == self.sent else (served, moves, words[ch.ACTIVITY])
 
     def unanswered(self) -> list[Command]:
         """The commands in flight, less the envs whose results have come."""

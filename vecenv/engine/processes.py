@@ -22,12 +22,14 @@ from vecenv.monitor.diagnosis import name_envs
 from vecenv.monitor.stalls import callers_level
 from vecenv.shm import channel as ch
 from vecenv.shm.gate import Gatekeeper
+from vecenv.shm.rollouts import RolloutFile
 from vecenv.shm.segment import Segment
 from vecenv.shm.waiting import Waiter
 from vecenv.storage import log
 from vecenv.system.clock import running_time
 from vecenv.system.cpus import read_topology
 from vecenv.system.deleted import Semaphore, recreate_if_missing
+from vecenv.system.files import ScratchFile
 from vecenv.system.processes import own_session
 from vecenv.system.semaphores import tokens_of
 from vecenv.system.shared import removables, shared_paths
@@ -57,6 +59,7 @@ class Processes:
         self._watched: dict[int, tuple[tuple[int, ...], float]] = {}
         """Each busy worker's latest `progress`, and when the parent first saw it."""
         self._held = contextlib.ExitStack()
+        self._rollout_files: dict[int, RolloutFile] = {}
         self._wake: Semaphore | None = None
         self._gate: Semaphore | None = None
         self.gatekeeper: Gatekeeper | None = None
@@ -111,6 +114,16 @@ class Processes:
         self._held.callback(segment.unlink)
         self._keep_reachable(name)
         return segment
+
+    def rollout_file(self, link: Link) -> RolloutFile:
+        """The file for the rollouts of this worker and its replacements."""
+        if link.index not in self._rollout_files:
+            with deferred_interrupts():
+                file = self._held.enter_context(contextlib.closing(ScratchFile()))
+                self._guardian.watch(self._marker, paths=[file.path] if file.on_disk else [])
+                self._held.callback(self._rollout_files.pop, link.index)  # That unmaps it.
+                self._rollout_files[link.index] = RolloutFile(file.path)
+        return self._rollout_files[link.index]
 
     def _keep_reachable(self, *things: str | Semaphore | None) -> None:
         """Hold the files of these segments or semaphores open. See `system/deleted.py`."""

@@ -40,6 +40,8 @@ class EngineConfig(NamedTuple):
     """With False, the envs' action spaces may have different bounds."""
     hosted: bool = False
     """Whether a factory builds one `VectorEnv` for a whole slice."""
+    rollouts: bool = False
+    """Whether the workers will be asked for whole rollouts."""
     randomness: Randomness | None = None
     """How workers seed their envs' global generators. Set when the backend is opened."""
     remedies: Remedies = Remedies()
@@ -113,7 +115,7 @@ class Backend(Protocol):
         """Wait until all that was sent is answered, or this call. False if the time ran out."""
 
     def poll(self, missing: int, timeout: float | None) -> None:
-        """Take in a stream's results, waiting for up to `missing` more. May return early."""
+        """Take in streamed results and items, waiting for up to `missing` more. May end early."""
 
     def read(self, envs: np.ndarray | None) -> Results:
         """The results of the batch, or of these ready envs."""

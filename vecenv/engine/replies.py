@@ -10,7 +10,7 @@ from vecenv.engine.processes import Processes
 from vecenv.engine.protocol import EngineConfig
 from vecenv.engine.remedies import PASS_SPAWN, StartAgain, is_refusal_of_a_fork, logger
 from vecenv.engine.setup import Group
-from vecenv.pickling import unseal
+from vecenv.pickling import Kept, Sealed, unseal
 from vecenv.shm import channel as ch
 from vecenv.shm.failures import Failure, as_exception
 from vecenv.shm.messages import Reply, Report
@@ -91,7 +91,10 @@ class Replies:
         ledger = self._ledger
         failures = [self._located(failure) for failure in reply.failures]
         if command.operation == ch.CALL:
-            ledger.note_returns(command.message, reply.returns | {f.env: f for f in failures})
+            returns = reply.returns
+            if command.message.purpose == "rollout":
+                returns = self._rollout_returns(link, reply)
+            ledger.note_returns(command.message, returns | {f.env: f for f in failures})
         elif command.operation in (ch.RESET, ch.STEP):
             for failure in failures:
                 ledger.fail(failure, command.ticket)
@@ -100,6 +103,15 @@ class Replies:
         elif failures:
             advice = self.advice_on_building(link, failures[0].env, failures[0].unresolved)
             ledger.give_up(functools.partial(as_exception, failures, advice))
+
+    def _rollout_returns(self, link: Link, reply: Reply) -> dict[int, Sealed]:
+        """The worker's first env gets what the rollout returned, with views of its arrays."""
+        assert isinstance(self._group, Processes)
+        returns: dict[int, Sealed] = dict.fromkeys(link.envs, Kept(None))
+        if reply.regions:
+            arrays = self._group.rollout_file(link).views(reply.regions)
+            returns[link.envs.start] = Kept((reply.returns[link.envs.start], arrays))
+        return returns
 
     def _located(self, failure: Failure) -> Failure:
         """The failure, with what only the parent knows: its node, and whether it ran in a fork."""

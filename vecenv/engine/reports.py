@@ -12,7 +12,7 @@ from vecenv.errors import Deadlock, StepTimeout, WorkerCrashed, WorkerLost
 from vecenv.shm.channel import ACTIVITY, OPERATION_NAMES, read_activity
 from vecenv.system.signals import ask_for_stack
 
-_OWN_FRAME = re.compile(r'File ".*[/\\]vecenv[/\\](workers|slices)[/\\]')
+_OWN_FRAME = re.compile(r'File ".*[/\\]vecenv[/\\](workers|slices|collector)[/\\]')
 
 
 def crash(link: Link, worker: WorkerProcess, site: Site) -> WorkerCrashed:
@@ -106,7 +106,7 @@ def name_range(envs: range) -> str:
 
 
 def name_moment(operation: str) -> str:
-    return "while idle" if operation == "idle" else f"in {operation}"
+    return {"idle": "while idle", "policy": "in the policy"}.get(operation, f"in {operation}")
 
 
 def _shown(stack: str) -> str:

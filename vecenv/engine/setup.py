@@ -45,6 +45,7 @@ def build_command(
         config.randomness,
         config.remedies.one_per_env,
         len(group.site.envs),
+        group.rollout_file(link).path if config.rollouts and isinstance(group, Processes) else None,
     )
     return Command(ch.BUILD, message=job)
 

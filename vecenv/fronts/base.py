@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from vecenv.errors import VecEnvError
 from vecenv.fronts import resuming
 from vecenv.fronts.arguments import EnvChoice, options_for_each
 from vecenv.fronts.forwarding import NotForwarded
+from vecenv.fronts.mapping import map_items
 from vecenv.monitor.stats import Stats
 from vecenv.pickling import dumps, unseal
 from vecenv.shm.results import Results
@@ -317,6 +318,26 @@ class GymnasiumFront(BranchingFront):
         if not callable(function):
             raise TypeError(f"apply() needs a function of an env; found {function!r}.")
         return tuple(self._run("apply", dict.fromkeys(self._chosen(env_id), (function, args))))
+
+    def map(
+        self, function: Callable[[Any, Any], Any], items: Iterable[Any], progress: bool = False
+    ) -> list[Any]:
+        """Run `function(env, item)` for each item, on an env of whichever worker is free.
+
+        Reset the envs before you step them again. With `on_failure="restart"`, an item whose worker
+        is lost is run again.
+
+        Args:
+            function: Takes an env with its wrappers, in whatever state an earlier item left it, and
+                an item. It usually begins with `env.reset(seed=...)`.
+            items: Any iterable, which is read as the workers become free.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            What the function returned for each item, in their order.
+        """
+        self._make_way("map")
+        return map_items(self._engine, function, items, progress)
 
     def set_autoreset_options(self, options: Any, env_id: EnvChoice = None) -> None:
         """Give `options` to the automatic resets of all or chosen envs, from now on.

@@ -104,3 +104,8 @@ class ParallelVectorEnv(AsyncVectorEnv):
     def apply(self, function: Callable, /, *args: Any, env_id: Any = None) -> tuple[Any, ...]:
         """`function(env, *args)` in the workers, where `env` is the PettingZoo env."""
         return super().apply(functools.partial(apply_beneath, function), *args, env_id=env_id)
+
+    def map(self, function: Callable, items: Iterable[Any], progress: bool = False) -> list[Any]:
+        """`function(env, item)` for each item, where `env` is the PettingZoo env."""
+        beneath = functools.partial(apply_beneath, function) if callable(function) else function
+        return super().map(beneath, items, progress)

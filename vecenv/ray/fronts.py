@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium import Env
 
 from vecenv import pool, vector
+from vecenv.collector import collector
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.packing import pack_for_nodes
 from vecenv.engine.protocol import EngineConfig
@@ -95,4 +96,13 @@ class Pool(_OnRay, pool.Pool):
 
     A node sends its results once it has a batch of them or has nothing else to do, and otherwise
     after 50 ms. That is the longest that a slow env holds back those of other workers.
+    """
+
+
+class Collector(_OnRay, collector.Collector):
+    """`vecenv.Collector`, with the further keywords of `vecenv.ray.AsyncVectorEnv`.
+
+    Each node is sent the policy and `params` once for a rollout, and answers with its part of the
+    batch. A node that is lost takes the steps of its unfinished rollout with it. Its replacement
+    takes them again, after one row that is marked as restarted.
     """

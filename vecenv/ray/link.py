@@ -48,6 +48,8 @@ class NodeLink:
         """For each env, that reset or step itself, which a replacement is given again."""
         self.call: tuple[Submission, Sealed] | None = None
         """The call that the node has yet to answer, and its order."""
+        self.items: dict[int, Sealed] = {}
+        """The orders for the items of a `map` that the node has yet to answer, by their numbers."""
         self.stats: Stats | None = None
         self.owes_stats = False
         self.loss: WorkerLost | None = None
@@ -66,7 +68,9 @@ class NodeLink:
 
     def post(self, submission: Submission, envs: np.ndarray | None, order: Sealed) -> None:
         """Send a call, or a reset or step that these envs are to answer."""
-        if envs is None:
+        if envs is None and submission.content.purpose == "item":
+            self.items[submission.content.number] = order
+        elif envs is None:
             self.call = submission, order
         else:
             rows = envs - self.envs.start
@@ -86,7 +90,9 @@ class NodeLink:
             return "start"
         if self.tickets.any():
             return unseal(self.orders[self.tickets.argmax()]).kind
-        return "call" if self.call else "idle"
+        if self.call and self.call[0].content.purpose == "rollout":
+            return "step"
+        return "call" if self.call or self.items else "idle"
 
     def send(self, *orders: Sealed) -> None:
         """Send the node one message. With no order, the message only asks for results."""

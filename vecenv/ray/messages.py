@@ -69,6 +69,8 @@ class Answer:
     """Each failure with its ticket."""
     returns: tuple[int, dict[int, Returned]] | None = None
     """A call's ticket and results."""
+    items: dict[int, Returned] = dataclasses.field(default_factory=dict)
+    """As in `Ledger`."""
     notices: list[str | Warning] = dataclasses.field(default_factory=list)
     """Lines for the caller's log, and warnings."""
     workers: list[WorkerInfo] | None = None

@@ -70,6 +70,8 @@ class Service:
         self._slots, self._all = self.ledger.slots, np.array(start.site.envs)
         self._pending: Submission | None = None
         """The batch or call that is under way."""
+        self._items: set[int] = set()
+        """The numbers of the items that are under way."""
         self._ship_by = 0.0
         self._workers: list[WorkerInfo] = []
 
@@ -84,7 +86,10 @@ class Service:
         self.dispatcher.prepare(submission, content)
         self.ledger.enter(submission)
         self.dispatcher.send(submission)
-        self._pending = submission if envs is None else None
+        if kind == "call" and content.purpose == "item":
+            self._items.add(content.number)
+        else:
+            self._pending = submission if envs is None else None
 
     def close(self, timeout: float | None) -> None:
         try:
@@ -94,14 +99,16 @@ class Service:
 
     @property
     def _busy(self) -> bool:
-        return self._pending is not None or self._slots.in_flight() > 0
+        return bool(self._pending or self._items or self._slots.in_flight())
 
     def fill(self, answer: Answer) -> None:
         """Wait until there is something to say, or the next message has come."""
         deadline = monotonic() + HEARTBEAT_SECONDS
         while self._busy and answer.stats is None:
-            pending = self._pending
-            done = self._try_pending(pending, answer) if pending else self._try_stream(answer)
+            if self._pending:
+                done = self._try_pending(self._pending, answer)
+            else:
+                done = self._try_items(answer) if self._items else self._try_stream(answer)
             if done or self.notices.kept or self._interrupted() or monotonic() > deadline:
                 break
         answer.busy = self._busy
@@ -116,9 +123,18 @@ class Service:
         self._pending = None
         if call:
             answer.returns = call.ticket, self.ledger.take_returns(call.content.calls)
-        else:
+        if is_rollout := call and call.content.purpose == "rollout":
+            self._start.config.remedies.close()
+        if is_rollout or not call:  # A node that takes over starts from a rollout's last rows.
             self._pack(self._all, np.full(len(self._all), pending.ticket, WORD), answer)
         return True
+
+    def _try_items(self, answer: Answer) -> bool:
+        if not self.ledger.items:
+            self.dispatcher.poll(1, _LINGER_SECONDS)
+        answer.items, self.ledger.items = self.ledger.items, {}
+        self._items -= answer.items.keys()
+        return bool(answer.items)
 
     def _try_stream(self, answer: Answer) -> bool:
         slots, everything = self._slots, len(self._slots.everyone) + 1

@@ -131,6 +131,7 @@ class NodeSupervisor:
     def _unanswered(self, link: NodeLink) -> list[Sealed]:
         """The orders that a replacement must be given."""
         orders = {link.call[0].ticket: link.call[1]} if link.call else {}
+        orders |= link.items
         for ticket in set(link.tickets.tolist()) - {0}:
             (rows,) = (link.tickets == ticket).nonzero()
             envs = (rows + link.envs.start).tolist()
@@ -215,6 +216,9 @@ class NodeSupervisor:
         if answer.returns and link.call and answer.returns[0] == link.call[0].ticket:
             ledger.note_returns(link.call[0].content, answer.returns[1])
             link.call = None
+        for number, returned in answer.items.items():
+            ledger.items[number] = returned
+            del link.items[number]
         if answer.stats is not None:
             link.stats, link.owes_stats = answer.stats, False
         if answer.reports is not None:

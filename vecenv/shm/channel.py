@@ -20,9 +20,9 @@ from vecenv.shm.widths import ENV_ID, WORD, WORD_FORMAT
 from vecenv.system.semaphores import Semaphore, tokens_of
 
 # Operations. Bare ints, since looking up an enum's member costs as much as a store.
-IDLE, START, BUILD, ATTACH, RESET, STEP, CALL, CLOSE, WAITING = range(9)
+IDLE, START, BUILD, ATTACH, RESET, STEP, CALL, CLOSE, WAITING, POLICY = range(10)
 OPERATION_NAMES = (
-    "idle", "start", "construction", "start", "reset", "step", "call", "close", "idle",
+    "idle", "start", "construction", "start", "reset", "step", "call", "close", "idle", "policy",
 )  # fmt: skip
 
 Words = memoryview | list[int]
@@ -33,11 +33,13 @@ _LINE = CACHE_LINE // WORD.itemsize
 INDEX = 0  # Which worker this is.
 GATE_SHUT = 1  # 1 while max_concurrency's permits are being counted.
 LOGGED = 2  # The worker's count of restarts, as of the latest one that the parent has logged.
+CLOSING = 3  # 1 once the worker is to close, so that it leaves a rollout.
 # Written by the worker.
 REPLIED = _LINE  # Replies sent.
 SERVED = _LINE + 1  # Commands completed.
 FINISHED = _LINE + 2  # Envs whose results were published in pieces.
 BUSY_NS = _LINE + 3  # Time spent on resets and steps.
+STEPS = _LINE + 4  # Steps taken within rollouts.
 # Written by the worker before each call into an env, and so kept on a cache line of their own.
 ACTIVITY = 2 * _LINE  # See `activity`.
 PERMIT = 2 * _LINE + 1  # Whether it holds one of max_concurrency's permits. See gate.py.
@@ -67,8 +69,8 @@ def read_activity(word: int) -> tuple[int, int | None]:
 
 
 def steps_served(words: Words, num_envs: int) -> int:
-    """About how many steps a worker has given each env, whether in pieces or all at once."""
-    return words[FINISHED] // num_envs + max(0, words[SERVED] - words[FINISHED])
+    """About how many steps a worker has given each env, in pieces, all at once or in rollouts."""
+    return words[FINISHED] // num_envs + max(0, words[SERVED] - words[FINISHED]) + words[STEPS]
 
 
 def ring_capacity(num_envs: int) -> int:

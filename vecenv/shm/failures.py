@@ -75,6 +75,8 @@ def as_exception(failures: Sequence[Failure], remedy: str = "") -> BaseException
         alike.setdefault(failure.traceback, []).append(failure)
     groups, first = list(alike.values())[:_SHOWN], failures[0]
     notes = [f"Raised by env {first.env} in {first.operation}."]
+    if first.operation == "policy":
+        notes = [f"Raised while the policy ran, in the worker of env {first.env}."]
     if groups[0][1:]:
         notes.append(f"Also, {_who(groups[0][1:])} raised the same.")
     notes += [f"Also, {_who(g)} raised in {g[0].operation}: {g[0].summary}." for g in groups[1:]]

@@ -11,6 +11,7 @@ from vecenv.pickling import Sealed
 from vecenv.shm.buffers import Plan
 from vecenv.shm.failures import Failure
 from vecenv.shm.restarts import Restart
+from vecenv.shm.rollouts import Regions
 from vecenv.shm.segment import Segment
 from vecenv.shm.writer import Overflow
 
@@ -41,6 +42,8 @@ class Build(NamedTuple):
     watch: bool
     """Whether to look for signs that the envs cannot share a process."""
     envs_on_machine: int
+    rollout_file: str | None = None
+    """For a collector: the path of the worker's `RolloutFile`."""
 
 
 class Attach(NamedTuple):
@@ -69,7 +72,7 @@ Reset = dict[int, tuple[int | None, Sealed | None]]
 RESUMED: Sealed = b""
 """In place of a reset's options: the env was just loaded, and is only to write its results."""
 
-Purpose = Literal["call", "save", "check", "load"]
+Purpose = Literal["call", "item", "rollout", "save", "check", "load"]
 
 
 class Call(NamedTuple):
@@ -80,7 +83,11 @@ class Call(NamedTuple):
     setting: str | None
     """The name under which a rebuilt env is to get this call again."""
     purpose: Purpose = "call"
-    """Unless it is "call", `calls` holds each env's part in saving or loading a checkpoint."""
+    """An "item" is a call that is part of a `map`. In a "rollout", every env has the same function
+    of a `Stepper` and a ticket, which its worker runs once. Otherwise `calls` holds each env's part
+    in saving or loading a checkpoint."""
+    number: int = 0
+    """What tells an item from all others, or how many steps a rollout has."""
 
 
 class Report(NamedTuple):
@@ -104,6 +111,8 @@ class Reply:
     unrecorded: str = ""
     """Why a log or a recording could not be written."""
     returns: dict[int, Sealed] = dataclasses.field(default_factory=dict)
+    regions: Regions | None = None
+    """Where the arrays of a finished rollout lie in the worker's `RolloutFile`."""
     report: Sealed | None = None
     kind: str | None = None
     """How the slice is stepped, if that may have changed."""

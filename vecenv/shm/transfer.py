@@ -54,7 +54,8 @@ def unpack_results(reader: ResultReader, copied: RowCopy, envs: np.ndarray) -> N
 def pack_last_good(reader: ResultReader, envs: range) -> RowCopy:
     """What workers need in order to end the episodes of others that were lost."""
     buffers, rows, opaque = reader.buffers, np.array(envs), reader.overflow.observations
-    places = [(region, False, rows) for region in (buffers.backup_ended, *buffers.backup_bank)]
+    regions = buffers.backup_ended, *buffers.backup_bank, *buffers.banks[HOME]
+    places = [(region, False, rows) for region in regions]
     own = {env: opaque[env] for env in envs if env in opaque}
     return _pack(buffers, places, Overflow.empty()._replace(observations=own))
 

@@ -11,6 +11,8 @@ the first use is noticed in one of three ways:
 
 Once one is in use, the worker steps its envs one by one. The generators of torch's GPUs are shared
 within a worker.
+
+A collector's policy has states of its own too. It keeps a generator for as long as no env uses it.
 """
 
 import contextlib
@@ -32,13 +34,14 @@ Step = Callable[[Sequence[int], Sequence[Any]], None]
 
 _TRIAL_ENVS = 32
 _TRIAL_STEPS = 3
+_POLICY = -1  # In place of an env's id.
 
 
 class _Generator:
     """`get` gives a state that can be compared and pickled."""
 
     def __init__(self, name: str, get: Callable[[], Any], put: Callable, seed: Callable) -> None:
-        self.name, self._get, self._put, self._seed = name, get, put, seed
+        self.name, self.get, self.put, self.seed = name, get, put, seed
         self.states: dict[int, Any] = {}
         """Of each env that has used it. Any other starts from its seed."""
         self.seeded_itself: set[int] = set()
@@ -48,8 +51,8 @@ class _Generator:
 
     def take_back(self) -> None:
         """Keep the owner's state, if it has moved on."""
-        if (state := self._get()) != self._given:
-            self.in_use, self._given = True, state
+        if (state := self.get()) != self._given:
+            self.in_use, self._given = self.in_use or self.owner != _POLICY, state
             if self.owner is not None:
                 self.states[self.owner] = state
 
@@ -59,10 +62,10 @@ class _Generator:
         self.take_back()
         if env in self.states:
             self._given = self.states[env]
-            self._put(self._given)
+            self.put(self._given)
         else:
-            self._seed(seed)
-            self._given = self._get()
+            self.seed(seed)
+            self._given = self.get()
         self.owner = env
 
     def adopt(self, env: int | None) -> None:
@@ -93,7 +96,7 @@ class Generators:
         self.one_by_one = randomness is not None and len(ids) > 1
         """Whether steps must go through `step_each`."""
         if randomness is not None:
-            self._add(random, _Generator("random", random.getstate, random.setstate, random.seed))
+            self._add(random, _pythons())
             self._add(np.random, _numpys())
             # An env's child must not follow the worker's note.
             at_fork(after_in_child=lambda: setattr(self, "_words", None))
@@ -192,6 +195,25 @@ class Generators:
         if "torch" in self._all:  # The envs share those of the GPUs.
             sys.modules["torch"].cuda.manual_seed_all(seed % 2**63)
 
+    def seed_policy(self, seed: np.random.SeedSequence) -> None:
+        """Start the streams of a collector's policy again."""
+        self._find_torch()
+        self._seeds[_POLICY] = seed.generate_state(1).item()
+        for generator in self._all.values():
+            generator.forget(_POLICY)
+
+    def enter_policy(self) -> None:
+        """Call this before the policy acts."""
+        for k, generator in enumerate(self._all.values()):
+            if generator.owner != _POLICY:
+                self._notice_first_use(generator)
+                generator.hand_to(_POLICY, self._seeds[_POLICY] + k)  # Their algorithm is the same.
+
+    def leave_policy(self) -> None:
+        """Call this after the policy has acted, and before a step."""
+        if len(self._ids) == 1:
+            self.enter(self._ids.start)
+
     def step_each(self, step: Step, ids: Sequence[int], actions: Sequence[Any]) -> None:
         for k, env in enumerate(ids):
             self.enter(env)
@@ -204,11 +226,20 @@ class Generators:
     def review(self) -> None:
         """Look for a first use."""
         self._find_torch()
-        for generator in self._all.values() if len(self._ids) > 1 else ():
-            if generator.in_use:
-                continue
-            generator.take_back()
-            if generator.in_use and not (generator.was_called or self._trial_steps):
+        for generator in self._all.values():
+            self._notice_first_use(generator)
+            if generator.owner == _POLICY:  # So that a draw in the next step counts as an env's.
+                generator.owner = None
+        self.one_by_one |= self._any_in_use()
+
+    def _notice_first_use(self, generator: _Generator) -> None:
+        if len(self._ids) == 1 or (generator.in_use and generator.owner != _POLICY):
+            return
+        was_in_use = generator.in_use
+        generator.take_back()
+        if generator.in_use and not was_in_use:
+            self.one_by_one = True
+            if not (generator.was_called or self._trial_steps):
                 warnings.warn(
                     f"One of envs {self._ids[0]}-{self._ids[-1]} has begun to draw from the global "
                     f"generator of {generator.name}. Each has its own from now on, but the draws "
@@ -216,7 +247,6 @@ class Generators:
                     RuntimeWarning,
                     stacklevel=1,
                 )
-        self.one_by_one |= self._any_in_use()
 
     def _any_in_use(self) -> bool:
         return len(self._ids) > 1 and any(each.in_use for each in self._all.values())
@@ -246,6 +276,30 @@ class Generators:
         if saved["states"] and self._all:  # Otherwise a planner's every rollout would be on trial.
             self._trial_steps, self.one_by_one = _TRIAL_STEPS, len(self._ids) > 1
         self.enter(env)
+
+
+class PolicyGenerators:
+    """Within `with`, the caller's global generators have the states of a collector's policy."""
+
+    def __init__(self, seed: np.random.SeedSequence) -> None:
+        torch = sys.modules.get("torch")
+        self._all = [_pythons(), _numpys(), *([_torchs(torch)] if torch else [])]
+        self._others = [generator.get() for generator in self._all]
+        """The states that are set aside: the policy's, or within `with` the caller's."""
+        for k, generator in enumerate(self._all):
+            generator.seed(seed.generate_state(1).item() + k)
+        self._swap()
+
+    def _swap(self, *_: object) -> None:
+        others, self._others = self._others, [generator.get() for generator in self._all]
+        for generator, state in zip(self._all, others, strict=True):
+            generator.put(state)
+
+    __enter__ = __exit__ = _swap
+
+
+def _pythons() -> _Generator:
+    return _Generator("random", random.getstate, random.setstate, random.seed)
 
 
 def _numpys() -> _Generator:

@@ -21,6 +21,7 @@ from vecenv.shm.writer import ResultWriter
 from vecenv.simulators import SIMULATORS
 from vecenv.slices.batched.slice import BatchedSlice
 from vecenv.slices.generators import Generators
+from vecenv.slices.generators import Step as Stepping
 from vecenv.slices.hosted import HostedSlice
 from vecenv.slices.plain import PlainSlice
 from vecenv.slices.protocol import Context, Outbox, Slice
@@ -28,6 +29,7 @@ from vecenv.workers import registry
 from vecenv.workers.factories import Factories, StateInProcess
 from vecenv.workers.script import Script
 from vecenv.workers.settings import WorkerSettings
+from vecenv.workers.stepper import Stepper
 from vecenv.workers.threads import restore_limit
 
 # A pool's results are published in pieces of about this much work: each env by itself, unless it
@@ -72,7 +74,8 @@ class Runner:
     ) -> None:
         self._ids, self._words, self._send = ids, words, send
         self._script, self._settings = script, settings
-        self._outbox = Outbox(lambda reply: send(reply, 0, 0, False))
+        self._outbox = Outbox(self._send_ahead)
+        self._stepper: Stepper | None = None
         self._built = self._attached = False
         self._piece = 1
         self._next_sample = 0
@@ -86,7 +89,7 @@ class Runner:
             self._out.bank, self._out.ticket = self._out.banks[bank], ticket
             self._reset(message, in_pieces)
         elif operation == ch.CALL:
-            self._call(message)
+            self._call(ticket, message)
         elif operation == ch.BUILD:
             self._build(message)
         else:
@@ -102,7 +105,7 @@ class Runner:
         ids = self._ids[:1] if job.hosted else self._ids
         self._generators = generators = Generators(ids, self._words, job.randomness)
         self._factories = factories = Factories(ids, job, script, generators)
-        context = Context(
+        self._context = context = Context(
             self._ids, job, factories, settings is not None, self._words, self._outbox, generators
         )
         kind = HostedSlice if job.hosted else BatchedSlice if job.fast else PlainSlice
@@ -133,6 +136,8 @@ class Runner:
         self._out.opaque.update(message.opaque)
         self._slice.attach(self._out, message.plan.autoreset_mode)
         buffers.board.post(self._words[ch.INDEX], 0)
+        if self._context.job.rollout_file:
+            self._stepper = Stepper(self._context, buffers, self._out, self._step_all)
         self._attached = True
         self._publish()
 
@@ -145,20 +150,34 @@ class Runner:
             ids, actions = self._ids, self._read_actions()
         else:
             ids, actions = self._find_actions(message, in_pieces)
+        step: Stepping
         began, step = perf_counter_ns(), self._slice.step
-        if began > self._next_sample:
-            self._next_sample = began + max(_SAMPLE_NS, len(ids) * _SAMPLE_NS_PER_ENV)
-            step = self._slice.step_timed
-            self._generators.review()
-            self._report_sign(self._factories.review())
-        if self._generators.one_by_one:
-            step = functools.partial(self._generators.step_each, step)
+        if began > self._next_sample or self._generators.one_by_one:
+            step = self._way_to_step(began, len(ids))
         if in_pieces:
             self._step_in_pieces(step, ids, actions)
         else:
             step(ids, actions)
             self._words[BUSY_NS] += perf_counter_ns() - began
             self._publish()
+
+    def _step_all(self, actions: Sequence[Any]) -> None:
+        """One step of a rollout."""
+        began = perf_counter_ns()
+        self._way_to_step(began, len(self._ids))(self._ids, actions)
+        self._words[BUSY_NS] += perf_counter_ns() - began
+
+    def _way_to_step(self, now: int, count: int) -> Stepping:
+        """What takes the next step of `count` envs. Now and then that step is timed and watched."""
+        step = self._slice.step
+        if now > self._next_sample:
+            self._next_sample = now + max(_SAMPLE_NS, count * _SAMPLE_NS_PER_ENV)
+            step = self._slice.step_timed
+            self._generators.review()
+            self._report_sign(self._factories.review())
+        if self._generators.one_by_one:
+            return functools.partial(self._generators.step_each, step)
+        return step
 
     def _step_in_pieces(self, step: Callable, ids: Sequence[int], actions: Sequence[Any]) -> None:
         start, count = 0, len(ids)
@@ -214,14 +233,23 @@ class Runner:
         if sign:
             self._outbox.open().sign = sign
 
-    def _call(self, message: Call) -> None:
-        if message.purpose == "call":
+    def _call(self, ticket: int, message: Call) -> None:
+        if message.purpose in ("call", "item"):
             self._slice.call(message)
+        elif self._stepper and message.purpose == "rollout":
+            self._stepper.run(message.calls[self._ids.start], ticket)
         elif message.purpose == "save":
             self._slice.save(message)
         else:
             self._slice.load(message)
-        self._publish()
+        self._publish(0, int(message.purpose == "item"))  # As a piece, an item wakes the parent.
+
+    def _send_ahead(self, reply: Reply) -> None:
+        if self._stepper and reply.overflow:
+            self._stepper.absorb(reply.overflow)
+            if self._stepper.is_running:  # The parent may be learning, and would not make room.
+                return
+        self._send(reply, 0, 0, False)
 
     def abandon(self, envs: Sequence[int], in_pieces: bool) -> None:
         """Answer a command that Ctrl-C broke into, with a failure for each of its envs."""
@@ -239,7 +267,9 @@ class Runner:
         outbox = self._outbox
         self._words[ACTIVITY] = IDLE
         if self._attached and any(self._out.overflow):
-            outbox.open().overflow = self._out.overflow.take(self._ids)
+            outbox.open().overflow = overflow = self._out.overflow.take(self._ids)
+            if self._stepper:
+                self._stepper.absorb(overflow)
         reply = outbox.reply
         if reply is not None:
             if outbox.started and self._settings is not None:
