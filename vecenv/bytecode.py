@@ -132,6 +132,16 @@ def accesses(code: CodeType, argument: str | None = None) -> tuple[Access, ...]:
     return tuple(dict.fromkeys(found))
 
 
+def uses(code: CodeType, argument: str | None = None) -> list[Access]:
+    """`accesses`, in which a call such as `x.append(...)` counts as a change inside `x`."""
+    return [each.counting_mutators() for each in accesses(code, argument)]
+
+
+def changes_argument(code: CodeType, argument: str | None = None) -> bool:
+    """Whether a function changes the argument of this name in place. The default is the first."""
+    return any(each.root == "self" and each.change for each in uses(code, argument))
+
+
 def _accesses(code: CodeType, first: str | None, cells: Sequence[str]) -> Iterator[Access]:
     steps = operations(code)
     imported: dict[str, tuple[str, ...]] = {}

@@ -47,6 +47,16 @@ class Kept(NamedTuple):
 Sealed = bytes | Kept
 
 
+class Call(NamedTuple):
+    """Is unpickled as `function(*arguments)`."""
+
+    function: Callable
+    arguments: tuple
+
+    def __reduce__(self) -> tuple:
+        return self.function, self.arguments
+
+
 def dumps(value: Any) -> bytes:
     """Pickle anything, lambdas and the script's own classes included."""
     file = io.BytesIO()

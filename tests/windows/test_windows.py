@@ -156,7 +156,7 @@ def test_close_waits_for_more_workers_than_one_wait_takes():
         """Stands for a worker and its link, since 70 interpreters would take minutes."""
 
         def __init__(self):
-            self.process = self.package = self
+            self.process = self.snapshot = self
             self.sentinel = ctypes.windll.kernel32.CreateEventW(None, True, False, None)
             self.words, self.answer = [0] * 64, bool
 

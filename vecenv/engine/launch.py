@@ -141,7 +141,7 @@ class WorkerProcess:
         self.channel.words[ACTIVITY] = activity(START)
         handles = Handles(self.marker, go, done, *shared, *(file.path for file in files))
         settings = settings._replace(environ={**settings.environ, self.marker: "1"})
-        fresh = Interpreter(settings.environ, files[2].path, origin.package.descriptors)
+        fresh = Interpreter(settings.environ, files[2].path, origin.snapshot.descriptors)
         process = origin.start(boot.main, (settings, handles), name, fresh)
         assert process.pid is not None
         self.process, self.leader = process, Leader(process.pid)

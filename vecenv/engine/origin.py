@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from vecenv.engine.options import Options
-from vecenv.engine.packing import Package, Unpicklable, pack
 from vecenv.engine.remedies import StartFresh
 from vecenv.errors import VecEnvError
+from vecenv.mirror.snapshot import Snapshot, Unpicklable, take_snapshot
 from vecenv.monitor.stalls import callers_level
-from vecenv.shm.messages import Recipe
 from vecenv.system import opengl
 from vecenv.system.files import LINUX
 from vecenv.system.spawning import Interpreter, Process, start_resource_tracker
@@ -26,10 +25,10 @@ class Origin(NamedTuple):
     method: str
     """ "fork" or "spawn"."""
     reason: str
-    package: Package
+    snapshot: Snapshot
     """For fresh workers and for recordings."""
     template: Template | None = None
-    """It starts the workers, if there is one. Fresh ones then take its package."""
+    """It starts the workers, if there is one. Fresh ones then take its snapshot."""
 
     def start(self, target: Callable, arguments: tuple, name: str, fresh: Interpreter) -> Process:
         interpreter = None if self.method == "fork" else fresh
@@ -40,7 +39,7 @@ class Origin(NamedTuple):
         return process
 
     def close(self) -> None:
-        self.package.close()
+        self.snapshot.close()
         if self.template:
             self.template.close()
 
@@ -59,15 +58,15 @@ def choose(env_fns: Sequence[Callable], options: Options) -> Origin:
     reason = f'context="{options.context}"' if options.context else _reason_not_to_fork(options)
     try:
         if reason and options.context != "fork":
-            return Origin("spawn", reason, pack(env_fns, fresh=True, recorded=recorded))
-        package = pack(env_fns, fresh=False, recorded=True) if recorded else Package(Recipe({}, {}))
+            return Origin("spawn", reason, take_snapshot(env_fns, fresh=True, recorded=recorded))
+        snapshot = take_snapshot(env_fns, fresh=False, recorded=True) if recorded else Snapshot()
     except Unpicklable as problem:
         _allow_a_fork(problem, options)
-        reason, package = f"{reason}, but a factory cannot be pickled", Package(Recipe({}, {}))
+        reason, snapshot = f"{reason}, but a factory cannot be pickled", Snapshot()
     try:
-        return Origin("fork", reason or "the default on Linux", package, Template(Script(env_fns)))
+        return Origin("fork", reason or "the default on Linux", snapshot, Template(Script(env_fns)))
     except BaseException:
-        package.close()
+        snapshot.close()
         raise
 
 
@@ -138,11 +137,11 @@ def fresh_instead(
     try:
         if env_fns is not None:
             origin.close()
-            return Origin("spawn", reason, pack(env_fns, fresh=True, recorded=recorded))
+            return Origin("spawn", reason, take_snapshot(env_fns, fresh=True, recorded=recorded))
         assert origin.template is not None
-        origin.package.close()
-        package = Package(*origin.template.run(_pack_in_the_template, recorded))
-        return Origin("spawn", reason, package, origin.template)
+        origin.snapshot.close()
+        snapshot = Snapshot(*origin.template.run(_snapshot_in_the_template, recorded))
+        return Origin("spawn", reason, snapshot, origin.template)
     except (Unpicklable, TemplateLost) as problem:
         raise VecEnvError(
             f"The envs cannot run in forks of your script: {reason}. Fresh workers could not be "
@@ -151,6 +150,6 @@ def fresh_instead(
         ) from None
 
 
-def _pack_in_the_template(script: Script, recorded: bool) -> tuple:
-    script.kept_open = package = pack(script.env_fns, fresh=True, recorded=recorded)
-    return package.recipe, package.descriptors, package.paths_on_disk
+def _snapshot_in_the_template(script: Script, recorded: bool) -> tuple:
+    script.kept_open = snapshot = take_snapshot(script.env_fns, fresh=True, recorded=recorded)
+    return snapshot.recipe, snapshot.descriptors, snapshot.paths_on_disk

@@ -45,7 +45,7 @@ class Processes:
     def __init__(
         self, site: Site, options: Options, origin: Origin, surroundings: launch.Surroundings
     ) -> None:
-        self.site, self.origin, self.recipe = site, origin, origin.package.recipe
+        self.site, self.origin, self.recipe = site, origin, origin.snapshot.recipe
         shares, spin = place(read_topology(), len(site.envs), options.num_workers, options.affinity)
         shares = [Assignment(site.envs[envs.start : envs.stop], cpus) for envs, cpus in shares]
         self.waiter = Waiter(spin)
@@ -75,7 +75,7 @@ class Processes:
             raise VecEnvError(f"{shortage}. Raise that limit, or lower num_workers.")
         self._guardian = Guardian(self._session if options.keep_daemons else None)
         self._held.callback(self._guardian.dismiss)
-        self._guardian.watch(self._marker, paths=self.origin.package.paths_on_disk)
+        self._guardian.watch(self._marker, paths=self.origin.snapshot.paths_on_disk)
         start_resource_tracker()
         self._wake = launch.new_semaphore()
         if options.max_concurrency and options.max_concurrency < len(self.links):

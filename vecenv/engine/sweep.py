@@ -75,7 +75,7 @@ class Sweep:
         self._found: set[psutil.Process] = set()
         self._files: set[str] = set()
 
-    def look(self) -> list[psutil.Process]:
+    def find(self) -> list[psutil.Process]:
         """Note the processes that are alive now. Call this before ending a worker, too."""
         table = _Table(self._since)
         held = {leader.pid: leader.born for leader in self._leaders if leader.holds_pid()}
@@ -108,7 +108,7 @@ class Sweep:
 
     def resume(self) -> list[psutil.Process]:
         """`look`, and wake those that were stopped, so that they can end in good order."""
-        alive = self.look()
+        alive = self.find()
         for process in alive:
             with contextlib.suppress(psutil.Error):
                 if process.status() == psutil.STATUS_STOPPED:
@@ -118,7 +118,7 @@ class Sweep:
     def finish(self, paths: Iterable[str]) -> None:
         """Kill what is left, until a look finds nothing: a process may fork as it is killed."""
         deadline = running_time() + 0.5
-        while alive := self.look():
+        while alive := self.find():
             for process in alive:
                 with contextlib.suppress(psutil.Error):
                     process.kill()

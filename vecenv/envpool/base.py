@@ -12,10 +12,9 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from vecenv.engine.options import Options
 from vecenv.engine.protocol import EngineConfig
 from vecenv.envpool import upgrading
-from vecenv.envpool.actions import unpack
 from vecenv.envpool.evaluating import EnvPoolStack
 from vecenv.envpool.settings import PoolSettings
-from vecenv.envpool.spec import EnvSpec
+from vecenv.envpool.spec import EnvSpec, unpack_action
 from vecenv.errors import SlotOwnershipError, VecEnvError
 from vecenv.fronts.arguments import EnvIds, reset_arguments
 from vecenv.fronts.base import Front
@@ -106,7 +105,7 @@ class EnvPool(Front):
         Actions are cast to the space's dtype. `{"action": ..., "env_id": ...}` is also accepted.
         """
         if isinstance(action, dict) and self._action_form:
-            action, env_id = unpack(action, env_id)
+            action, env_id = unpack_action(action, env_id)
         if self.closed:
             self._require_open("send")
         envs = self._all if env_id is None else self._ids.check(env_id)

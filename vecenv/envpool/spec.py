@@ -101,6 +101,13 @@ class EnvSpec:
         return f"EnvSpec({self.id!r}, {self.config})"
 
 
+def unpack_action(action: dict[str, Any], env_id: object) -> tuple[Any, Any]:
+    """The actions and env ids in EnvPool's dict form of an action. A given `env_id` comes first."""
+    if "action" not in action or set(action) - {"action", "env_id", "players"}:
+        raise ValueError(f"A dict action has the keys 'action' and 'env_id'; found {list(action)}.")
+    return action["action"], action.get("env_id") if env_id is None else env_id
+
+
 def _named_tuple(name: str, fields: dict[str, Any]) -> Any:
     names = [re.sub(r"\W", "_", key) for key in fields]
     return namedtuple(name, names, rename=True)(*fields.values())

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from vecenv.envpool.actions import unpack
+from vecenv.envpool.spec import unpack_action
 
 _DIRECT_CALLS = "reset async_reset send recv step render state_dict load_state_dict close"
 
@@ -69,7 +69,8 @@ class _Callbacks:
 
     def _arguments(self, action: Any, env_id: Any) -> list[Any]:
         """Checked while tracing, where an error is Python's own and not wrapped in XLA's."""
-        action, env_id = unpack(action, env_id) if isinstance(action, dict) else (action, env_id)
+        if isinstance(action, dict):
+            action, env_id = unpack_action(action, env_id)
         action = jnp.asarray(action)
         if action.shape != self._action_shape:
             raise ValueError(

@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from vecenv.isolation.common import outermost
+from vecenv.arrays import base_array, bytes_of, dtype_of, is_storage, storage_over, untyped
 from vecenv.isolation.selection import Selection
-from vecenv.mirror.sharing import is_storage, storage_memory, untyped
-from vecenv.system.files import ScratchFile, map_descriptor
+from vecenv.pickling import Call
+from vecenv.system.files import ScratchFile, map_descriptor, write_all
 
 # Beyond these limits, a process per env is the cheaper way to give each its own.
 _MOST_OBJECTS = 500_000  # For all the envs together, besides a few for each.
@@ -84,9 +84,9 @@ class Copies:
             self._offsets[key] = offset = self._end + -self._end % _ALIGNMENT
             self._end, self.originals[id(block)] = offset + block.nbytes, block
             self._arrays.file.seek(offset)
-            left = np.asarray(block).reshape(-1, order="A").view(np.uint8).data
-            while left:  # One write ends at 2 GiB.
-                left = left[self._arrays.file.write(left) :]
+            write_all(
+                self._arrays.file, np.asarray(block).reshape(-1, order="A").view(np.uint8).data
+            )
         return self._offsets[key]
 
 
@@ -110,13 +110,6 @@ class _Original(NamedTuple):
     value: object
 
 
-class _Call(NamedTuple):
-    """Is unpickled as the result of a call."""
-
-    function: Callable
-    arguments: tuple
-
-
 class _Pickler(pickle.Pickler):
     """Pickles one factory, of which `count` envs are to get a copy."""
 
@@ -125,7 +118,7 @@ class _Pickler(pickle.Pickler):
         super().__init__(self._output, pickle.HIGHEST_PROTOCOL)
         self._copies, self._count = copies, count
         self._start, self._stop = sys.maxsize, 0
-        self._globals: dict[int, _Call] = {}
+        self._globals: dict[int, Call] = {}
 
     def pickled(self, factory: Callable) -> _Pickled:
         self.dump(factory)
@@ -141,15 +134,13 @@ class _Pickler(pickle.Pickler):
             return 0
         if type(value) is _Original:
             value = value.value
-        elif type(value) in (int, float, _Call) or copies.selection.needs_copy(value):
+        elif type(value) in (int, float, Call) or copies.selection.needs_copy(value):
             return None
         copies.originals[id(value)] = value
         return id(value)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is _Call:
-            return tuple(value)
         if kind is types.FunctionType:
             return self._function(value)
         if kind is types.MethodType:
@@ -160,8 +151,8 @@ class _Pickler(pickle.Pickler):
             return types.CellType, ()
         if kind is np.ndarray and (reduced := self._view(value)):
             return reduced
-        if is_storage(value) and (memory := storage_memory(value)) is not None:
-            return _storage, (memory, None if untyped(value) is value else value.dtype)
+        if is_storage(value) and (memory := bytes_of(untyped(value))) is not None:
+            return storage_over, (memory, dtype_of(value))
         return self._as_its_class_says(value)
 
     def _as_its_class_says(self, value: Any) -> Any:
@@ -179,7 +170,7 @@ class _Pickler(pickle.Pickler):
 
     def _view(self, array: np.ndarray) -> tuple | None:
         """Views of one block of memory stay so."""
-        block = outermost(array)
+        block = base_array(array)
         if block.dtype.hasobject or not (block.flags.forc and block.nbytes):
             return None
         offset = self._copies.store(block)
@@ -190,9 +181,9 @@ class _Pickler(pickle.Pickler):
 
     def _function(self, function: types.FunctionType) -> tuple:
         """One that names globals which need a copy gets a dict of globals of its own."""
-        scope: _Original | _Call = _Original(function.__globals__)
+        scope: _Original | Call = _Original(function.__globals__)
         if named := self._copies.selection.globals_to_copy(function):
-            scope = self._globals.setdefault(id(function.__globals__), _Call(dict, (scope,)))
+            scope = self._globals.setdefault(id(function.__globals__), Call(dict, (scope,)))
         arguments = function.__code__, scope, function.__name__, None, function.__closure__
         state = {name: getattr(function, name) for name in _FUNCTION_STATE}, named
         return types.FunctionType, arguments, state, None, None, _fill_function
@@ -227,9 +218,3 @@ def _view(window: _Window, offset: int, layout: tuple) -> np.ndarray:
     array = np.ndarray(shape, dtype, window.memory, offset - window.start, strides)
     array.flags.writeable = writable
     return array
-
-
-def _storage(memory: np.ndarray, dtype: object) -> object:
-    torch = sys.modules["torch"]
-    raw = torch.from_numpy(memory).untyped_storage()
-    return torch.TypedStorage(wrap_storage=raw, dtype=dtype, _internal=True) if dtype else raw

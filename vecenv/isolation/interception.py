@@ -5,7 +5,8 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 
-from vecenv.isolation.ownership import attributes, own_modules
+from vecenv.introspection import namespace
+from vecenv.isolation.user_code import user_modules
 
 
 @contextlib.contextmanager
@@ -14,8 +15,8 @@ def intercepted(home: types.ModuleType, replacements: Mapping[str, Callable]) ->
     swaps = {id(getattr(home, name)): new for name, new in replacements.items()}
     names = [
         (module, name, value)
-        for module in (home, *own_modules(inherited=True))
-        for name, value in list(attributes(module).items())
+        for module in (home, *user_modules(inherited=True))
+        for name, value in list(namespace(module).items())
         if id(value) in swaps
     ]
     for module, name, original in names:
@@ -24,7 +25,7 @@ def intercepted(home: types.ModuleType, replacements: Mapping[str, Callable]) ->
         yield
     finally:
         for module, name, original in names:
-            if attributes(module).get(name) is swaps[id(original)]:
+            if namespace(module).get(name) is swaps[id(original)]:
                 setattr(module, name, original)
 
 

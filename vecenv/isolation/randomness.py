@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.isolation.ownership import attributes, is_own, own_modules, walk
-from vecenv.isolation.reach import Reach, enclosed
+from vecenv.introspection import enclosed, global_generators, namespace, package_of
+from vecenv.isolation.env_code import EnvCode
+from vecenv.isolation.user_code import is_users, user_modules, walk
 
 # NumPy takes 128 bits from the system, and torch 53 or more. People write shorter seeds.
 _LONGEST_NUMPY_SEED, _LONGEST_TORCH_SEED = 96, 32
@@ -84,38 +85,33 @@ def torch_state(torch: Any) -> bytes:
 
 def global_generator_of(value: object) -> str | None:
     """The name of the global generator that this is, or is a method of."""
-    torch = getattr(sys.modules.get("torch"), "default_generator", random)
-    names = {
-        id(vars(random)["_inst"]): "random",
-        id(np.random.mtrand._rand): "np.random",
-        id(np.random.mtrand._rand._bit_generator): "np.random",
-        id(torch): None if torch is random else "torch",
-    }
+    names = {id(each): name for name, each in global_generators().items()}
+    names[id(np.random.mtrand.get_bit_generator())] = "np.random"
     is_method = "method" in type(value).__name__
     return names.get(id(getattr(value, "__self__", None) if is_method else value))
 
 
-def global_generators_in(reach: Reach) -> set[str]:
+def global_generators_in(env_code: EnvCode) -> set[str]:
     """Those from which an env may draw without calling a function of `random` or `np.random`."""
-    names = set(filter(None, map(global_generator_of, reach.foreign.values())))
-    if any(map(_DRAWING_WORD.search, reach.words)):
-        libraries = set(map(_library_of, reach.foreign.values()))
+    names = set(filter(None, map(global_generator_of, env_code.foreign.values())))
+    if any(map(_DRAWING_WORD.search, env_code.words)):
+        libraries = set(map(_library_of, env_code.foreign.values()))
         names.update(name for library, name in _DRAWS_FROM.items() if library in libraries)
     return names
 
 
 def _library_of(value: object) -> str:
-    about = attributes(value)
+    about = namespace(value)
     name = about.get("__package__") or about.get("__module__") or getattr(value, "__module__", "")
-    return str(name).partition(".")[0]
+    return package_of(name)
 
 
 def module_values() -> Iterator[object]:
     """The globals and class attributes of the user's modules, and of those that define envs."""
-    for module in own_modules():
-        for name, value in list(attributes(module).items()):
+    for module in user_modules():
+        for name, value in list(namespace(module).items()):
             if issubclass(type(value), type):
-                is_at_home = value.__module__ == attributes(module).get("__name__")
+                is_at_home = value.__module__ == namespace(module).get("__name__")
                 yield from list(vars(value).values()) if is_at_home else ()
             elif not str(name).startswith("__"):
                 yield value
@@ -126,7 +122,7 @@ def factory_values(factory: Callable) -> Iterator[object]:
     for part in walk(factory):
         if type(part) is types.FunctionType:
             yield from (*enclosed(part).values(), *(part.__defaults__ or ()))
-            if is_own(part.__globals__.get("__name__")):
+            if is_users(part.__globals__.get("__name__")):
                 yield from map(part.__globals__.get, part.__code__.co_names)
     yield factory
 

@@ -9,10 +9,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from vecenv.arrays import base_array
 from vecenv.bytecode import accesses
-from vecenv.isolation.common import is_common_to_forks, outermost
-from vecenv.isolation.ownership import ATOMS, attributes, is_own
-from vecenv.isolation.reach import Reach, enclosed
+from vecenv.introspection import enclosed, namespace
+from vecenv.isolation.env_code import EnvCode
+from vecenv.isolation.fork_shared import is_shared_by_forks
+from vecenv.isolation.user_code import ATOMS, is_users
 from vecenv.system.mappings import Mappings
 
 _CONSTANT = (type, types.ModuleType, types.CodeType, enum.Enum, np.dtype, np.generic)
@@ -26,29 +28,29 @@ class Selection:
     """
 
     def __init__(self, factories: Iterable[Callable]) -> None:
-        self._reach = Reach(before_copying=True)
-        self._reach.add([*factories, *_registered_classes()])
+        self._env_code = EnvCode(before_copying=True)
+        self._env_code.add([*factories, *_registered_classes()])
         self._mappings = Mappings()
         self._functions: dict[types.FunctionType, bool] = {}
         self._held_by: dict[str, set[int]] = {}
-        self._assigned = {name for name, _ in self._reach.changed()}
+        self._assigned = {name for name, _ in self._env_code.changed()}
 
     def needs_copy(self, value: Any) -> bool:
         kind = type(value)
-        if kind in ATOMS or issubclass(kind, _CONSTANT) or self._reach.is_shared(value):
+        if kind in ATOMS or issubclass(kind, _CONSTANT) or self._env_code.is_shared(value):
             return False
         if kind in (tuple, list, dict, set, frozenset, types.CellType):
             return True
         if kind is types.FunctionType:
             return self._has_state(value)
-        if kind is np.ndarray and not (value.flags.writeable or outermost(value).flags.writeable):
+        if kind is np.ndarray and not (value.flags.writeable or base_array(value).flags.writeable):
             return False
         is_singleton = self._is_in_library(value, kind.__module__)
-        return not (is_singleton or is_common_to_forks(value, self._mappings))
+        return not (is_singleton or is_shared_by_forks(value, self._mappings))
 
     def globals_to_copy(self, function: types.FunctionType) -> dict[str, Any]:
         """Those that a function of the user's names, unless it has to see assignments to some."""
-        if not is_own(function.__globals__.get("__name__")):
+        if not is_users(function.__globals__.get("__name__")):
             return {}
         names = [each.path[0] for each in accesses(function.__code__) if each.root == "global"]
         if not self._assigned.isdisjoint(names):
@@ -59,7 +61,7 @@ class Selection:
     def _is_in_library(self, value: object, module: str) -> bool:
         """As are `os.environ`, absl's `FLAGS` and the generator behind `random.uniform`."""
         if module not in self._held_by:
-            values = () if is_own(module) else attributes(sys.modules.get(module)).values()
+            values = () if is_users(module) else namespace(sys.modules.get(module)).values()
             self._held_by[module] = set(map(id, values))
         return id(value) in self._held_by[module]
 
@@ -73,7 +75,7 @@ class Selection:
             self._functions[function] = False  # It may call itself.
             values = list(enclosed(function).values())
             assigns = False
-            if is_own(function.__globals__.get("__name__")):
+            if is_users(function.__globals__.get("__name__")):
                 values += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
                 assigns = any(a.root == "cell" and a.change for a in accesses(function.__code__))
             elif self._is_in_library(function, function.__module__):
@@ -93,6 +95,6 @@ def _registered_classes() -> list[object]:
         entry = spec.entry_point
         if isinstance(entry, str):
             module, _, name = entry.partition(":")
-            entry = attributes(sys.modules.get(module)).get(name)
+            entry = namespace(sys.modules.get(module)).get(name)
         found.append(entry)
-    return [each for each in set(found) if is_own(getattr(each, "__module__", None))]
+    return [each for each in set(found) if is_users(getattr(each, "__module__", None))]

@@ -18,11 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.isolation.common import is_common_to_forks
+from vecenv.introspection import package_of
+from vecenv.isolation.env_code import EnvCode, Named, nested_envs
+from vecenv.isolation.fork_shared import is_shared_by_forks
 from vecenv.isolation.interception import intercepted, is_importing
-from vecenv.isolation.ownership import ATOMS, CONTAINERS, is_own, walk
 from vecenv.isolation.randomness import global_generator_of
-from vecenv.isolation.reach import Named, Reach, layers_of
+from vecenv.isolation.user_code import ATOMS, CONTAINERS, is_users, walk
 from vecenv.system import opengl
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
@@ -40,9 +41,9 @@ class Watch:
 
     def __init__(self) -> None:
         self._held = contextlib.ExitStack()
-        self._kinds: dict[tuple[type, ...], Reach] = {}
+        self._kinds: dict[tuple[type, ...], EnvCode] = {}
         self._factories: set[object] = set()
-        self._fingerprints: dict[int, tuple[Named, Reach, int]] = {}
+        self._fingerprints: dict[int, tuple[Named, EnvCode, int]] = {}
         self._variables: dict[tuple[int, str], tuple[Callable[[], object], object]] = {}
         self._settings = _settings_of_the_process()
         self._asked_for_the_pid: set[str] = set()
@@ -77,40 +78,44 @@ class Watch:
     def stop_intercepting(self) -> None:
         self._held.close()
 
-    def add(self, factory: Callable, env: object) -> Reach | None:
+    def add(self, factory: Callable, env: object) -> EnvCode | None:
         """Read the code of an env that was just built. Returns None if that is nothing new."""
-        layers = layers_of(env)
+        layers = nested_envs(env)
         kind = tuple(map(type, layers))
         function = getattr(factory, "func", factory)
         maker = kind, getattr(function, "__code__", type(function))
         if maker in self._factories:
             return None
         self._factories.add(maker)
-        packages = {base.__module__.partition(".")[0] for cls in kind for base in cls.__mro__}
-        reach = self._kinds.setdefault(kind, Reach(packages - sys.stdlib_module_names))
-        reach.add([factory], layers)
-        for named in (*reach.shared.values(), *reach.defaults):
+        packages = {package_of(base.__module__) for cls in kind for base in cls.__mro__}
+        env_code = self._kinds.setdefault(kind, EnvCode(packages - sys.stdlib_module_names))
+        env_code.add([factory], layers)
+        for named in (*env_code.shared.values(), *env_code.defaults):
             if id(named.value) not in self._fingerprints:
-                self._fingerprints[id(named.value)] = named, reach, _fingerprint(named.value, reach)
-        for name, read in reach.variables.items():
-            self._variables.setdefault((id(reach), name), (read, read()))
+                self._fingerprints[id(named.value)] = (
+                    named,
+                    env_code,
+                    _fingerprint(named.value, env_code),
+                )
+        for name, read in env_code.variables.items():
+            self._variables.setdefault((id(env_code), name), (read, read()))
         # Gymnasium's viewer, once vecenv has patched it, and dm_control's make their own context
         # current for each frame.
         drawers = ("mujoco_renderer", "physics", "_physics")
         self._draws_safely |= any(_has(layer, name) for layer in layers for name in drawers)
-        return reach
+        return env_code
 
-    def look(self) -> str | None:
+    def find_sign(self) -> str | None:
         """A sign, in the envs' code or in what has happened so far."""
         return next(self._signs(), None)
 
-    def look_at_values(self) -> str | None:
+    def find_changed_value(self) -> str | None:
         """A sign in the shared values alone."""
         return next(self._changed_values(), None)
 
     def _changed_values(self) -> Iterator[str]:
-        for named, reach, before in self._fingerprints.values():
-            if _fingerprint(named.value, reach) != before:
+        for named, env_code, before in self._fingerprints.values():
+            if _fingerprint(named.value, env_code) != before:
                 yield f"changes {named.name}, which the envs of a process share"
         for (_, name), (read, first) in self._variables.items():
             if (now := read()) is not first and not (type(now) in ATOMS and now == first):
@@ -119,10 +124,10 @@ class Watch:
     def _signs(self) -> Iterator[str]:
         if self._variable is not None:
             yield f"changes os.environ[{self._variable!r}]"
-        for reach in self._kinds.values():
-            if any(is_own(module, reach.packages) for module in self._asked_for_the_pid):
+        for env_code in self._kinds.values():
+            if any(is_users(module, env_code.packages) for module in self._asked_for_the_pid):
                 yield "asks for the pid"
-            yield from _signs_in_code(reach)
+            yield from _signs_in_code(env_code)
         yield from self._changed_values()
         for name, now in _settings_of_the_process().items():
             is_safe = name == "the current OpenGL context" and self._draws_safely
@@ -134,16 +139,16 @@ def _has(layer: object, name: str) -> bool:
     return inspect.getattr_static(layer, name, None) is not None
 
 
-def _signs_in_code(reach: Reach) -> Iterator[str]:
-    for name, value in reach.changed():
-        if not is_common_to_forks(value) and value is not os.environ:
+def _signs_in_code(env_code: EnvCode) -> Iterator[str]:
+    for name, value in env_code.changed():
+        if not is_shared_by_forks(value) and value is not os.environ:
             yield f"changes {name}, which the envs of a process share"
-    for name, value in reach.shared.values():
+    for name, value in env_code.shared.values():
         if issubclass(type(value), CONTAINERS) and not len(value):
             yield f"uses {name}, an empty container that the envs of a process share"
-        if any(map(_is_changed_by_use, walk(value, reach.packages))):
+        if any(map(_is_changed_by_use, walk(value, env_code.packages))):
             yield f"uses {name}, whose state the envs of a process share"
-    yield from (sign for word, sign in _TELLING_WORDS.items() if word in reach.words)
+    yield from (sign for word, sign in _TELLING_WORDS.items() if word in env_code.words)
 
 
 def _is_changed_by_use(value: object) -> bool:
@@ -152,16 +157,16 @@ def _is_changed_by_use(value: object) -> bool:
     if kind in ATOMS or global_generator_of(value) or issubclass(kind, random.SystemRandom):
         return False
     is_torchs = (kind.__module__, kind.__name__) == ("torch._C", "Generator")
-    is_iterator = hasattr(kind, "__next__") and not is_common_to_forks(value)
+    is_iterator = hasattr(kind, "__next__") and not is_shared_by_forks(value)
     return is_torchs or is_iterator or issubclass(kind, (*_GENERATORS, ctypes.CDLL))
 
 
-def _fingerprint(value: object, reach: Reach) -> int:
+def _fingerprint(value: object, env_code: EnvCode) -> int:
     """Only the order within a sequence counts, since a cache reorders its parts when read."""
     total = 0
-    for part in walk(value, reach.packages):
+    for part in walk(value, env_code.packages):
         kind = type(part)
-        if kind is np.ndarray and not (part.dtype.hasobject or is_common_to_forks(part)):
+        if kind is np.ndarray and not (part.dtype.hasobject or is_shared_by_forks(part)):
             total += zlib.crc32(part.flat[: _LONGEST_CHECKED_ARRAY // part.itemsize].tobytes())
         elif kind in (list, collections.deque):
             total += hash(tuple(map(_atom, itertools.islice(part, _LONGEST_CHECKED_LIST))))

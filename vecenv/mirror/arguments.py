@@ -10,7 +10,7 @@ import warnings
 from typing import Any
 
 from vecenv import pickling
-from vecenv.mirror.sharing import is_storage, untyped
+from vecenv.arrays import is_storage, untyped
 
 
 def dumps(value: Any) -> bytes:

@@ -110,7 +110,7 @@ class _Finder:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, specs), None)
-        if spec is None or (origin.own and spec.origin != origin.file):
+        if spec is None or (origin.mirrored and spec.origin != origin.file):
             spec = _where_the_parent_found(name, origin) or spec
         spec = _as_it_was(name, origin) or spec
         if spec is not None and spec.has_location and hasattr(spec.loader, "exec_module"):
@@ -122,7 +122,7 @@ class _Finder:
         self._depth += 1
         try:
             with self._logs.repeating_an_import() if outermost else contextlib.nullcontext():
-                if name in self.updater.modules or self._origins.get(name, Origin()).own:
+                if name in self.updater.modules or self._origins.get(name, Origin()).mirrored:
                     self.updater.execute(module, run)
                 else:
                     run()
@@ -148,8 +148,8 @@ def _where_the_parent_found(name: str, origin: Origin) -> ModuleSpec | None:
     if origin.outline:
         return ModuleSpec(name, cast(Any, _Sourceless(origin)))
     if origin.file and os.path.isfile(origin.file):
-        usual = origin.file.endswith(tuple(all_suffixes()))
-        loader = None if usual else SourceFileLoader(name, origin.file)
+        has_known_suffix = origin.file.endswith(tuple(all_suffixes()))
+        loader = None if has_known_suffix else SourceFileLoader(name, origin.file)
         return importlib.util.spec_from_file_location(
             name, origin.file, loader=loader, submodule_search_locations=origin.folders
         )

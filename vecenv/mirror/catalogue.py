@@ -7,14 +7,13 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-import gymnasium
-
+from vecenv.introspection import env_classes, namespace, package_of
 from vecenv.mirror.script import Outline
 from vecenv.pickling import has_no_source
 
 _PACKAGES = "-packages" + os.sep
 FOUNDATIONS = {"gymnasium", "numpy", "torch", "vecenv"}
-"""Never the user's own, even where they run from a checkout."""
+"""Never the user's, even where they run from a checkout."""
 _STANDARD = (os.path.dirname(os.__file__) + os.sep, os.path.join(sys.base_prefix, "DLLs"))
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, tuple, frozenset)
 _PICKLED_BY_NAME = (type, types.FunctionType, types.ModuleType)
@@ -23,8 +22,8 @@ _PICKLED_BY_NAME = (type, types.FunctionType, types.ModuleType)
 class Origin(NamedTuple):
     file: str | None = None
     folders: list[str] | None = None
-    own: bool = False
-    """Whether its state is mirrored: it is the user's own, or it defines an env."""
+    mirrored: bool = False
+    """Whether its state is mirrored: it is the user's, or it defines an env."""
     alias: str | None = None
     """The module that this is another name for."""
     outline: Outline | None = None
@@ -40,26 +39,26 @@ class Catalogue:
         self.users: set[str] = set()
         """The script, and the modules that belong to no library."""
         self._libraries, self._installed = _installations(tuple(map(str, sys.path)))
-        # Scripts change these as they do their own: `lunar_lander.FPS = 25`.
-        with_envs = {cls.__module__ for cls in env_classes()}
+        # Scripts change these as they do their own modules: `lunar_lander.FPS = 25`.
+        with_envs = {cls.__module__ for cls in env_classes(with_wrappers=False)}
         for name, module in sys.modules.copy().items():
-            top = name.partition(".")[0]
+            top = package_of(name)
             if top.startswith("__") or top == "vecenv":
                 continue
             if self.is_users(name, namespace(module).get("__file__")):
                 self.users.add(name)
-            own = name in with_envs or name in self.users
-            listed = own or (name == top and top not in sys.stdlib_module_names)
-            if listed and (origin := _origin(name, module, own)):
+            mirrored = name in with_envs or name in self.users
+            listed = mirrored or (name == top and top not in sys.stdlib_module_names)
+            if listed and (origin := _origin(name, module, mirrored)):
                 self.origins[name] = origin
-        self.own = [name for name, origin in self.origins.items() if origin.own]
+        self.mirrored = [name for name, origin in self.origins.items() if origin.mirrored]
         self.outlines = {n: each.outline for n, each in self.origins.items() if each.outline}
         """Of the modules that no other process can import."""
         self.outlines["__main__"] = Outline.of(sys.modules["__main__"])
         self.users.update(self.outlines, ["__mp_main__"])
 
     def is_users(self, name: str, file: object) -> bool:
-        top = name.partition(".")[0]
+        top = package_of(name)
         outside = isinstance(file, str) and not (
             file.startswith(self._libraries) or _PACKAGES in file
         )
@@ -69,37 +68,21 @@ class Catalogue:
         """The first of the user's modules to hold this mutable object, and its name there."""
         if self._homes is None:
             self._homes = {}
-            for module in self.own:
-                for name, held in public(sys.modules.get(module)).items():
+            for module in self.mirrored:
+                for name, held in globals_of(sys.modules.get(module)).items():
                     kind = type(held)
                     if kind not in _IMMUTABLE and not issubclass(kind, _PICKLED_BY_NAME):
                         self._homes.setdefault(id(held), (module, name))
         return self._homes.get(id(value))
 
 
-def namespace(module: object) -> dict[str, Any]:
-    """Without waking a lazy module, as any look at an attribute would."""
-    try:
-        return object.__getattribute__(module, "__dict__")
-    except AttributeError:
-        return {}
-
-
-def public(module: object) -> dict[str, Any]:
+def globals_of(module: object) -> dict[str, Any]:
     """A copy of its globals, without those that Python itself keeps there."""
     found = namespace(module).copy()
     return {key: found[key] for key in found if str(key).isidentifier() and key[:2] != "__"}
 
 
-def env_classes() -> list[type]:
-    classes: list[type] = [gymnasium.Env]
-    for cls in classes:
-        if cls is not gymnasium.Wrapper:
-            classes += cls.__subclasses__()
-    return [cls for cls in classes if cls.__module__ != gymnasium.Env.__module__]
-
-
-def _origin(name: str, module: object, own: bool) -> Origin | None:
+def _origin(name: str, module: object, mirrored: bool) -> Origin | None:
     found = namespace(module)
     real_name, file = found.get("__name__"), found.get("__file__")
     if isinstance(real_name, str) and real_name != name and sys.modules.get(real_name) is module:
@@ -110,7 +93,7 @@ def _origin(name: str, module: object, own: bool) -> Origin | None:
     with contextlib.suppress(Exception):
         folders = [os.path.abspath(folder) for folder in found["__path__"]]
     if isinstance(file, str):
-        return Origin(os.path.abspath(file), folders, own)
+        return Origin(os.path.abspath(file), folders, mirrored)
     return Origin(folders=folders) if folders else None
 
 

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.arrays import borrows_memory, bytes_of, is_storage, untyped
 from vecenv.mirror import reopening
 from vecenv.mirror.sets import is_set_of_strings
-from vecenv.mirror.sharing import borrows_memory, is_storage, storage_memory
 from vecenv.pickling import singleton_name
 from vecenv.system.mappings import Mappings
 
@@ -36,8 +36,8 @@ class _TooLarge(BaseException):
 class Digester:
     """A library's object that holds a lock, a file or the like is no data: only its type counts."""
 
-    def __init__(self, own_modules: Collection[str]) -> None:
-        self._own = own_modules
+    def __init__(self, mirrored_modules: Collection[str]) -> None:
+        self._mirrored = mirrored_modules
         self._mappings = Mappings()
         self._resources = 0
         self._budget = math.inf
@@ -74,7 +74,7 @@ class Digester:
             digest = _hash([name, *self._parts(value, depth + 1)]) if depth < _DEEPEST else name
         except Exception:
             digest, self._resources = name, self._resources + 1
-        is_data = kind.__module__ in self._own or kind.__module__ in _PLAIN_LIBRARIES
+        is_data = kind.__module__ in self._mirrored or kind.__module__ in _PLAIN_LIBRARIES
         if self._resources > before and not (is_data or dataclasses.is_dataclass(kind)):
             digest = name
         self._seen[id(value)] = digest, self._resources - before, value
@@ -129,7 +129,7 @@ def _contents(value: Any) -> list:
     if home := singleton_name(value):
         return [home]
     if is_storage(value):
-        return [storage_memory(value)]
+        return [bytes_of(untyped(value))]
     if reopening.can_reopen(value):
         return [reopening.identify(value)]
     if kind.__module__.startswith("ctypes") or hasattr(kind, "_b_needsfree_"):

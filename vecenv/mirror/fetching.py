@@ -66,15 +66,15 @@ def problem(module: str, path: Path, reason: object) -> str:
     return f"{name} cannot be sent to the envs ({reason}). Create it, or name it, in the factory."
 
 
-def put_off(module: types.ModuleType, path: Path, home: Home) -> bool:
+def defer(module: types.ModuleType, path: Path, home: Home) -> bool:
     """Load a global that no env's code names at its first use, and say whether that can be done.
 
     It may be the trainer's, and import what the envs have no use for.
     """
     if len(path) > 1 or ("small", module.__name__, *path) not in store.reader().entries:
         return False
-    loader = vars(module).get("__getattr__", _PutOff(module))
-    if not isinstance(loader, _PutOff) or _read_directly(module, path[0]):
+    loader = vars(module).get("__getattr__", _Deferred(module))
+    if not isinstance(loader, _Deferred) or _read_directly(module, path[0]):
         return False
     loader.homes[path[0]] = home
     vars(module)["__getattr__"] = loader
@@ -91,7 +91,7 @@ def _read_directly(module: types.ModuleType, name: str) -> bool:
     return True
 
 
-class _PutOff:
+class _Deferred:
     def __init__(self, module: types.ModuleType) -> None:
         self.homes: dict[str, Home] = {}
         self._module = module

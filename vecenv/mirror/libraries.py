@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vecenv.errors import VecEnvError
+from vecenv.introspection import package_of
 
 Pack = Callable[[object], bytes | str]
 
@@ -34,7 +35,7 @@ def read(pack: Pack, wanted: Callable[[str], bool]) -> dict[str, Any]:
     """The settings of each imported library that is `wanted`, by the name of its package."""
     settings = {}
     for name, library in LIBRARIES.items():
-        if name in sys.modules and (not library.private or wanted(name.partition(".")[0])):
+        if name in sys.modules and (not library.private or wanted(package_of(name))):
             # Its version may lack what is read, or another thread may be importing it.
             with contextlib.suppress(AttributeError):
                 if found := library.read(sys.modules[name], pack):

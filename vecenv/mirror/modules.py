@@ -17,10 +17,11 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from vecenv.introspection import namespace
 from vecenv.mirror import store
-from vecenv.mirror.catalogue import Origin, namespace, public
+from vecenv.mirror.catalogue import Origin, globals_of
 from vecenv.mirror.digests import UNKNOWN, Digester
-from vecenv.mirror.fetching import Absent, Home, Path, Unsent, fetch, is_stored, problem, put_off
+from vecenv.mirror.fetching import Absent, Home, Path, Unsent, defer, fetch, is_stored, problem
 from vecenv.mirror.reading import GlobalsUsage, usage
 
 Summary = dict[Path, tuple[bytes, Home]]
@@ -34,7 +35,7 @@ def values(module: object) -> dict[Path, Any]:
     name = namespace(module).get("__name__")
     paths: dict[Path, Any] = {
         (key,): value
-        for key, value in public(module).items()
+        for key, value in globals_of(module).items()
         if not issubclass(type(value), types.ModuleType)
     }
     owners = list(paths.items())
@@ -86,7 +87,7 @@ class Updater:
         self.modules = {key[1] for key in store.reader().entries if key[0] == "module"}
         """Those that the snapshot has a summary of."""
         self._origins = origins
-        self._digest = Digester({name for name, each in origins.items() if each.own})
+        self._digest = Digester({name for name, each in origins.items() if each.mirrored})
         self._waiting: list[types.ModuleType] = []
         self._collections: list[_Change] = []
 
@@ -132,9 +133,9 @@ class Updater:
             if is_path and not store.reader().live and origin.file != _file_of(module):
                 continue
             # What a library assigns for itself is its state in one process, and is no setting.
-            if not origin.own and any(path[-1] in each.changed for each in _usages(present)):
+            if not origin.mirrored and any(path[-1] in each.changed for each in _usages(present)):
                 continue
-            if (fresh is None or fresh is _MISSING) and put_off(module, path, home):
+            if (fresh is None or fresh is _MISSING) and defer(module, path, home):
                 continue
             try:
                 new = fetch(name, path, home)

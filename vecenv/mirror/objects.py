@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import pickling
+from vecenv.introspection import package_of
 from vecenv.mirror import reopening, script, sets, store
 from vecenv.mirror.catalogue import Catalogue
 from vecenv.mirror.libraries import BOUND_MODULES
@@ -25,6 +26,7 @@ from vecenv.mirror.reading import usage
 from vecenv.mirror.redaction import redacted
 from vecenv.mirror.sharing import Sharing
 from vecenv.mirror.store import Key, Span, Store
+from vecenv.pickling import Call
 
 _UNNAMED = "and no env's code names it"
 _UNNAMED_LIMIT = 1 << 20  # The bytes of a value that is sent only in case it is wanted.
@@ -61,7 +63,7 @@ class Packer:
         """By id, what each array that is stored already reduces to, and that array."""
         self._store = into
         self._stored: dict[object, tuple[Span, object]] = {}
-        self._blocks: dict[int, _Call] = {}
+        self._blocks: dict[int, Call] = {}
 
     def factory(self, env_fn: object) -> bytes:
         return self._pack(env_fn, in_factory=True)
@@ -82,8 +84,8 @@ class Packer:
             pickler.clear_memo()
         spans = [self._keep((np.asarray(each).ctypes.data, each.nbytes), each) for each in buffers]
         if len(data) < _LARGE_PICKLE:
-            return pickle.dumps(_Call(load, (data, spans)))
-        return pickle.dumps(_Call(load, (self._keep(hashlib.blake2b(data).digest(), data), spans)))
+            return pickle.dumps(Call(load, (data, spans)))
+        return pickle.dumps(Call(load, (self._keep(hashlib.blake2b(data).digest(), data), spans)))
 
     def _keep(self, key: object, data: bytes | memoryview) -> Span:
         if key not in self._stored:  # A buffer is held, or its address could be used again.
@@ -93,7 +95,7 @@ class Packer:
     def store_small(self, array: np.ndarray) -> tuple:
         """Store an array of less than `_LARGE_BUFFER`, and reduce it to a view of its block."""
         number, offset = divmod(self._store.append(array.tobytes("A"))[0], _BLOCK)
-        block = self._blocks.setdefault(number, _Call(_block, (number * _BLOCK, _BLOCK)))
+        block = self._blocks.setdefault(number, Call(_block, (number * _BLOCK, _BLOCK)))
         order = "F" if np.isfortran(array) else "C"
         make = np.ndarray if array.flags.writeable else _read_only
         return make, (array.shape, array.dtype, block, offset, None, order)
@@ -120,16 +122,6 @@ def load(data: bytes | Span, spans: Sequence[Span]) -> Any:
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, substitute: Any) -> Any:
         return substitute
-
-
-class _Call:
-    """Is unpickled as the result of a call."""
-
-    def __init__(self, function: Any, arguments: tuple) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> tuple:
-        return self._reduced
 
 
 class _Output(io.BytesIO):
@@ -222,11 +214,11 @@ class _Pickler(pickling.Pickler):
             make, arguments = script.make_function, (make, arguments, *about)
         elif name in self._place[:1] or name in BOUND_MODULES:
             captured.clear()
-            arguments = (arguments[0], _Call(_find, (name, "__dict__")), *arguments[2:])
+            arguments = (arguments[0], Call(_find, (name, "__dict__")), *arguments[2:])
         # A change to a copy of a module's object would never be seen by that module.
         for changed in () if self._packer.remote else used.changed & captured.keys():
             if home := self._packer.catalogue.home(captured[changed]):
-                references[changed] = _Call(_find, home)
+                references[changed] = Call(_find, home)
                 del captured[changed]
         return make, arguments, (fill, state, references), None, None, script.fill_function
 
@@ -236,12 +228,12 @@ class _SetPickler(_Pickler):
 
     def __init__(self, packer: Packer, **options: Any) -> None:
         super().__init__(packer, **options)
-        self._sets: dict[int, tuple[_Call, object]] = {}
+        self._sets: dict[int, tuple[Call, object]] = {}
 
-    def persistent_id(self, value: Any) -> _Call | None:
+    def persistent_id(self, value: Any) -> Call | None:
         if not sets.is_set_of_strings(value):
             return None
-        ordered = _Call(sets.in_order, (list(value), isinstance(value, frozenset)))
+        ordered = Call(sets.in_order, (list(value), isinstance(value, frozenset)))
         return self._sets.setdefault(id(value), (ordered, value))[0]
 
 
@@ -251,7 +243,7 @@ def _may_be_costly(value: object) -> bool:
         reopening.can_reopen(value)
         or isinstance(value, io.IOBase | socket.socket)
         or any(
-            str(cls.__module__).partition(".")[0] not in _CHEAP_TO_PICKLE
+            package_of(cls.__module__) not in _CHEAP_TO_PICKLE
             and (not _HOOKS.isdisjoint(vars(cls)) or cls.__module__.startswith("multiprocessing"))
             for cls in type(value).__mro__
         )

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv.bytecode import mentions
+from vecenv.introspection import namespace, package_of
 from vecenv.mirror import fetching
-from vecenv.mirror.catalogue import Catalogue, namespace, public
+from vecenv.mirror.catalogue import Catalogue, globals_of
 
 _SHIMMED = ("numpy", "gymnasium", "collections")
 
@@ -54,11 +55,11 @@ class Mentions(NamedTuple):
             elif issubclass(type(value), type | types.FunctionType):
                 names.add(value.__module__)
         words = {part for code in codes for word in mentions(code) for part in word.split(".")}
-        tops = words | {str(name).partition(".")[0] for name in names}
+        tops = words | {package_of(name) for name in names}
         libraries = {
             name
             for name in sys.modules.copy()
-            if (top := name.partition(".")[0]) in tops
+            if (top := package_of(name)) in tops
             and top not in ("vecenv", "sys")
             and (name in names or name.rpartition(".")[2] in words)
         }
@@ -77,15 +78,15 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
 
 
 def find(catalogue: Catalogue, libraries: set[str]) -> dict[str, list[Patch]]:
-    own = {"__main__", *catalogue.own}
-    authors = {id(namespace(sys.modules.get(name))) for name in own if not _in_gymnasium(name)}
+    mirrored = {"__main__", *catalogue.mirrored}
+    authors = {id(namespace(sys.modules.get(name))) for name in mirrored if not _in_gymnasium(name)}
     found: dict[str, list[Patch]] = {}
-    for name in libraries.union(filter(_in_gymnasium, sys.modules.copy())) - own:
+    for name in libraries.union(filter(_in_gymnasium, sys.modules.copy())) - mirrored:
         if paths := _replaced(name, authors):
             found[name] = [Patch(path, True) for path in paths]
     for name in _SHIMMED:
         listed = set(getattr(sys.modules[name], "__all__", ()))
-        for key, value in public(sys.modules[name]).items():
+        for key, value in globals_of(sys.modules[name]).items():
             if key not in listed and key[0] != "_" and type(value) is not types.ModuleType:
                 found.setdefault(name, []).append(Patch((key,), False))
     return found
@@ -107,7 +108,7 @@ def _replaced(name: str, authors: set[int]) -> list[fetching.Path]:
 
 
 def _in_gymnasium(name: str) -> bool:
-    return name.partition(".")[0] == "gymnasium"
+    return package_of(name) == "gymnasium"
 
 
 def apply(name: str, patches: list[Patch]) -> None:

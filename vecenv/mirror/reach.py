@@ -21,7 +21,8 @@ from typing import Any
 import gymnasium
 
 from vecenv.bytecode import mentions
-from vecenv.mirror.catalogue import FOUNDATIONS, Catalogue, namespace, public
+from vecenv.introspection import namespace, package_of
+from vecenv.mirror.catalogue import FOUNDATIONS, Catalogue, globals_of
 from vecenv.mirror.reading import Reads, reads
 from vecenv.mirror.redaction import holds_settings, settings_of
 from vecenv.mirror.sets import is_set_of_strings
@@ -43,7 +44,7 @@ class Reach:
         """The environment variables that the user's functions name."""
         self.has_sets_of_strings = False
         self._catalogue = catalogue
-        self._mirrored = {*catalogue.own, *catalogue.users}
+        self._followed = {*catalogue.mirrored, *catalogue.users}
         self._todo: list[object] = []
         self._seen: dict[int, object] = {}
         self._globals: set[tuple[str, str]] = set()
@@ -124,9 +125,9 @@ class Reach:
         if colon and module.replace(".", "").isidentifier() and len(self._imported) < _MOST_MODULES:
             self._todo.append(rest)
             self._take(module, [rest.partition(".")[0]])
-        elif text in self._mirrored:
+        elif text in self._followed:
             self._hold(text)
-        elif (parts := text.rpartition("."))[0] in self._mirrored:
+        elif (parts := text.rpartition("."))[0] in self._followed:
             self._take(parts[0], parts[2:])
 
     def _name(self, names: Iterable[str]) -> None:
@@ -153,7 +154,7 @@ class Reach:
         module = str(cls.__module__)
         self._import(module)
         self._todo += cls.__bases__
-        if module not in self._mirrored:  # Of a library's class, only what takes the settings.
+        if module not in self._followed:  # Of a library's class, only what takes the settings.
             self._todo.append(None if self._is_skipped(module) else vars(cls).get("__init__"))
             return
         data = self._offer_settings(cls) if self._holds_settings(cls) else {}
@@ -172,7 +173,7 @@ class Reach:
         found = function.__globals__
         module = str(found.get("__name__"))
         self._import(module)
-        if module in self._mirrored:
+        if module in self._followed:
             code = reads(function.__code__)
             self._code(code, module, found, code.globals)
             if not code.globals.isdisjoint(("globals", "eval", "exec")):
@@ -195,12 +196,12 @@ class Reach:
                 if taken:
                     self._take(name, taken)
                 else:
-                    self._hold(name.partition(".")[0])
+                    self._hold(package_of(name))
                     self._hold(name)
         if module in self._catalogue.users:
             for name in code.unpacked | code.searched:
                 if name in found and type(found[name]) is types.ModuleType:
-                    if found[name].__name__ in self._mirrored:
+                    if found[name].__name__ in self._followed:
                         self._take(found[name].__name__, ["*"])
                 elif name in found or (name != "self" and name in code.unpacked):
                     self._unpacks = True
@@ -208,7 +209,7 @@ class Reach:
     def _take(self, module: str, names: Iterable[str]) -> None:
         """Follow `from module import names`."""
         self._import(module)
-        found = public(sys.modules.get(module))
+        found = globals_of(sys.modules.get(module))
         for name in found if "*" in names else names:
             if name in found:
                 self._attributes.add((module, name))
@@ -221,21 +222,23 @@ class Reach:
         self._import(module)
         if module not in self._held and not self._is_skipped(module):
             self._held.add(module)
-            self._offer(module, public(sys.modules.get(module)))
+            self._offer(module, globals_of(sys.modules.get(module)))
         if module == "pickle":  # What the envs load may be an instance of any class of the script.
-            self._todo += [v for v in public(sys.modules["__main__"]).values() if type(v) is type]
+            self._todo += [
+                v for v in globals_of(sys.modules["__main__"]).values() if type(v) is type
+            ]
 
     def _import(self, module: str) -> None:
         """Follow the code that a worker runs when it imports a module."""
         if not module or module in self._imported:
             return
         self._imported.add(module)
-        self.packages.add(module.partition(".")[0])
+        self.packages.add(package_of(module))
         self._import(module.rpartition(".")[0])
         found = namespace(sys.modules.get(module))
         if module not in sys.modules:
             self._not_yet_imported(module)
-        elif module in self._catalogue.users and module in self._catalogue.own:
+        elif module in self._catalogue.users and module in self._catalogue.mirrored:
             code = reads(_code_of(found.get("__spec__")))
             for name, taken in code.imports:  # Only what the top level goes on to read counts.
                 with contextlib.suppress(ImportError, ValueError):
@@ -243,9 +246,9 @@ class Reach:
                     self._take(name, code.globals.intersection(taken))
             used = {name for name in code.globals if type(found.get(name)) is types.ModuleType}
             self._code(code._replace(imports=[], strings=set()), module, found, used)
-        elif module in self._mirrored and module not in self._catalogue.users:
+        elif module in self._followed and module not in self._catalogue.users:
             modules = (v for v in found.copy().values() if type(v) is types.ModuleType)
-            self.packages.update(each.__name__.partition(".")[0] for each in modules)
+            self.packages.update(package_of(each.__name__) for each in modules)
 
     def _not_yet_imported(self, module: str) -> None:
         """Only a worker will run this module, so all of its code counts."""
@@ -263,9 +266,9 @@ class Reach:
 
     def _is_skipped(self, module: str) -> bool:
         """Whether a module is one of those that all programs use, which read no user's settings."""
-        top = module.partition(".")[0]
+        top = package_of(module)
         is_basic = top in FOUNDATIONS or top in sys.stdlib_module_names
-        return is_basic and module not in self._mirrored
+        return is_basic and module not in self._followed
 
 
 def _is_generated(function: types.FunctionType) -> bool:

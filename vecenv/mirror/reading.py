@@ -5,7 +5,7 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vecenv.bytecode import Operation, accesses, nested, operations
+from vecenv.bytecode import Operation, nested, operations, uses
 
 _READERS_OF_ALL = {"vars", "asdict", "astuple"}
 
@@ -33,7 +33,7 @@ def usage(code: types.CodeType) -> GlobalsUsage:
                 read.add(name)
             elif kind in ("set global", "set attribute") and name in read:
                 cached.add(name)
-    used = [each.counting_mutators() for each in accesses(code) if each.root == "global"]
+    used = [each for each in uses(code) if each.root == "global"]
     names = frozenset(each.path[0] for each in used)
     return GlobalsUsage(names, frozenset(a.path[0] for a in used if a.change), frozenset(cached))
 

@@ -17,14 +17,23 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.arrays import (
+    C_DATA,
+    borrows_memory,
+    bytes_of,
+    dtype_of,
+    is_storage,
+    owner_of,
+    storage_over,
+    untyped,
+)
 from vecenv.errors import VecEnvError
 from vecenv.mirror import reopening, store
 from vecenv.mirror.store import SharedSpan, Store
-from vecenv.system.files import POSIX, map_file
-from vecenv.system.mappings import Mapping, Mappings, descriptor_path
+from vecenv.system.files import POSIX, descriptor_path, map_file
+from vecenv.system.mappings import Mapping, Mappings
 from vecenv.system.spawning import pickling_for
 
-_C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _PIPES = [getattr(multiprocessing.connection, f"{k}Connection", None) for k in ("", "Pipe")]
 _PRIMITIVES = {f"multiprocessing.{name}" for name in ("synchronize", "queues", "sharedctypes")}
@@ -51,7 +60,7 @@ class Sharing:
             return self._array(value)
         if kind is memoryview and self._array(array := np.asarray(value)) is not NotImplemented:
             return memoryview, (array,)
-        if issubclass(kind, _C_DATA):
+        if issubclass(kind, C_DATA):
             return self._c_data(value)
         if is_storage(value):
             return self._storage(value)
@@ -90,20 +99,20 @@ class Sharing:
 
     def _storage(self, storage: Any) -> Any:
         """torch's own pickles are always copies, and are never out of band."""
-        memory = storage_memory(storage)
+        memory = bytes_of(untyped(storage))
         if memory is None:
             return NotImplemented
         shared = untyped(storage).is_shared()
         if not self._place(storage, memory.ctypes.data, shared) and memory.size < _SMALL_STORAGE:
             return NotImplemented
-        return _storage, (memory, None if untyped(storage) is storage else storage.dtype)
+        return storage_over, (memory, dtype_of(storage))
 
     def _place(
         self, value: object, address: int, shared: bool = False
     ) -> tuple[SharedSpan, int] | None:
         mapping = self.mappings.at(address)
         if mapping is None:
-            if not self.mappings.known and (shared or _looks_shared(_owner(value))):
+            if not self.mappings.known and (shared or _looks_shared(owner_of(value))):
                 raise _refusal(value, "it is shared memory, which only Linux can find again")
             return None
         if self._remote:
@@ -149,49 +158,20 @@ class Sharing:
             os.close(descriptor)
 
 
-def borrows_memory(array: np.ndarray) -> bool:
-    """A quick look, which spares most programs the reading of their memory map."""
-    return bool(array.size) and not isinstance(_owner(array), np.ndarray | bytes)
-
-
-def is_storage(value: object) -> bool:
-    return type(value).__module__ == "torch.storage" and hasattr(type(value), "data_ptr")
-
-
-def untyped(storage: Any) -> Any:
-    """The public way to it gives a deprecation warning."""
-    return getattr(storage, "_untyped_storage", storage)
-
-
-def storage_memory(storage: Any) -> np.ndarray | None:
-    """A torch storage's bytes, if it has any on the CPU. `numpy()` would forbid its resizing."""
-    raw = untyped(storage)
-    if raw.device.type != "cpu" or not raw.nbytes():
-        return None
-    memory: Any = (ctypes.c_ubyte * raw.nbytes()).from_address(raw.data_ptr())
-    memory.owner = raw
-    return np.frombuffer(memory, np.uint8)
-
-
-def _owner(value: Any) -> object:
-    while True:
-        if isinstance(value, memoryview):
-            value = value.obj
-        elif isinstance(value, np.ndarray) and value.base is not None:
-            value = value.base
-        else:
-            return value
-
-
 def _looks_shared(owner: object) -> bool:
     """A mapped file, or one of multiprocessing's arrays."""
     return isinstance(owner, mmap.mmap) or (
-        isinstance(owner, _C_DATA) and hasattr(owner, "_wrapper")
+        isinstance(owner, C_DATA) and hasattr(owner, "_wrapper")
     )
 
 
 def _refusal(value: object, reason: str) -> Exception:
     return pickle.PicklingError(f"cannot pickle {type(value).__name__!r} object: {reason}")
+
+
+# Recordings name what follows.
+
+_storage = storage_over  # Its name in version 2.
 
 
 def _attach(region: SharedSpan) -> memoryview:
@@ -220,15 +200,6 @@ def _array(kind: Any, region: SharedSpan, offset: int, *layout: Any) -> np.ndarr
 
 def _c_data(kind: Any, length: int | None, region: SharedSpan, offset: int) -> Any:
     return (kind if length is None else kind * length).from_buffer(_attach(region), offset)
-
-
-def _storage(memory: np.ndarray, dtype: Any) -> Any:
-    import torch
-
-    raw = torch.from_numpy(memory).untyped_storage()
-    if dtype is None:
-        return raw
-    return torch.TypedStorage(wrap_storage=raw, dtype=dtype, _internal=True)
 
 
 def _inherited(descriptor: int) -> int:

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
-from vecenv.system.files import ScratchFile, map_file
+from vecenv.system.files import ScratchFile, map_file, write_all
 
 Key = tuple[str, ...]
 Span = tuple[int, int]
@@ -146,10 +146,8 @@ def _entries(file: IO[bytes]) -> dict[Key, Any]:
 def _append(file: IO[bytes], data: bytes | memoryview) -> Span:
     end = file.seek(0, os.SEEK_END)
     offset = file.seek(end + -end % _ALIGNMENT)
-    left = whole = memoryview(data).cast("B")
-    while left:  # One write ends at 2 GiB.
-        left = left[file.write(left) :]
-    return offset, len(whole)
+    write_all(file, data)
+    return offset, memoryview(data).nbytes
 
 
 def _publish(file: IO[bytes], key: Key, value: object) -> Span:

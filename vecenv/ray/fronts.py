@@ -8,10 +8,10 @@ from gymnasium import Env
 from vecenv import pool, vector
 from vecenv.collector import collector
 from vecenv.engine.ledger import Ledger
-from vecenv.engine.packing import pack_for_nodes
 from vecenv.engine.protocol import EngineConfig
 from vecenv.engine.trial import Trial
 from vecenv.isolation.randomness import Randomness
+from vecenv.mirror.snapshot import pack_for_nodes
 from vecenv.ray.cluster import Cluster
 from vecenv.ray.hosts import Surroundings
 from vecenv.ray.link import NodeInfo

@@ -12,10 +12,10 @@ from vecenv.engine.dispatcher import Dispatcher
 from vecenv.engine.launch import Surroundings
 from vecenv.engine.ledger import Ledger
 from vecenv.engine.origin import Origin
-from vecenv.engine.packing import unpack_on_a_node
 from vecenv.engine.processes import Processes
 from vecenv.engine.protocol import Submission, WorkerInfo
 from vecenv.engine.remedies import logger
+from vecenv.mirror.snapshot import unpack_on_a_node
 from vecenv.monitor.stalls import StallWarning
 from vecenv.ray.messages import Answer, Order, Start
 from vecenv.shm.widths import WORD

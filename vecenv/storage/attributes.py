@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from vecenv.introspection import enclosed
 from vecenv.simulators import SIMULATORS
 from vecenv.storage.classes import remembered
 
@@ -117,9 +118,7 @@ def children(value: object) -> Iterator[tuple[object, Any]]:
     elif isinstance(value, list | tuple | collections.deque):
         yield from enumerate(value)
     elif isinstance(value, types.FunctionType):
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It is empty.
-                yield name, cell.cell_contents
+        yield from enclosed(value).items()
         yield from enumerate(value.__defaults__ or ())
     elif isinstance(value, functools.partial):
         yield from [("func", value.func), *enumerate(value.args), *value.keywords.items()]

@@ -1,85 +1,20 @@
 """Arrays and tensors by their addresses, so that those that overlap do so after a load too."""
 
 import bisect
-import ctypes
-import mmap
 import pickle
-import sys
 from collections.abc import Iterable
-from multiprocessing.shared_memory import SharedMemory
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+from vecenv.arrays import Borrowed, storage_over
+from vecenv.arrays import Span as Span
+from vecenv.arrays import bytes_of as bytes_of
+from vecenv.arrays import owner_of as owner_of
+from vecenv.arrays import span_of as span_of
+
 _ALIGNMENT = 64  # torch's. Its kernels may add in another order at another address.
 _MOST_GAPS = 16  # How many times its own size is saved to keep the strides of a lone view.
-
-
-class Span(NamedTuple):
-    start: int
-    stop: int
-
-
-class _Borrowed:
-    """Shows NumPy some bytes, and keeps their owner alive."""
-
-    def __init__(self, owner: object, span: Span, writable: bool) -> None:
-        self.owner = owner
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (span.stop - span.start,),
-            "data": (span.start, not writable),
-        }
-
-
-def span_of(array: np.ndarray) -> Span:
-    """The addresses from an array's lowest byte to just past its highest."""
-    start = array.__array_interface__["data"][0]
-    if array.flags.c_contiguous:
-        return Span(start, start + array.nbytes)
-    reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
-    start += sum(reach for reach in reaches if reach < 0)
-    return Span(start, start + sum(map(abs, reaches)) + array.itemsize)
-
-
-def bytes_of(value: Any) -> np.ndarray | None:
-    """All the memory that an array, a tensor or a buffer reaches. None for anything else."""
-    if isinstance(value, np.ndarray):
-        if value.dtype.hasobject or not value.size:
-            return None
-        return np.asarray(_Borrowed(value, span_of(value), value.flags.writeable))
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        value = value.untyped_storage()
-    if torch and isinstance(value, torch.UntypedStorage):
-        if value.device.type != "cpu" or not value.nbytes():
-            return None
-        span = Span(value.data_ptr(), value.data_ptr() + value.nbytes())
-        return np.asarray(_Borrowed(value, span, True))
-    if isinstance(value, SharedMemory):
-        value = value.buf
-    elif type(value).__module__ == "multiprocessing.sharedctypes" and hasattr(value, "get_obj"):
-        value = value.get_obj()
-    if isinstance(value, (*C_DATA, mmap.mmap, memoryview, bytearray)):
-        buffer: Any = value
-        return bytes_of(np.frombuffer(buffer, np.uint8)) if memoryview(buffer).contiguous else None
-    return None
-
-
-def owner_of(array: np.ndarray) -> object:
-    """The object that an array's memory was allocated for."""
-    value: Any = array
-    while True:
-        if isinstance(value, memoryview):
-            value = value.obj
-        elif isinstance(value, _Borrowed):
-            value = value.owner
-        elif isinstance(value, np.ndarray) and value.base is not None:
-            value = value.base
-        else:
-            return value
 
 
 class Block:
@@ -90,7 +25,7 @@ class Block:
 
     def __reduce__(self) -> tuple:
         writable = any(member.flags.writeable for member in self._members)
-        memory: Any = np.asarray(_Borrowed(self._members, self.span, writable))
+        memory: Any = np.asarray(Borrowed(self._members, self.span, writable))
         remainder = self.span.start % _ALIGNMENT if self._aligned else None
         return _block, (pickle.PickleBuffer(memory), remainder)
 
@@ -180,10 +115,5 @@ def _view(cls: type[np.ndarray], owner: object, offset: int, *layout: Any) -> np
 
 
 def _storage(owner: object, offset: int, size: int, dtype: Any) -> object:
-    import torch
-
     memory: Any = bytes_of(owner)
-    raw = torch.from_numpy(memory[offset : offset + size]).untyped_storage()
-    return (
-        raw if dtype is None else torch.TypedStorage(wrap_storage=raw, dtype=dtype, _internal=True)
-    )
+    return storage_over(memory[offset : offset + size], dtype)

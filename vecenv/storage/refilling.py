@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from vecenv.introspection import global_generators as global_generators
 from vecenv.storage import attributes, classes
 
 Form = tuple[Any, ...]
@@ -30,13 +31,6 @@ def is_generator(value: object) -> bool:
     """Whether this is a random generator of Python's, NumPy's or torch's."""
     kinds = (np.random.Generator, np.random.RandomState, random.Random)
     return type(value) in kinds or type(value) is _torch_class("Generator")
-
-
-def global_generators() -> dict[str, Any]:
-    """By name, the generators behind `random`, `np.random` and `torch.rand`."""
-    found = {"random": vars(random)["_inst"], "np.random": vars(np.random.mtrand)["_rand"]}
-    torch = sys.modules.get("torch")
-    return found | ({"torch": torch.default_generator} if torch else {})
 
 
 def form_of(value: Any) -> Form | None:

@@ -15,8 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.arrays import C_DATA, bytes_of, owner_of, span_of
+from vecenv.introspection import global_generators
 from vecenv.simulators import native_types
-from vecenv.storage import memory, refilling
+from vecenv.storage import refilling
 from vecenv.storage.attributes import ATOMS, attributes_of, children
 from vecenv.storage.origin import Origin
 from vecenv.storage.variables import Variables
@@ -132,7 +134,7 @@ class Survey:
             state = attributes_of(layer)
             lasting = refilling.lasting_parts(layer)
             roots |= {f"{path}.{name}": part for name, part in lasting if name in state}
-        known = {*map(id, refilling.global_generators().values())}
+        known = {*map(id, global_generators().values())}
         pending = [*reversed(roots.items())]
         while pending:
             path, value = pending.pop()
@@ -149,7 +151,7 @@ class Survey:
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             is_console = value in (sys.stdout, sys.stderr)
             return is_console or (not value.closed and value.seekable() and not value.readable())
-        if isinstance(value, (np.ndarray, memoryview, mmap.mmap, *memory.C_DATA)):
+        if isinstance(value, (np.ndarray, memoryview, mmap.mmap, *C_DATA)):
             return self._is_shared_memory(value)
         if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             tensor: Any = value
@@ -163,13 +165,13 @@ class Survey:
     def _is_shared_memory(self, value: object) -> bool:
         if isinstance(value, np.memmap) and value.mode not in ("c", None):
             return True
-        owner = memory.owner_of(value) if isinstance(value, np.ndarray) else value
+        owner = owner_of(value) if isinstance(value, np.ndarray) else value
         if isinstance(owner, np.ndarray | bytes | bytearray) or type(owner).__name__ == "PyCapsule":
             return False
         if hasattr(owner, "_wrapper"):  # One of multiprocessing's arrays, on any system.
             return True
-        held = memory.bytes_of(value)
-        return held is not None and self._mappings.at(memory.span_of(held).start) is not None
+        held = bytes_of(value)
+        return held is not None and self._mappings.at(span_of(held).start) is not None
 
 
 def function_key(function: types.FunctionType) -> str:

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.bytecode import Access, Change, accesses
+from vecenv.bytecode import Change, changes_argument, uses
+from vecenv.introspection import global_generators, package_of
 from vecenv.storage import classes
 from vecenv.storage.attributes import ATOMS, FEW, children, few_children
-from vecenv.storage.refilling import form_of, global_generators, is_generator
+from vecenv.storage.refilling import form_of, is_generator
 
 _STATELESS = frozenset({"gymnasium", "gym", "stable_baselines3", "torch", "numpy", "vecenv"})
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -100,7 +101,7 @@ class Variables:
                 if any(type(each) not in ATOMS for _, each in children(getattr(function, name))):
                     self._note(Variable(function, name), False, function)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for root, (first, *rest), change in _uses(function):
+        for root, (first, *rest), change in uses(function.__code__):
             holder: Any = cls
             if root in ("global", "module"):
                 holder = function.__globals__ if root == "global" else sys.modules
@@ -152,7 +153,8 @@ class Variables:
         elif not _may_keep_state(str(home)) or hasattr(type(value), "__set__"):
             return
         elif isinstance(value, types.FunctionType) and not is_changed:
-            self._follow(value, even_if_installed=_package(value) == _package(user))
+            is_at_home = package_of(value.__module__) == package_of(user.__module__)
+            self._follow(value, even_if_installed=is_at_home)
         elif is_changed or self._changes_by_itself(owner, _DEPTH) or _has_changed(variable):
             if self.changing.setdefault(path, variable).holder is not holder:
                 self.changing[f"{path} in {user.__qualname__}"] = variable
@@ -170,9 +172,9 @@ class Variables:
             return True
         if isinstance(value, type | types.ModuleType) or inspect.isroutine(value):
             return False
-        for method in _methods(cls, False) if form_of(value) else ():
-            if any(use.root == "self" and use.change for use in _uses(method)):
-                return True
+        methods = _methods(cls, False) if form_of(value) else ()
+        if any(changes_argument(method.__code__) for method in methods):
+            return True
         inside = (child for _, child in few_children(value))
         return depth > 0 and any(self._changes_by_itself(each, depth - 1) for each in inside)
 
@@ -218,12 +220,8 @@ def find(path: str) -> Variable:
     raise LookupError(f"this program has no {path}")
 
 
-def _package(function: types.FunctionType) -> str:
-    return str(function.__module__).partition(".")[0]
-
-
 def _may_keep_state(module: str) -> bool:
-    package = module.partition(".")[0]
+    package = package_of(module)
     return package not in _STATELESS and package not in sys.stdlib_module_names
 
 
@@ -242,7 +240,3 @@ def _methods(cls: type, even_if_installed: bool) -> list[types.FunctionType]:
         if name not in ("__init__", "__post_init__", "__del__", "close", "render")
         and _is_env_code(method, even_if_installed)
     ]
-
-
-def _uses(function: types.FunctionType) -> list[Access]:
-    return [each.counting_mutators() for each in accesses(function.__code__)]

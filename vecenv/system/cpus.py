@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from vecenv.system.files import text_of
 from vecenv.system.scheduling import CAN_PIN
 
 BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
@@ -69,11 +70,11 @@ def _openmp_places() -> list[set[int]]:
 
 def machine_id() -> str:
     """The same for processes that share CPUs, even from different containers."""
-    return text_of(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
+    return text_of("/proc/sys/kernel/random/boot_id") or socket.gethostname()
 
 
 def processor_name() -> str:
-    names = (line for line in text_of(Path("/proc/cpuinfo")).splitlines() if "model name" in line)
+    names = (line for line in text_of("/proc/cpuinfo").splitlines() if "model name" in line)
     return next(names, "").partition(":")[2].strip() or platform.processor()
 
 
@@ -111,10 +112,3 @@ def cgroups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
         # A container may see its own group as the root of the mount, which comes last.
         group = PurePosixPath(path.lstrip("/"))
         yield from (mount / level for level in (group, *group.parents))
-
-
-def text_of(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

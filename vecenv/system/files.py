@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 import weakref
-from typing import Any
+from typing import IO, Any
 
 LINUX, POSIX = sys.platform == "linux", os.name == "posix"
 SHM_DIR = "/dev/shm" if LINUX else None
@@ -75,6 +75,25 @@ def make_private(address: int, contents: bytes) -> None:
     ctypes.memmove(address, contents, len(contents))
 
 
+def write_all(file: IO[bytes], data: bytes | memoryview) -> None:
+    """Write all of `data` to an unbuffered file, where a single write ends at 2 GiB."""
+    left = memoryview(data).cast("B")
+    while left:
+        left = left[file.write(left) :]
+
+
+def text_of(path: str | os.PathLike[str]) -> str:
+    """The stripped text of a file in /proc or /sys, or "" if it cannot be read."""
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        return file.read().strip()
+    return ""
+
+
+def descriptor_path(descriptor: int) -> str:
+    """The path by which another process can open a file that this one has open, on Linux."""
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
 def reserve(path: str, offset: int, size: int) -> None:
     """Back part of a file with real pages: a full disk is then an OSError, not a later SIGBUS."""
     with open(path, "r+b", buffering=0) as file:
@@ -105,7 +124,7 @@ class ScratchFile:
         if fd is None:
             fd, self.path = tempfile.mkstemp(prefix="vecenv")
         else:
-            self.path = f"/proc/{os.getpid()}/fd/{fd}"
+            self.path = descriptor_path(fd)
         self.file = open(fd, "r+b", buffering=0)  # noqa: SIM115
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from vecenv.system.clock import running_time
 _FUTEX = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221}.get(platform.machine())
 _PRIVATE_WAITS = (0x80, 0x89)
 _CLOCK_FLAG = 0x100
-_SECONDS_BETWEEN_LOOKS = 0.5
+_SECONDS_BETWEEN_READINGS = 0.5
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -42,14 +42,14 @@ class DeadlockDetector:
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._next_look = running_time() + _SECONDS_BETWEEN_LOOKS
+        self._next_reading = running_time() + _SECONDS_BETWEEN_READINGS
         self._waits: list[str] | None = None
         self._verdict = False
 
     def is_deadlocked(self) -> bool:
         """Call this again and again. It takes two looks, between which no thread has run."""
-        if running_time() >= self._next_look:
-            self._next_look = running_time() + _SECONDS_BETWEEN_LOOKS
+        if running_time() >= self._next_reading:
+            self._next_reading = running_time() + _SECONDS_BETWEEN_READINGS
             before, self._waits = self._waits, _endless_waits(self._pid)
             self._verdict = before is not None and before == self._waits
         return self._verdict

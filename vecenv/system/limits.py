@@ -4,17 +4,17 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
-from vecenv.system.cpus import cgroups, text_of
+from vecenv.system.cpus import cgroups
+from vecenv.system.files import text_of
 
 
 def spare_memory() -> float:
     """The bytes that all processes together can take. It errs on the high side."""
     # Not psutil's reading, which raises or warns where the system lacks counters for paging.
-    swap = re.search(r"SwapFree:\s*(\d+) kB", text_of(Path("/proc/meminfo")))
+    swap = re.search(r"SwapFree:\s*(\d+) kB", text_of("/proc/meminfo"))
     if swap is None:  # Other systems than Linux enlarge their swap files as needed.
         return math.inf
     limits = [*_numbers("memory", "memory.max"), *_numbers("memory", "memory.limit_in_bytes")]

@@ -42,14 +42,6 @@ class Mappings:
             self._shared = _read() if self.known else []
         return next((each for each in self._shared if each.start <= address < each.stop), None)
 
-    def forget(self) -> None:
-        self._shared = None
-
-
-def descriptor_path(descriptor: int) -> str:
-    """By which another process can open what this one has open."""
-    return f"/proc/{os.getpid()}/fd/{descriptor}"
-
 
 def _read() -> list[Mapping]:
     with open("/proc/self/maps", "rb") as maps:

@@ -6,15 +6,15 @@ import glob
 import os
 import re
 
-from vecenv.system.files import LINUX
+from vecenv.system.files import LINUX, text_of
 
 _CURRENT_CONTEXT = {
     "libEGL.so.1": "eglGetCurrentContext",
     "libGLX.so.0": "glXGetCurrentContext",
     "libOSMesa.so.8": "OSMesaGetCurrentContext",
 }
-_MESA_THREAD = re.compile(rb"llvmpipe-|:disk\$|:gdrv|:gl\d")
-_GPU_DRIVER = re.compile(rb"/libnvidia-e?glcore|/dev/dri/")
+_MESA_THREAD = re.compile(r"llvmpipe-|:disk\$|:gdrv|:gl\d")
+_GPU_DRIVER = re.compile(r"/libnvidia-e?glcore|/dev/dri/")
 
 
 def current_contexts() -> list[int]:
@@ -30,15 +30,9 @@ def current_contexts() -> list[int]:
 
 def has_started() -> bool:
     """Whether a driver has threads or a device, which a fork would lack. An import starts none."""
-    names = b"".join(map(_contents, glob.glob("/proc/self/task/*/comm")))
+    names = "".join(map(text_of, glob.glob("/proc/self/task/*/comm")))
     return bool(
         _MESA_THREAD.search(names)
         or current_contexts()
-        or _GPU_DRIVER.search(_contents("/proc/self/maps"))
+        or _GPU_DRIVER.search(text_of("/proc/self/maps"))
     )
-
-
-def _contents(path: str) -> bytes:
-    with contextlib.suppress(OSError), open(path, "rb") as file:  # A thread may just have ended.
-        return file.read()
-    return b""

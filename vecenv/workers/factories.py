@@ -50,8 +50,8 @@ class Factories(Sequence[Callable]):
     def _build(self, env: int, *arguments: Any, **keywords: Any) -> Any:
         job, is_first = self._job, env == self._ids.start + self._built
         # The env before is judged only now, when the slice holds it and so will close it.
-        if is_first and (self._has_new_code or _is_worth_a_look(self._built)):
-            self.look()
+        if is_first and (self._has_new_code or _is_check_due(self._built)):
+            self.check_signs()
         factory = self._factory(env, is_first)
         if job.randomness and job.randomness.unseeded:
             in_modules = () if self._built else module_values()
@@ -59,10 +59,10 @@ class Factories(Sequence[Callable]):
         self._built += is_first
         with self._generators.building(env, again=not is_first or job.restarts > 0):
             instance = factory(*arguments, **keywords)
-        if self._watch and (reach := self._watch.add(factory, instance)):
-            self._generators.expect(global_generators_in(reach))
+        if self._watch and (env_code := self._watch.add(factory, instance)):
+            self._generators.expect(global_generators_in(env_code))
             self._has_new_code = True
-        if is_first and _is_worth_a_look(self._built) and not (job.restarts or job.hosted):
+        if is_first and _is_check_due(self._built) and not (job.restarts or job.hosted):
             self._require_room(instance)
         return instance
 
@@ -83,10 +83,10 @@ class Factories(Sequence[Callable]):
             instance.close()
             raise
 
-    def look(self) -> None:
+    def check_signs(self) -> None:
         """Raises `StateInProcess` if the envs that were built so far give a sign."""
         self._has_new_code = False
-        if sign := self._sign(Watch.look):
+        if sign := self._sign(Watch.find_sign):
             raise StateInProcess(sign)
 
     def after_reset(self, envs: Collection[int]) -> str | None:
@@ -96,23 +96,23 @@ class Factories(Sequence[Callable]):
         self._reset.update(envs)
         if len(self._reset) == len(self):
             self._watch.stop_intercepting()
-        elif len(envs) == 1 and not _is_worth_a_look(len(self._reset)):
+        elif len(envs) == 1 and not _is_check_due(len(self._reset)):
             return None
-        return self._sign(Watch.look)
+        return self._sign(Watch.find_sign)
 
     def review(self) -> str | None:
         """Call this now and then during steps. It looks for a sign ever more seldom."""
         self._reviews += 1
-        return self._sign(Watch.look_at_values) if _is_worth_a_look(self._reviews) else None
+        return self._sign(Watch.find_changed_value) if _is_check_due(self._reviews) else None
 
-    def _sign(self, look: Callable[[Watch], str | None]) -> str | None:
-        if not (self._watch and self._wants_signs and (sign := look(self._watch))):
+    def _sign(self, find: Callable[[Watch], str | None]) -> str | None:
+        if not (self._watch and self._wants_signs and (sign := find(self._watch))):
             return None
         self._wants_signs = False
         self._watch.stop_intercepting()
         return f"an env {sign}"
 
 
-def _is_worth_a_look(count: int) -> bool:
+def _is_check_due(count: int) -> bool:
     """True for 1, 2, 4, 8 and so on, so that looking takes no time to speak of."""
     return count.bit_count() == 1

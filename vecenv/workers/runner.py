@@ -112,7 +112,7 @@ class Runner:
         self._slice, self._built = kind(context), True
         try:
             self._slice.build()
-            factories.look()
+            factories.check_signs()
         except StateInProcess as sign:
             self._report_sign(str(sign))
         generators.end_construction()

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Sequence
 
 from vecenv.isolation.captures import CannotCopy, Copies
-from vecenv.isolation.ownership import own_modules
+from vecenv.isolation.user_code import user_modules
 from vecenv.workers.threads import limit_threads
 
 
@@ -19,7 +19,7 @@ class Script:
     def prepare(self, threads: int) -> None:
         limit_threads(threads)
         importlib.import_module("vecenv.workers.loop")
-        own_modules()
+        user_modules()
 
     def copy_captures(self, strict: bool) -> str | None:
         """Returns the reason, if `strict` forbids that."""

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from vecenv.envpool.tasks.task import Task, camel_case, stacked
+from vecenv.envpool.tasks.task import MUJOCO_VIEW, Task, camel_case, stacked
 from vecenv.envs.dm_control import DMControlEnv
 
 # Each domain's physics steps a step, and its tasks.
@@ -42,8 +42,7 @@ IDS = {
     for task in tasks.split()
 }
 
-# In EnvPool all tasks of a domain have the same keys, and those that a task lacks are zero.
-# Where tasks differ, these are the domain's last keys, in order, with their shapes.
+# Where a domain's tasks differ in their keys, these are its last keys, in order, with their shapes.
 _LAST_KEYS: dict[str, dict[str, tuple[int, ...]]] = {
     "dog": {"ball_state": (6,), "target_position": (3,)},
     "finger": {"target_position": (2,), "dist_to_target": ()},
@@ -77,7 +76,7 @@ class DMControlTask(Task):
         }
         super().__init__(task_id, defaults, options)
         self.info_spec = {}
-        self.view_options = {f"render_{name}": name for name in ("width", "height", "camera_id")}
+        self.view_options = MUJOCO_VIEW
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.adds_origin = self._domain == "quadruped" and self.options["task_name"] != "escape"
 

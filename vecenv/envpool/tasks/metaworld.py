@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv.envpool.tasks.packaged import Conversion, PackagedTask, unbounded
-from vecenv.envpool.tasks.task import camel_case
+from vecenv.envpool.tasks.task import MUJOCO_VIEW, camel_case
 
 # In the order of `info["task_id"]`.
 _NAMES = """
@@ -35,7 +35,7 @@ class MetaWorldTask(PackagedTask):
         spec = EnvSpec(task_id, f"{__name__}:Sawyer", kwargs={"name": IDS[task_id]})
         super().__init__(task_id, spec, defaults | {"partially_observable": True}, options)
         self.info_spec = {**dict.fromkeys(_SCORES, (np.float64, ())), "task_id": (np.int32, ())}
-        self.view_options = {f"render_{name}": name for name in ("width", "height", "camera_id")}
+        self.view_options = MUJOCO_VIEW
 
     def observation_space(self, space: gym.Space) -> gym.Space:
         return unbounded(space)

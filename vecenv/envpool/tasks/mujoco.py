@@ -24,7 +24,7 @@ import numpy as np
 
 from vecenv.envpool.tasks import pusher
 from vecenv.envpool.tasks.mujoco_robots import ROBOTS
-from vecenv.envpool.tasks.task import Task, gym_env_fn, stacked
+from vecenv.envpool.tasks.task import MUJOCO_VIEW, Task, gym_env_fn, stacked
 from vecenv.validation import require
 
 IDS = {
@@ -71,7 +71,7 @@ class MujocoTask(Task):
             self._refuse_what_v4_lacks()
 
         self.info_spec = dict.fromkeys(robot.info_keys.split(), (np.float64, ()))
-        self.view_options = {f"render_{name}": name for name in ("width", "height", "camera_id")}
+        self.view_options = MUJOCO_VIEW
         self._ant_with_contacts = (self._name, self._version) == ("Ant", 4)
         self._ant_with_contacts &= bool(self.options.get("use_contact_force"))
 

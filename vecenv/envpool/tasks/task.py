@@ -12,6 +12,9 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 InfoSpec = dict[str, tuple[type, tuple[int, ...]]]
+"""By info key, the dtype and shape of one env's value."""
+MUJOCO_VIEW = {f"render_{name}": name for name in ("width", "height", "camera_id")}
+"""The `Task.view_options` of an env that has all of MuJoCo's."""
 
 
 class Task:

@@ -13,6 +13,9 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
+NOT_REACHED = Finding("unknown", "The env did not get that far.")
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Findings:
     """One finding for each question. It prints as a report."""
@@ -27,9 +30,9 @@ class Findings:
     """Do they fit its space?"""
     processes: Finding
     """Does `close()` end every process that it started?"""
-    path: Finding = Finding("unknown", "The env did not get that far.")  # noqa: RUF009
+    path: Finding = NOT_REACHED
     """Will a worker batch it, and if not, why? The plain path is slower, but no fault."""
-    resumes: Finding = Finding("unknown", "The env did not get that far.")  # noqa: RUF009
+    resumes: Finding = NOT_REACHED
     """After a checkpoint is loaded, does it go on as if it had never stopped?"""
 
     @property

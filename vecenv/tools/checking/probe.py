@@ -174,14 +174,14 @@ class _Stage(gymnasium.Env):
     def sign(self) -> str | None:
         """Why a vector env would give this env a process of its own, if it would."""
         self._watch.stop_intercepting()
-        return self._watch.look()
+        return self._watch.find_sign()
 
     def survey(self) -> list[str]:
         """The processes that descend from this one and stay, orphans and daemons too."""
         marker = markers_in(os.environ)[-1]
         sweep = Sweep({marker: Leader(os.getpid())}, psutil.Process().create_time())
         deadline = running_time() + _GRACE_SECONDS
-        while (left := list(_commands(sweep.look()))) and running_time() < deadline:
+        while (left := list(_commands(sweep.find()))) and running_time() < deadline:
             time.sleep(0.1)
         return left
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from gymnasium import Env
 
 from vecenv.slices.joint import make_joint
-from vecenv.tools.checking.findings import Finding, Findings
+from vecenv.tools.checking.findings import NOT_REACHED, Finding, Findings
 from vecenv.tools.checking.probe import Breakdown, Event, Probe, probing, step_for_real
 from vecenv.tools.checking.resumption import judge_resumption
 from vecenv.validation import MOST_REPEATS, positive_seconds, whole_number
@@ -15,7 +15,6 @@ from vecenv.validation import MOST_REPEATS, positive_seconds, whole_number
 _SEED, _OTHER_SEED = 1, 2
 _EPISODES = 10  # About this many short ones follow the first, since state often leaks at a reset.
 
-_NOT_REACHED = Finding("unknown", "The env did not get that far.")
 _OWN_PROCESS = (
     "Give each env its own process, with num_workers equal to the number of envs. Or move the "
     "shared state (globals, class attributes, a GL context) into the instance."
@@ -58,7 +57,7 @@ class _Check:
 
     def run(self) -> Findings:
         runs = Finding("ok", f"It was built, played for {self._steps} steps and closed.")
-        seed = sibling = processes = path = resumes = _NOT_REACHED
+        seed = sibling = processes = path = resumes = NOT_REACHED
         try:
             with self._fresh_process() as probe:
                 advice = probe.add_instance()
@@ -133,7 +132,7 @@ class _Check:
             remedy = "Mend observation_space, or cast and clip the observation to it."
             return Finding("fault", self._misfit, remedy)
         if not self._observed:
-            return _NOT_REACHED
+            return NOT_REACHED
         return Finding("ok", f"All {self._observed:,} were in the observation space.")
 
 

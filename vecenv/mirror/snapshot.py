@@ -1,6 +1,7 @@
 """The parent's end: one snapshot of all that the envs may need, taken when they are built."""
 
 import contextlib
+import dataclasses
 import math
 import multiprocessing.util
 import numbers
@@ -13,9 +14,10 @@ from collections.abc import Callable, Sequence
 import gymnasium
 import numpy as np
 
+from vecenv.introspection import env_classes, namespace, package_of
 from vecenv.mirror import libraries, logs, modules, patches
 from vecenv.mirror.arrival import Program
-from vecenv.mirror.catalogue import Catalogue, env_classes, namespace
+from vecenv.mirror.catalogue import Catalogue
 from vecenv.mirror.digests import UNKNOWN, Digester
 from vecenv.mirror.fetching import NOT_RECORDED, Path
 from vecenv.mirror.objects import Packer
@@ -31,40 +33,67 @@ class Unpicklable(Exception):
     """A factory cannot be pickled. The message names the env and the reason."""
 
 
+@dataclasses.dataclass
 class Snapshot:
-    """The script as it is now. Keep it open for as long as a worker may start or fail.
+    """The script as it was at one moment. Close it once no worker can start or fail any more.
+
+    The default is an empty snapshot, which is all that forks need if nothing is recorded.
+    """
+
+    recipe: Recipe = dataclasses.field(default_factory=lambda: Recipe({}, {}))
+    descriptors: Sequence[int] = ()
+    """The descriptors that each fresh worker must inherit."""
+    paths_on_disk: Sequence[str] = ()
+    """The files to remove if this process is killed."""
+    close: Callable[[], object] = lambda: None
+
+
+def take_snapshot(
+    env_fns: Sequence[Callable], *, fresh: bool, recorded: bool, remote: bool = False
+) -> Snapshot:
+    """Write the factories, and all that they need of the script, to a new store.
 
     Args:
         env_fns: The factories.
-        fresh: Whether fresh workers are to build envs from `recipe`.
-        recorded: Whether recordings are to be made from `recipe`.
-        remote: Whether `recipe` is for another machine. It then holds the whole store.
+        fresh: Whether fresh workers are to build envs from the snapshot.
+        recorded: Whether recordings are to be made from the snapshot.
+        remote: Whether the recipe is for another machine. It then holds the whole store.
 
     Raises:
-        Unpicklable: If a factory is.
+        Unpicklable: A factory cannot be pickled.
     """
+    with contextlib.ExitStack() as held:
+        store = held.enter_context(contextlib.closing(Store()))
+        sharing = held.enter_context(contextlib.closing(Sharing(store, remote)))
+        writer, recipe = _Writer(env_fns, store, sharing, remote), Recipe({}, {})
+        if recorded:
+            store.end_recorded_part(writer.write(for_a_recording=True))
+        if fresh:
+            recipe = writer.write(for_a_recording=False)
+        recipe = recipe._replace(store=store.contents() if remote else store.address)
+        snapshot = Snapshot(recipe, sharing.descriptors, store.paths_on_disk)
+        # For envs that are never closed. At exit it runs after their workers have ended.
+        snapshot.close = multiprocessing.util.Finalize(snapshot, held.pop_all().close, (), None, 0)
+    return snapshot
 
-    def __init__(
-        self, env_fns: Sequence[Callable], *, fresh: bool, recorded: bool, remote: bool = False
-    ) -> None:
-        with contextlib.ExitStack() as held:
-            store = held.enter_context(contextlib.closing(Store()))
-            sharing = held.enter_context(contextlib.closing(Sharing(store, remote)))
-            writer, recipe = _Writer(env_fns, store, sharing, remote), Recipe({}, {})
-            if recorded:
-                store.end_recorded_part(writer.write(for_a_recording=True))
-            if fresh:
-                recipe = writer.write(for_a_recording=False)
-            self.recipe = recipe._replace(store=store.contents() if remote else store.address)
-            self.descriptors = sharing.descriptors
-            """For each fresh worker to inherit."""
-            self.paths_on_disk = store.paths_on_disk
-            """To be removed if this process is killed."""
-            # For envs that are never closed. At exit it runs after their workers have ended.
-            self._finalizer = multiprocessing.util.Finalize(self, held.pop_all().close, (), None, 0)
 
-    def close(self) -> None:
-        self._finalizer()
+def pack_for_nodes(env_fns: Sequence[Callable], *, recorded: bool) -> Recipe:
+    """A recipe that holds its whole store, and so can be sent to other machines."""
+    try:
+        snapshot = take_snapshot(env_fns, fresh=True, recorded=recorded, remote=True)
+    except Unpicklable as problem:
+        raise ValueError(
+            f"{problem}, so it cannot reach its node. Create that object inside the factory."
+        ) from problem.__cause__
+    snapshot.close()
+    return snapshot.recipe
+
+
+def unpack_on_a_node(recipe: Recipe) -> Snapshot:
+    """The snapshot in a recipe from `pack_for_nodes`, with its store in a file on this machine."""
+    assert isinstance(recipe.store, bytes)
+    store = Store(recipe.store)
+    return Snapshot(recipe._replace(store=store.address), (), store.paths_on_disk, store.close)
 
 
 class _Writer:
@@ -91,16 +120,17 @@ class _Writer:
         specs = [spec for spec in self._specs.values() if self._is_users(spec.entry_point)]
         self._reach.add(*env_fns, *specs, *self._patched.values())
         if "import_module" in self._reach.names:  # And so may the names of the envs' modules.
-            self._reach.add(*(cls for cls in env_classes() if cls.__module__ in catalogue.users))
+            classes = env_classes(with_wrappers=False)
+            self._reach.add(*(cls for cls in classes if cls.__module__ in catalogue.users))
         self._packer = Packer(store, sharing, catalogue, self._reach, remote)
-        self._digest = Digester(set(catalogue.own))
+        self._digest = Digester(set(catalogue.mirrored))
         self._recording = False
 
     def _is_users(self, entry_point: object) -> bool:
         """Whether an entry point may be the user's: it is not the name of one in a library."""
         if not isinstance(entry_point, str):
             return True
-        package = entry_point.partition(":")[0].partition(".")[0]
+        package = package_of(entry_point.partition(":")[0])
         return package in self._catalogue.users or package not in sys.modules
 
     def write(self, for_a_recording: bool) -> Recipe:
@@ -114,8 +144,8 @@ class _Writer:
             self._store.publish(("value", *place), packer.value(value, place))
         for name in catalogue.outlines:
             self._write_script(name)
-        for name in {*catalogue.own, *filter(_has_constants, self._mentions.libraries)}:
-            if self._is_wanted(name.partition(".")[0]):
+        for name in {*catalogue.mirrored, *filter(_has_constants, self._mentions.libraries)}:
+            if self._is_wanted(package_of(name)):
                 self._write_module(name)
         if not (for_a_recording or packer.remote):
             self._write_sources()
@@ -178,9 +208,9 @@ class _Writer:
 
     def _write_module(self, name: str) -> None:
         module, summary = sys.modules.get(name), modules.Summary()
-        is_users, is_own = name in self._catalogue.users, name in self._catalogue.own
+        is_users, is_mirrored = name in self._catalogue.users, name in self._catalogue.mirrored
         for path, value in modules.values(module).items():
-            if not (is_own or self._mentions.is_constant(path, value)):
+            if not (is_mirrored or self._mentions.is_constant(path, value)):
                 continue
             if modules.is_as_defined(module, path, value):
                 continue
@@ -194,7 +224,7 @@ class _Writer:
                 digest = UNKNOWN  # Or a secret could be guessed from it.
             else:
                 digest = self._digest(value, math.inf if named else _DIGEST_LIMIT)
-            if isinstance(pickled, str) and not is_own:
+            if isinstance(pickled, str) and not is_mirrored:
                 continue
             home = self._catalogue.home(value)
             summary[path] = digest, None if home == (name, *path) else home
@@ -227,4 +257,4 @@ def _follow(owner: object, path: Path) -> object:
 
 def _has_constants(module: str) -> bool:
     """Those of Python, NumPy and torch describe the machine and the build."""
-    return module.partition(".")[0] not in (*sys.stdlib_module_names, "numpy", "torch")
+    return package_of(module) not in (*sys.stdlib_module_names, "numpy", "torch")

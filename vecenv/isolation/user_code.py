@@ -7,10 +7,10 @@ import gc
 import os
 import sys
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-import gymnasium
+from vecenv.introspection import env_classes, namespace, package_of
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), object})
 CONTAINERS = (list, dict, set, collections.deque, bytearray)
@@ -25,11 +25,11 @@ _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _MOST_WALKED = 2000
 
 
-def is_own(module: object, packages: Collection[str] = ()) -> bool:
+def is_users(module: object, packages: Collection[str] = ()) -> bool:
     """Whether the module of this name is the user's, or belongs to one of these packages."""
-    if not isinstance(module, str) or (package := module.partition(".")[0]) in _TRUSTED:
+    if not isinstance(module, str) or (package := package_of(module)) in _TRUSTED:
         return False
-    file = attributes(sys.modules.get(module)).get("__file__")
+    file = namespace(sys.modules.get(module)).get("__file__")
     if isinstance(file, str) and "-packages" + os.sep in file:
         return package in packages
     if isinstance(file, str):
@@ -37,41 +37,23 @@ def is_own(module: object, packages: Collection[str] = ()) -> bool:
     return package not in sys.stdlib_module_names and (package == module or package in packages)
 
 
-def env_classes() -> list[type]:
-    """Every env and wrapper class that has been defined."""
-    classes: list[type] = [gymnasium.Env]
-    for cls in classes:
-        classes += type.__subclasses__(cls)
-    return classes
-
-
-def own_modules(inherited: bool = False) -> list[types.ModuleType]:
+def user_modules(inherited: bool = False) -> list[types.ModuleType]:
     """The user's modules, and those of any package that defines an env.
 
     With `inherited`, the last answer serves unless modules have been imported since. A fork that
     looks at every module has to copy the pages of them all.
     """
     if not inherited:
-        _own_modules.cache_clear()
-    return _own_modules(len(sys.modules))
+        _user_modules.cache_clear()
+    return _user_modules(len(sys.modules))
 
 
 @functools.lru_cache(1)
-def _own_modules(imported: int) -> list[types.ModuleType]:
-    with_envs = {cls.__module__ for cls in env_classes()}
-    packages = {name.partition(".")[0] for name in with_envs}
+def _user_modules(imported: int) -> list[types.ModuleType]:
+    with_envs = {cls.__module__ for cls in env_classes(with_wrappers=True)}
+    packages = {package_of(name) for name in with_envs}
     modules = sys.modules.copy().items()
-    return [m for name, m in modules if is_own(name, packages if name in with_envs else ())]
-
-
-def attributes(value: object) -> Mapping[str, Any]:
-    """An object's `__dict__`, without running any of its code, as a lazy module or a proxy has."""
-    if issubclass(type(value), type):
-        return vars(value)
-    try:
-        return object.__getattribute__(value, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
+    return [m for name, m in modules if is_users(name, packages if name in with_envs else ())]
 
 
 def walk(value: object, packages: Collection[str] = ()) -> Iterator[Any]:
@@ -112,7 +94,7 @@ def _parts(value: Any, packages: Collection[str]) -> Iterable[object]:
         return gc.get_referents(value)
     if issubclass(kind, (type, types.ModuleType)):
         return ()
-    if issubclass(kind, _NAMESPACES) or is_own(kind.__module__, packages):
+    if issubclass(kind, _NAMESPACES) or is_users(kind.__module__, packages):
         slots = (each for each in vars(kind).values() if type(each) is types.MemberDescriptorType)
-        return *attributes(value).values(), *(getattr(value, s.__name__, None) for s in slots)
+        return *namespace(value).values(), *(getattr(value, s.__name__, None) for s in slots)
     return ()

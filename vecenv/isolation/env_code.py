@@ -3,7 +3,6 @@
 No code of the env's is run: names are looked up in the dicts of modules, classes and instances.
 """
 
-import contextlib
 import functools
 import sys
 import types
@@ -13,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from vecenv.bytecode import MUTATORS, Access, accesses
-from vecenv.isolation.common import is_common_to_forks
-from vecenv.isolation.ownership import ATOMS, CACHE, CONTAINERS, attributes, is_own, walk
+from vecenv.bytecode import MUTATORS, Access, accesses, changes_argument
+from vecenv.introspection import enclosed, namespace
+from vecenv.isolation.fork_shared import is_shared_by_forks
+from vecenv.isolation.user_code import ATOMS, CACHE, CONTAINERS, is_users, walk
 
 _MISSING: Any = object()
 _INNER_ENVS = ("env", "aec_env", "gym_env", "_env")
@@ -32,18 +32,18 @@ class _AnyInstance(NamedTuple):
     cls: type
 
 
-def layers_of(env: object) -> list[Any]:
+def nested_envs(env: object) -> list[Any]:
     """The wrappers from the outermost in, and the env, whichever library's they are."""
     layers = {id(env): env}
     while True:
-        inner = (attributes(env).get(name) for name in _INNER_ENVS)
+        inner = (namespace(env).get(name) for name in _INNER_ENVS)
         env = next((each for each in inner if hasattr(type(each), "step")), env)
         if id(env) in layers:
             return list(layers.values())
         layers[id(env)] = env
 
 
-class Reach:
+class EnvCode:
     """Own code is the user's, and that of `packages`. The code of other libraries is not read.
 
     With `before_copying`, a global that only a factory names is not shared: it will be copied.
@@ -111,9 +111,9 @@ class Reach:
             cls = part if issubclass(kind, type) else kind
             if kind is types.FunctionType:
                 self._unread.append((part, first_argument, shared))
-            elif is_own(cls.__module__, self.packages):
+            elif is_users(cls.__module__, self.packages):
                 self._add_class(cls)
-                if shared and cls is not part and not is_common_to_forks(part):
+                if shared and cls is not part and not is_shared_by_forks(part):
                     self._shared_kinds.add(cls)
             else:
                 self.foreign[id(part)] = part
@@ -123,14 +123,14 @@ class Reach:
     def _classes_made_by(self, function: Any) -> Iterator[type]:
         for name in getattr(getattr(function, "__code__", None), "co_names", ()):
             value = function.__globals__.get(name)
-            if issubclass(type(value), type) and is_own(value.__module__, self.packages):
+            if issubclass(type(value), type) and is_users(value.__module__, self.packages):
                 yield value
 
     def _add_class(self, cls: type, instance: object = _MISSING) -> None:
         if not self._is_new(cls) and instance is _MISSING:
             return
         instance = _AnyInstance(cls) if instance is _MISSING else instance
-        for base in (base for base in cls.__mro__ if is_own(base.__module__, self.packages)):
+        for base in (base for base in cls.__mro__ if is_users(base.__module__, self.packages)):
             self._parts_of_shared.add(id(base))
             for name, member in list(vars(base).items()):
                 if name == "__init_subclass__":  # It runs at an import, and never for an env.
@@ -145,7 +145,7 @@ class Reach:
     def _read(self, function: types.FunctionType, first_argument: object, shared: bool) -> None:
         """A function that is not `shared` is the env's own copy, with what it encloses."""
         cells, module = enclosed(function), function.__globals__.get("__name__")
-        if not is_own(module, self.packages):  # A library's decorator or factory, round own code.
+        if not is_users(module, self.packages):  # A library's decorator or factory, round own code.
             for value in cells.values():
                 if callable(value) or not shared:
                     self._add_value(value, shared, first_argument)
@@ -155,11 +155,10 @@ class Reach:
             if shared and type(default) not in ATOMS:
                 named = Named(f"the default of {name} in {function.__qualname__}", default)
                 self.defaults.append(named)
-                uses = (each.counting_mutators() for each in accesses(function.__code__, name))
-                if any(each.root == "self" and each.change for each in uses):
+                if changes_argument(function.__code__, name):
                     self._changed_if_shared.append(named)
         self.words.update(function.__code__.co_names)
-        real_globals = {} if self._before_copying else attributes(sys.modules.get(str(module)))
+        real_globals = {} if self._before_copying else namespace(sys.modules.get(str(module)))
         for access in accesses(function.__code__):
             self.words.update(access.path)
             name = access.path[0]
@@ -218,15 +217,6 @@ class Reach:
             self._changed_if_shared.append(last)
 
 
-def enclosed(function: types.FunctionType) -> dict[str, Any]:
-    """The variables of enclosing functions that a function uses, and that have a value."""
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            values[name] = cell.cell_contents
-    return values
-
-
 def _defaults_of(function: types.FunctionType) -> dict[str, Any]:
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     last = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
@@ -235,13 +225,12 @@ def _defaults_of(function: types.FunctionType) -> dict[str, Any]:
 
 def _method_that_changes_self(cls: type, words: set[str], packages: Collection[str]) -> str | None:
     """Only a method that some code mentions counts, or one that a call of the object runs."""
-    for base in (base for base in cls.__mro__ if is_own(base.__module__, packages)):
+    for base in (base for base in cls.__mro__ if is_users(base.__module__, packages)):
         for name, method in vars(base).items():
             is_called = name == "__call__" or (name in words and not name.startswith("__"))
-            if is_called and type(method) is types.FunctionType:
-                uses = (each.counting_mutators() for each in accesses(method.__code__))
-                if any(each.root == "self" and each.change for each in uses):
-                    return name
+            is_function = type(method) is types.FunctionType
+            if is_called and is_function and changes_argument(method.__code__):
+                return name
     return None
 
 
@@ -262,8 +251,8 @@ def _look_up(value: Any, key: str) -> tuple[Any, bool]:
         return cls, True
     if issubclass(cls, type) and type(value) is not _AnyInstance:
         cls = value
-    elif key in attributes(value):
-        return attributes(value)[key], False
+    elif key in namespace(value):
+        return namespace(value)[key], False
     elif _is_set_on_instances(cls, key):
         return _MISSING, False
     found = next((vars(base)[key] for base in cls.__mro__ if key in vars(base)), _MISSING)
@@ -285,8 +274,8 @@ def _is_set_on_instances(cls: type, key: str) -> bool:
 
 def _is_library(value: Any, packages: Collection[str]) -> bool:
     if issubclass(type(value), types.ModuleType):
-        return not is_own(attributes(value).get("__name__"), packages)
-    return issubclass(type(value), type) and not is_own(value.__module__, packages)
+        return not is_users(namespace(value).get("__name__"), packages)
+    return issubclass(type(value), type) and not is_users(value.__module__, packages)
 
 
 def _is_changed_by(value: object, method: str) -> bool:

@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.mirror.sharing import is_storage, untyped
+from vecenv.arrays import C_DATA, base_array, is_storage, untyped
+from vecenv.introspection import package_of
 from vecenv.system.mappings import Mappings
 
-_C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 
-
-def is_common_to_forks(value: Any, mappings: Mappings | None = None) -> bool:
+def is_shared_by_forks(value: Any, mappings: Mappings | None = None) -> bool:
     """Whether this is shared memory, an output file, a socket, a logger, a queue or the like."""
     kind = type(value)
     if is_storage(value):
@@ -29,23 +28,16 @@ def is_common_to_forks(value: Any, mappings: Mappings | None = None) -> bool:
         return bool(value.closed or value.writable())
     if address := _borrowed_address(value):
         return (mappings or Mappings()).at(address) is not None
-    homes = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
+    homes = (package_of(base.__module__) for base in kind.__mro__)
     return issubclass(kind, (socket.socket, logging.Logger)) or "multiprocessing" in homes
-
-
-def outermost(array: np.ndarray) -> np.ndarray:
-    """The array of which this one is a view, or itself."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
 
 
 def _borrowed_address(value: Any) -> int | None:
     """Where a buffer lies that something else has allocated."""
     kind = type(value)
-    if issubclass(kind, np.ndarray) and outermost(value).base is not None:
+    if issubclass(kind, np.ndarray) and base_array(value).base is not None:
         return int(value.ctypes.data)
-    if issubclass(kind, _C_DATA) and not value._b_needsfree_:
+    if issubclass(kind, C_DATA) and not value._b_needsfree_:
         return ctypes.addressof(value)
     if kind is memoryview or kind is mmap.mmap:
         with contextlib.suppress(ValueError, BufferError):
