@@ -11,8 +11,11 @@ class WorkerLost(VecEnvError):
     env_id: int | None = None
     """The env that was running, or None if none was."""
     operation: str = "idle"
-    """One of "start", "construction", "reset", "step", "policy", "call", "close" and "idle"."""
+    """What the worker was doing: "start", "construction", "reset", "step", "call", "close" or
+    "idle".
+    """
     worker: int = -1
+    """The worker's index in `envs.workers`."""
     pid: int = -1
     stack: str = ""
     """The worker's Python stack, where one could be had."""
@@ -37,10 +40,11 @@ class StepTimeout(WorkerLost):
     """An env exceeded `step_timeout` or `start_timeout`, and its worker was ended."""
 
     timeout: float = 0.0
+    """The limit that was exceeded, in seconds."""
 
 
 class Deadlock(StepTimeout):
-    """Every thread of a worker waited for another of them."""
+    """Every thread of a worker was waiting for another of its threads, so none could ever wake."""
 
 
 class SlotOwnershipError(VecEnvError):

@@ -22,9 +22,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 _origins: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+"""The address that each class which came by value had in the process that defined it."""
 _unfilled: weakref.WeakSet[type] = weakref.WeakSet()
+"""The classes that are being unpickled, and have yet to get their members."""
 parent_has_the_script = True
-"""False in a worker whose parent is a node of a cluster."""
+"""Whether the parent's `__main__` is the script. On a Ray node and in a replay it is not."""
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 # Objects of which each process has one, by the name of their class. A copy would be cut off from
 # `random.seed` and the like, and `from random import uniform` holds one as its `__self__`.
@@ -45,6 +47,7 @@ class Kept(NamedTuple):
 
 
 Sealed = bytes | Kept
+"""A pickle that is passed on unopened to the process that needs it, or a `Kept` value."""
 
 
 class Call(NamedTuple):
@@ -65,7 +68,10 @@ def dumps(value: Any) -> bytes:
 
 
 def seal(value: Any) -> Sealed:
-    """Pickle in a worker. Its `__main__` stands for the parent's, so plain pickle is safe."""
+    """Pickle a worker's value for the parent, with plain pickle where that will do, for speed.
+
+    A worker's `__main__` stands for the parent's, so the script's classes can go by name.
+    """
     try:
         pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception:
@@ -74,7 +80,7 @@ def seal(value: Any) -> Sealed:
 
 
 def seal_or_keep(value: Any) -> Sealed:
-    """Take a snapshot within one process, of whatever allows it."""
+    """Freeze a value for later use in this process. One that cannot be pickled is kept as it is."""
     try:
         return seal(value)
     except Exception:
@@ -82,6 +88,7 @@ def seal_or_keep(value: Any) -> Sealed:
 
 
 def unseal(sealed: Sealed) -> Any:
+    """The value that `seal` or `seal_or_keep` was given."""
     return sealed.value if isinstance(sealed, Kept) else pickle.loads(sealed)
 
 
@@ -100,7 +107,7 @@ def singleton_name(value: object) -> str | None:
 
 
 def _imported(module: str, qualified_name: str) -> object:
-    """What has this name now, or None. Nothing is imported."""
+    """The object of this name in a module that is imported already, or None."""
     found: object = sys.modules.get(module)
     for name in qualified_name.split("."):
         found = getattr(found, name, None)
@@ -108,8 +115,10 @@ def _imported(module: str, qualified_name: str) -> object:
 
 
 class Pickler(cloudpickle.Pickler):
+    """cloudpickle's pickler, which also keeps the identity of classes and of global generators."""
+
     def is_unimportable(self, value: Any) -> bool:
-        """Whether to send by value something that would otherwise be sent by name."""
+        """Whether a function or class must go by value, since no other process can import it."""
         # The second is the script, in a process that multiprocessing spawned.
         name = value.__module__
         return name in ("__main__", "__mp_main__") or (type(name) is str and has_no_source(name))
@@ -162,6 +171,7 @@ def _cached(function: Callable, parameters: dict[str, Any]) -> Callable:
 
 
 def _find_or_make(base: type, name: str, address: int, make: Callable, arguments: tuple) -> type:
+    """The class at `address` if this process has it, or else a new class with no members yet."""
     cls: type
     for cls in type.__subclasses__(base):
         if id(cls) == address and cls.__name__ == name:
@@ -174,6 +184,7 @@ def _find_or_make(base: type, name: str, address: int, make: Callable, arguments
 
 
 def _fill_once(cls: type, filling: tuple[Callable, Any]) -> None:
+    """Give a class that `_find_or_make` made its members. One that it found is left alone."""
     if cls in _unfilled:
         fill, state = filling
         fill(cls, state)

@@ -49,22 +49,30 @@ def make_vec(
     wrappers: Sequence[Callable[[gymnasium.Env], gymnasium.Env]] | None = None,
     **kwargs: Any,
 ) -> AsyncVectorEnv:
-    """`gymnasium.make_vec`, on vecenv's engine.
-
-    `id` is a registered id, "module:Id" to import the module first, or an `EnvSpec`. `wrappers` are
-    applied to each env, innermost first.
-
-    With the mode "async", workers step single envs, and "sync" means no workers. With
-    "vector_entry_point", each worker hosts the env's own batched class, or what a function given as
-    `id` returns for `num_envs=`; see `vecenv.hosted.HostedVectorEnv`. As in Gymnasium, None chooses
-    the vector entry point if there is one. But it chooses "async" if there are `wrappers`, and for
-    classic control, whose single envs are the same task.
-
-    A keyword goes to the env if the env's constructor or spec names it, or if it is no engine
-    option. The engine gets the other keywords, and all of `vector_kwargs`.
+    """Build a vector env from a registered id, as `gymnasium.make_vec` does.
 
     `make_vec(envs.spec)` builds the same again. As in Gymnasium, the `num_envs`, mode,
     `vector_kwargs` and `wrappers` that a spec has stored outrank the arguments.
+
+    Args:
+        id: A registered id, "module:Id" to import the module first, or an `EnvSpec`. With the mode
+            "vector_entry_point", also a function that takes `num_envs=` and returns a `VectorEnv`.
+        num_envs: The number of envs.
+        vectorization_mode: With "async", workers step single envs, and "sync" means no workers.
+            With "vector_entry_point", each worker hosts the env's own batched class; see
+            `vecenv.hosted.HostedVectorEnv`. As in Gymnasium, None chooses the vector entry point if
+            there is one. But it chooses "async" if there are `wrappers`, and for classic control,
+            whose single envs are the same task.
+        vector_kwargs: Keywords for `AsyncVectorEnv`, such as `autoreset_mode` or engine options.
+        wrappers: Functions that are applied to each env, innermost first.
+        **kwargs: Arguments for the env. An engine option goes to the engine instead, unless the
+            env's constructor or spec names it.
+
+    Returns:
+        The envs, built and not yet reset.
+
+    Raises:
+        gymnasium.error.Error: The id is unknown, or has no entry point for the mode.
     """
     if callable(id) and vectorization_mode in (_HOSTED, _HOSTED.value):
         spec = EnvSpec("Hosted-v0", vector_entry_point=id)
@@ -162,7 +170,7 @@ def _parameters(entry_point: EntryPoint) -> set[str]:
 def _make_share(
     entry_point: EntryPoint, env_kwargs: dict[str, Any], total: int, num_envs: int
 ) -> Any:
-    """One worker's `num_envs` of the `total` envs."""
+    """Build one worker's `VectorEnv`, which has `num_envs` of the `total` envs."""
     create = _creator(entry_point)
     # A simulator with `recv`, such as ale-py's, returns the first `batch_size` envs to finish.
     if hasattr(create, "recv") and (batch_size := env_kwargs.get("batch_size")):

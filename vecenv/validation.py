@@ -10,7 +10,7 @@ from vecenv.system.limits import spare_address_space, spare_memory
 # Beyond these, a number is a slip: no machine has the memory, or nobody the time.
 MOST_ENVS = 1 << 24
 MOST_IN_A_SIZE = 1 << 16
-"""Of threads, CPUs, GPUs, nodes, frames, or pixels along a side."""
+"""The most threads, CPUs, GPUs, nodes, stacked frames, or pixels along a side."""
 MOST_REPEATS = 10**9
 MOST_SECONDS = 10**9
 
@@ -18,6 +18,7 @@ _BYTES_PER_ENV = 600  # Its places in the rings and in the ledger.
 
 
 def whole_number(name: str, value: Any, lowest: int, highest: float = math.inf) -> int:
+    """The argument `name` as an int. Raises `ValueError` unless it is one, within the bounds."""
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not (whole and lowest <= value <= highest):
         span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest:,}"
@@ -26,7 +27,7 @@ def whole_number(name: str, value: Any, lowest: int, highest: float = math.inf) 
 
 
 def env_count(name: str, value: Any, lowest: int = 1) -> int:
-    """A number of envs for which this process has at least room to keep the books."""
+    """The argument `name` as a number of envs. Raises `ValueError` if memory cannot hold them."""
     count = whole_number(name, value, lowest, MOST_ENVS)
     if count > MOST_IN_A_SIZE:
         needed, spare = count * _BYTES_PER_ENV, min(spare_memory(), spare_address_space())
@@ -39,6 +40,10 @@ def env_count(name: str, value: Any, lowest: int = 1) -> int:
 
 
 def positive_seconds(name: str, value: Any, *, finite: bool = True) -> float:
+    """The argument `name` as seconds. Raises `ValueError` unless it is positive.
+
+    More than `MOST_SECONDS` is refused if `finite`, and otherwise counts as infinity.
+    """
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (real and value > 0) or (finite and value > MOST_SECONDS):
         bound = f", up to {MOST_SECONDS:,}" if real and value > 0 else ""
@@ -55,7 +60,7 @@ def wait_seconds(value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    """A string from a configuration file, such as "false", would count as true."""
+    """The argument `name` as a bool. Raises `TypeError` for others, such as the string "false"."""
     if value not in (True, False, None):
         raise TypeError(f"{name} must be True or False; found {value!r}.")
     return bool(value)

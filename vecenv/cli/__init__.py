@@ -12,6 +12,7 @@ _COMMANDS = {"bench": bench, "tune": tune, "check": check, "replay": replay}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, or in `sys.argv`, and return its exit status."""
     parser = argparse.ArgumentParser(prog="vecenv")
     parser.add_argument("--version", action="version", version=f"vecenv {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

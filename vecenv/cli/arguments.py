@@ -26,6 +26,7 @@ class UsageError(Exception):
 
 
 def add_target(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    """Add the arguments that name an env: ENV, and any KEY=VALUE."""
     parser.add_argument(
         "env",
         metavar="ENV",
@@ -38,10 +39,10 @@ def add_target(parser: argparse.ArgumentParser, default: str | None = None) -> N
     )
 
 
-def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
-    """An argparse type."""
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    """An argparse type for a positive `int` or `float` of a sensible size."""
 
-    def parse(text: str) -> Any:
+    def parse(text: str) -> float:
         if not (value := kind(text)) > 0:
             raise ValueError(text)
         if value > (most := MOST_ENVS if kind is int else MOST_SECONDS):
@@ -53,6 +54,7 @@ def positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def find_target(args: argparse.Namespace) -> Target:
+    """The env that the arguments of `add_target` name. Raises `UsageError` if there is none."""
     name, keywords = args.env, dict(map(_keyword, args.keywords))
     if name.endswith(".py"):
         raise UsageError(f"name the env's class or factory too, as in {name}:MyEnv.")
@@ -92,7 +94,7 @@ def _advice(source: str, env_id: str) -> str:
 
 
 def import_from_here(source: str) -> ModuleType:
-    """A module by its name or its file. Installed packages come before its neighbours."""
+    """Import a module by name or by file. An installed package outranks a file of its name."""
     if not source.endswith(".py"):
         sys.path.append(os.getcwd())
         return importlib.import_module(source)

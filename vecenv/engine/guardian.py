@@ -28,10 +28,12 @@ _YIELD_SECONDS = 1.0  # Its imports would take a core from the workers while the
 
 
 class Guardian:
-    """The parent's end. What is watched is listed under a marker, and forgotten by it.
+    """Starts the guardian process, and tells it what to clear up.
 
-    `session` is as for `Sweep`. The files are also listed in an `Inventory`, in case the guardian
-    is killed together with the parent.
+    The files are also listed in an `Inventory`, in case the guardian is killed with the parent.
+
+    Args:
+        session: The workers' session, if daemons that have left it are to be spared.
     """
 
     def __init__(self, session: int | None) -> None:
@@ -51,18 +53,20 @@ class Guardian:
 
     @property
     def born(self) -> float:
-        """A time before that of every worker, on the clock that psutil uses now."""
+        """The guardian's starting time by psutil's clock, which is before any worker's."""
         try:
             return psutil.Process(self._process.pid).create_time()
         except psutil.Error:
             return 0.0
 
     def watch(self, marker: str, leader: Leader | None = None, paths: Iterable[str] = ()) -> None:
+        """List a worker's process and some files under a marker, to be ended and removed."""
         paths = list(paths)
         self._inventory.add(paths)
         self._tell([marker, leader and (leader.pid, leader.born), paths])
 
     def forget(self, marker: str) -> None:
+        """Drop all that is listed under a marker, which the parent has cleared up itself."""
         self._tell([marker, None, None])
 
     def _tell(self, message: list) -> None:
@@ -71,6 +75,7 @@ class Guardian:
             self._process.stdin.write(json.dumps(message).encode() + b"\n")
 
     def dismiss(self) -> None:
+        """End the guardian, once nothing is left to clear up."""
         self._process.kill()
         self._process.communicate()
         self._inventory.close()
@@ -78,7 +83,7 @@ class Guardian:
 
 @contextlib.contextmanager
 def guarding(paths: Sequence[str]) -> Iterator[None]:
-    """Have these files removed if this process dies meanwhile."""
+    """Have these files removed if this process dies inside the `with` block."""
     with contextlib.ExitStack() as held:
         if paths:
             guardian = Guardian(None)
@@ -88,6 +93,7 @@ def guarding(paths: Sequence[str]) -> Iterator[None]:
 
 
 def main(parent: int, session: int | None) -> None:
+    """The guardian process: when the parent dies, end its workers and remove their files."""
     workers: dict[str, Leader | None] = {}
     files: dict[str, list[str]] = {}
     reader = threading.Thread(target=_listen, args=(workers, files), daemon=True)

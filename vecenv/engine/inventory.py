@@ -1,7 +1,7 @@
 """Removes the files of runs whose processes were all killed at once, as by a scheduler.
 
-Each run lists its files in one more, in /dev/shm, and holds a lock on that. The system gives a lock
-up when its holders have died, in whichever container they were, so the next run can tell.
+Each run lists its files in an inventory in /dev/shm, and locks it. The system frees a lock when its
+holders have died, in whichever container they were, so the next run can tell a dead run's list.
 """
 
 import contextlib
@@ -19,10 +19,14 @@ _SUFFIX = ".inventory"
 
 
 class Inventory:
-    """Making one first clears up after dead runs. Without a usable /dev/shm, it does nothing."""
+    """This run's list of files. Making one first removes the files of dead runs.
+
+    Without a usable /dev/shm, it does nothing.
+    """
 
     def __init__(self) -> None:
         self.own_paths: list[str] = []
+        """The path of the list itself, if there is one."""
         self._held = contextlib.ExitStack()
         self._file: BinaryIO | None = None
         for path in glob.glob(f"{SHM_DIR}/{MARKER_PREFIX}*{_SUFFIX}") if SHM_DIR else ():

@@ -37,7 +37,7 @@ _BYTES_EACH = 4 << 20  # The least that a fork comes to hold of its own.
 
 
 def shortage(workers: int) -> str | None:
-    """Why this many workers cannot be had. Ask first: a process that runs out cannot clear up."""
+    """Why this many workers cannot be had, or None. A process that runs out cannot clear up."""
     needed, spare = _DESCRIPTORS_EACH * workers + _DESCRIPTORS_BESIDES, spare_descriptors()
     if needed > spare:
         return (
@@ -73,6 +73,7 @@ class Surroundings(NamedTuple):
 def worker_settings(
     placement: Placement, options: Options, surroundings: Surroundings
 ) -> list[WorkerSettings]:
+    """The settings of each worker in a placement."""
     threads = options.threads or 1
     # With MPI's variables, a worker that imports mpi4py takes itself for a rank and hangs.
     environ = {k: v for k, v in surroundings.environ.items() if not k.startswith(("OMPI_", "PMI_"))}
@@ -104,11 +105,12 @@ def worker_settings(
 
 
 class WorkerProcess:
-    """One process and all that the parent holds for it. A replacement gets a new one of each."""
+    """One worker process, with its channel and files. A replacement gets a new one."""
 
     def __init__(self, marker: str, guardian: Guardian) -> None:
         self.marker = marker
         self.leftovers: list[str] = []
+        """The files that the worker's simulators would leave behind if it died."""
         self.process: Process | None = None
         self.leader: Leader | None = None
         self.channel: Channel
@@ -124,6 +126,7 @@ class WorkerProcess:
         settings: WorkerSettings,
         shared: tuple[Semaphore | None, Semaphore | None],
     ) -> None:
+        """Make the channel and start the process. `shared` has the semaphores `wake` and `gate`."""
         files = [self._held.enter_context(contextlib.closing(ScratchFile())) for _ in range(3)]
         self._stack = files[2].file
         self._semaphores = go, done = new_semaphore(), new_semaphore()
@@ -171,7 +174,7 @@ class WorkerProcess:
         return self._stack.read().decode(errors="replace")
 
     def release(self) -> None:
-        """Give everything up, once the process has ended."""
+        """Give up the channel, the files and the pid, once the process has ended."""
         self._held.close()
         recreate_if_missing(shared_paths(*self._semaphores))
         self._semaphores = ()

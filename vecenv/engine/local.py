@@ -16,6 +16,7 @@ from vecenv.isolation.randomness import Randomness
 
 
 def open_backend(env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger) -> Backend:
+    """The backend for these envs: in this process, or in workers that begin on trial."""
     if config.options.num_workers == 0:
         return Dispatcher(InProcess(env_fns, config.options.checkpoints), config, ledger)
     config = config._replace(randomness=Randomness.of_the_script(env_fns))
@@ -23,7 +24,7 @@ def open_backend(env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledg
 
 
 class _Launcher:
-    """A `Launcher`, which documents the methods."""
+    """The `trial.Launcher` for workers on this machine."""
 
     def __init__(self, env_fns: Sequence[Callable], options: Options) -> None:
         self._env_fns, self._options = env_fns, options

@@ -62,6 +62,7 @@ class Options:
 
     @classmethod
     def from_keywords(cls, keywords: Any, **fixed: Any) -> "Options":
+        """Check a user's keywords. `fixed` are options that the front sets itself."""
         if unknown := sorted(set(keywords) - ENGINE_KEYWORDS):
             raise TypeError(
                 f"Unknown option {unknown[0]!r}. The engine options are "

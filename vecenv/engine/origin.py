@@ -22,15 +22,19 @@ _PROBE_SECONDS = 5.0  # An OpenMP that was told to spin never shows as a deadloc
 
 
 class Origin(NamedTuple):
+    """How an engine starts each of its workers, and their replacements."""
+
     method: str
-    """ "fork" or "spawn"."""
+    """Either "fork" or "spawn"."""
     reason: str
+    """Why that method was chosen, for `envs.workers`."""
     snapshot: Snapshot
-    """For fresh workers and for recordings."""
+    """What fresh workers and recordings get of the script."""
     template: Template | None = None
-    """It starts the workers, if there is one. Fresh ones then take its snapshot."""
+    """The process that starts the workers, or None if the parent does."""
 
     def start(self, target: Callable, arguments: tuple, name: str, fresh: Interpreter) -> Process:
+        """Start a worker that runs `target(*arguments)`. A fork ignores `fresh`."""
         interpreter = None if self.method == "fork" else fresh
         if self.template:
             return self.template.start(target, arguments, name, interpreter)
@@ -45,7 +49,7 @@ class Origin(NamedTuple):
 
 
 def choose(env_fns: Sequence[Callable], options: Options) -> Origin:
-    """Fork, unless a fork is known not to serve.
+    """Decide how to start the workers: by forking, unless a fork is known not to serve.
 
     Copying a script's state into a fresh interpreter is never complete, and what it misses is
     silent. What a fork gets wrong is a deadlock or an error, and `Trial` then starts again.
@@ -85,7 +89,7 @@ def _reason_not_to_fork(options: Options) -> str | None:
 
 
 def _threads_run_in_a_fork(threads: int) -> bool:
-    """No library tells whether it has started its pool, so a fork tries them."""
+    """Try the libraries' thread pools in a fork. None tells whether it has started its pool."""
     fork = Template(threads)
     try:
         fork.run(limit_threads, timeout=_PROBE_SECONDS)
@@ -98,6 +102,7 @@ def _threads_run_in_a_fork(threads: int) -> bool:
 
 
 def _allow_a_fork(problem: Unpicklable, options: Options) -> None:
+    """Raise unless forking may stand in for a snapshot that failed, and warn if it is unsafe."""
     if options.record_dir is not None:
         raise ValueError(f"{problem}, and record_dir= has to store it.") from problem.__cause__
     can_fork = "fork" in multiprocessing.get_all_start_methods()
@@ -112,9 +117,14 @@ def _allow_a_fork(problem: Unpicklable, options: Options) -> None:
 
 
 def prepare_forks(origin: Origin, options: Options, shared: bool, strict: bool) -> str | None:
-    """Have the template do what each fork would. Returns a sign if captures cannot be copied.
+    """Have the template do once what each fork would otherwise do.
 
-    `shared` says whether any worker hosts several envs, and `strict` is as for `Copies`.
+    Args:
+        shared: Whether any worker hosts several envs.
+        strict: Whether each env may still be given a process, in place of a costly copy.
+
+    Returns:
+        A sign that envs need a process each, if their factories cannot be copied.
     """
     assert origin.template is not None
     try:
@@ -132,7 +142,10 @@ def prepare_forks(origin: Origin, options: Options, shared: bool, strict: bool) 
 def fresh_instead(
     origin: Origin, reason: str, env_fns: Sequence[Callable] | None, options: Options
 ) -> Origin:
-    """Without `env_fns`, the script may have changed, and the template packs it as it was."""
+    """The origin of fresh workers, to replace that of forks which have failed.
+
+    `env_fns` is None if the script may have changed. The template then takes the snapshot.
+    """
     recorded = options.record_dir is not None
     try:
         if env_fns is not None:

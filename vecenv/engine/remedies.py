@@ -20,7 +20,7 @@ _REFUSES_A_FORK = re.compile(
 
 
 class StartAgain(VecEnvError):
-    """Ends a `Trial`'s present workers. The message is the reason."""
+    """Tells a `Trial` to replace its workers. The message is the reason."""
 
 
 class StartFresh(StartAgain):
@@ -32,30 +32,37 @@ class StartOnePerEnv(StartAgain):
 
 
 def is_refusal_of_a_fork(message: str) -> bool:
+    """Whether an error's message says that a library cannot run in a forked process."""
     return bool(_REFUSES_A_FORK.search(message))
 
 
 @dataclasses.dataclass
 class Remedies:
-    """Those that are still open. Each method raises `StartAgain`, or returns if it is too late."""
+    """The ways in which a `Trial` may still start again.
+
+    Each method reports a finding. It raises `StartAgain` if the remedy is still open.
+    """
 
     fresh: bool = False
     """Whether forked workers may be replaced by fresh ones."""
     one_per_env: bool = False
     """Whether each env may yet be given a process."""
     on_suspicion: bool = False
-    """Whether so many processes can be had that they are worth trying without a firm sign."""
+    """Whether a process per env is affordable, and so worth trying without a firm sign."""
     _warned: bool = False
 
     def fork_failed(self, reason: str) -> None:
+        """A forked worker has deadlocked, or a library has refused to run in it."""
         if self.fresh:
             raise StartFresh(reason)
 
     def suspect_sharing(self, reason: str) -> None:
+        """An env has failed or waited in a way that sharing its process might explain."""
         if self.one_per_env and self.on_suspicion:
             raise StartOnePerEnv(reason)
 
     def found_shared_state(self, reason: str) -> None:
+        """An env keeps state in its process. If it is too late to act, this warns once."""
         if self.one_per_env:
             raise StartOnePerEnv(reason)
         if not self._warned:
@@ -68,4 +75,5 @@ class Remedies:
             )
 
     def close(self) -> None:
+        """Rule out all remedies, since the caller is about to get a result."""
         self.fresh = self.one_per_env = False

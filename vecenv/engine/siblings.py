@@ -19,7 +19,7 @@ _IDLE_SHARE = 0.2  # Of one CPU. A loop that polls uses a little.
 
 
 class WaitsForSiblings:
-    """Call `find` often. It tells of one wait at most."""
+    """Detects such a wait, and reports it at most once. Call `find` often."""
 
     def __init__(self) -> None:
         self._notes: list[int] = []
@@ -28,7 +28,7 @@ class WaitsForSiblings:
         self._over = False
 
     def find(self, links: Sequence[Link]) -> str | None:
-        """Words for the wait, once no worker has moved on or used a CPU for some seconds."""
+        """A description of the wait, once no worker has moved on or used a CPU for some seconds."""
         if self._over:
             return None
         notes, now = [link.words[ch.ACTIVITY] for link in links], running_time()
@@ -60,5 +60,6 @@ class WaitsForSiblings:
 
 
 def warn_of_wait(wait: str) -> None:
+    """Warn of a wait that `find` described, where the envs cannot be given a process each."""
     message = f"{wait}. If it waits for those, pass num_workers equal to the number of envs."
     warnings.warn(StallWarning(message), stacklevel=callers_level())

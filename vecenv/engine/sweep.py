@@ -22,7 +22,7 @@ _MARKER = re.compile(f"{MARKER_PREFIX}[0-9a-f]{{20}}", re.IGNORECASE)
 
 
 def new_marker(engine: str | None = None) -> str:
-    """An engine's marker, or that of one of its workers or segments, which begins with it."""
+    """A unique name for an engine or, given the `engine`'s, for one of its workers or segments."""
     return engine + secrets.token_hex(4) if engine else MARKER_PREFIX + secrets.token_hex(6)
 
 
@@ -32,9 +32,10 @@ def markers_in(variables: Iterable[str]) -> list[str]:
 
 
 class Leader:
-    """A worker's pid, which is also its process group. A stranger may get it after the worker.
+    """Identifies a worker's process, whose pid is also its group's and may be reused later.
 
-    `born` is its starting time. Without that, the pid must still be the worker's.
+    Args:
+        born: The worker's starting time. Without it, the pid must still be the worker's.
     """
 
     def __init__(self, pid: int, born: float | None = None) -> None:
@@ -48,22 +49,28 @@ class Leader:
                 self._reserved = reserve_pid(pid, self)
 
     def is_stopped(self) -> bool:
+        """Whether a signal or a debugger has stopped the worker."""
         with contextlib.suppress(psutil.Error):
             stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
             return self._process is not None and self._process.status() in stopped
         return False
 
     def holds_pid(self) -> bool:
-        """As a zombie does, too."""
+        """Whether the pid is still the worker's, as it is while the worker is a zombie."""
         return self._reserved or (self._process is not None and self._process.is_running())
 
 
 class Sweep:
-    """`workers` maps each marker to its process. No descendant is older than `since`.
+    """Finds the descendants of some workers, and ends them.
 
     Once a worker is dead its children have no parent to be traced by. They are known by its process
     group or, if they left that, by its marker: a variable that survives exec, and a descriptor that
-    survives fork. Given the workers' `session`, daemons that have left it are spared.
+    survives fork.
+
+    Args:
+        workers: By marker, each worker's process, if that is known.
+        since: A time before which no descendant started.
+        session: The workers' session, if daemons that have left it are to be spared.
     """
 
     def __init__(
@@ -76,7 +83,7 @@ class Sweep:
         self._files: set[str] = set()
 
     def find(self) -> list[psutil.Process]:
-        """Note the processes that are alive now. Call this before ending a worker, too."""
+        """The workers and descendants that are alive. Also call this before ending a worker."""
         table = _Table(self._since)
         held = {leader.pid: leader.born for leader in self._leaders if leader.holds_pid()}
         traced = table.descendants(held) | table.trees(held)
@@ -107,7 +114,7 @@ class Sweep:
                 self._files.update(simulator.files_of_process(process))
 
     def resume(self) -> list[psutil.Process]:
-        """`look`, and wake those that were stopped, so that they can end in good order."""
+        """`find` the processes, and wake any that is stopped, so that it can end in good order."""
         alive = self.find()
         for process in alive:
             with contextlib.suppress(psutil.Error):
@@ -116,7 +123,7 @@ class Sweep:
         return alive
 
     def finish(self, paths: Iterable[str]) -> None:
-        """Kill what is left, until a look finds nothing: a process may fork as it is killed."""
+        """Kill processes until none is found, as one may fork meanwhile. Then remove the files."""
         deadline = running_time() + 0.5
         while alive := self.find():
             for process in alive:
@@ -144,7 +151,7 @@ class _Table:
                     self._children.setdefault(parent, []).append(process)
 
     def descendants(self, born: Mapping[int, float]) -> set[int]:
-        """Those of some processes, given when each started."""
+        """The descendants of some processes, given by pid with their starting times."""
         found, parents = set(), list(born.items())
         for parent, since in parents:
             for child in self._children.get(parent, ()):
@@ -161,6 +168,7 @@ class _Table:
 
 
 def remove(paths: Iterable[str]) -> None:
+    """Remove files, folders, segments and semaphores, as far as they exist."""
     for path in paths:
         if os.path.isdir(path):
             shutil.rmtree(path, ignore_errors=True)

@@ -28,19 +28,26 @@ class Launcher(Protocol):
     """Opens backends for one list of factories, with the script as it was at the start."""
 
     def open(self, config: EngineConfig, ledger: Ledger) -> Backend:
-        """It may narrow `config.remedies`, and raise `StartAgain`."""
+        """Start a backend. This may rule out some of `config.remedies`, and raise `StartAgain`."""
 
     def shortage(self, workers: int) -> str | None:
         """Why that many workers cannot be had, if they cannot."""
 
     def stop_forking(self, reason: str, script_is_unchanged: bool) -> None:
-        """From now on, start workers fresh."""
+        """From now on, start workers fresh.
 
-    def close(self) -> None: ...
+        Args:
+            reason: Why, for `envs.workers`.
+            script_is_unchanged: Whether the constructor is still running, so that a snapshot can be
+                taken of this process. Later, it is taken of the template.
+        """
+
+    def close(self) -> None:
+        """Give up the template and the snapshot."""
 
 
 class Trial:
-    """A `Backend` in front of another, which it replaces when that raises `StartAgain`.
+    """A `Backend` that passes all calls on to a real one, which it replaces on `StartAgain`.
 
     The new one is built, and given again the calls and resets so far, so the caller notices only
     the delay. The first result or step ends the trial.
@@ -55,7 +62,7 @@ class Trial:
         self._backend: Backend | None = None
         self._remedies = Remedies()
         self._is_ready = False
-        """Whether `_backend` has been given all that came before."""
+        """Whether `_backend` has been built, and given all the submissions so far."""
         self._demand: StartAgain | None = None
         self._reports: list[Report] = []
         self._spaces: tuple[Space, Space] | None = None
@@ -111,14 +118,14 @@ class Trial:
             self._launcher.close()
 
     def _end(self, backend: Backend) -> None:
-        """From now on the engine's calls go straight to the backend, at no cost to a step."""
+        """End the trial. The backend's methods replace these, so that a step pays nothing."""
         self._remedies.close()
         self._submissions.clear()
         for name in ("prepare", "send", "wait", "poll", "read"):
             setattr(self, name, getattr(backend, name))
 
     def _attempt(self, operation: Callable[[Backend], T]) -> T:
-        """After Ctrl-C in the middle of a start, the next attempt starts again."""
+        """Run an operation on the backend, starting a new one first whenever one is needed."""
         while True:
             try:
                 if not self._is_ready:
@@ -129,6 +136,7 @@ class Trial:
                 self._is_ready, self._demand = False, type(demand)(str(demand).partition("\n")[0])
 
     def _start(self) -> None:
+        """Close any present backend, open the next, and repeat on it all that was done so far."""
         ledger = self._ledger
         with self._lock:
             if self._closed:
@@ -158,6 +166,7 @@ class Trial:
         self._is_ready = True
 
     def _meet(self, demand: StartAgain) -> None:
+        """Change how the next backend starts, as `demand` asks. If that cannot be, the run ends."""
         try:
             if isinstance(demand, StartFresh):
                 logger.info("Starting the workers again, fresh: %s.", demand)

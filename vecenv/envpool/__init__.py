@@ -12,7 +12,7 @@ from vecenv.envpool.tasks import list_all_envs
 from vecenv.validation import require
 
 __version__ = "1.2.5"
-"""That of the EnvPool whose API this is, since programs compare it. Ours is in `vecenv`."""
+"""The version of EnvPool whose API this is, since programs compare it."""
 
 __all__ = [
     "EnvPool",
@@ -28,10 +28,17 @@ __all__ = [
 
 
 def make(task_id: str, env_type: str, **options: Any) -> EnvPool:
-    """Start a pool of the task's envs, in the flavour "gym", "gymnasium" or "dm".
+    """Start a pool of a task's envs.
 
-    `options` are EnvPool's (`num_envs`, `batch_size`, `num_threads`, `seed`, ...), the task's, and
-    vecenv's engine options (`on_failure`, `step_timeout`, ...).
+    Args:
+        task_id: One of `list_all_envs()`, or any id that Gymnasium knows.
+        env_type: "gym" or "gymnasium" for `make_gymnasium`, and "dm" for `make_dm`.
+        **options: EnvPool's (`num_envs`, `batch_size`, `num_threads`, `seed`, ...), the task's, and
+            vecenv's engine options (`on_failure`, `step_timeout`, ...).
+
+    Raises:
+        ValueError: The id is unknown, or an option has a value that is not supported.
+        TypeError: The task has no such option.
     """
     if env_type not in ("gym", "gymnasium", "dm"):
         raise ValueError(f"env_type must be 'gym', 'gymnasium' or 'dm', not {env_type!r}.")
@@ -39,7 +46,7 @@ def make(task_id: str, env_type: str, **options: Any) -> EnvPool:
 
 
 def make_gymnasium(task_id: str, **options: Any) -> GymnasiumEnvPool:
-    """A pool whose steps return (observations, rewards, terminated, truncated, info).
+    """`make` a pool whose steps return (observations, rewards, terminated, truncated, info).
 
     With `legacy_api=True` they return (observations, rewards, done, info), as in EnvPool 0.8.
     """
@@ -51,7 +58,7 @@ make_gym = make_gymnasium
 
 
 def make_dm(task_id: str, **options: Any) -> EnvPool:
-    """A pool whose steps return one batched `dm_env.TimeStep`."""
+    """`make` a pool whose steps return one batched `dm_env.TimeStep`."""
     require("dm_env", "dm-control")
     from vecenv.envpool.dm_pool import DMEnvPool
 

@@ -1,4 +1,4 @@
-"""What EnvPool's two flavours share: its way of stepping, on a stream of the engine."""
+"""What EnvPool's Gymnasium and dm_env flavours share: its way of sending and receiving."""
 
 import copy
 import functools
@@ -37,7 +37,7 @@ class Rows(NamedTuple):
     info: dict[str, Any]
     elapsed_step: np.ndarray
     first: np.ndarray
-    """The rows that come from a reset."""
+    """Marks the rows that come from a reset."""
 
 
 class EnvPool(Front):
@@ -73,10 +73,10 @@ class EnvPool(Front):
         self._all = self._engine.everyone
         self._ids = EnvIds(self._all)
         self._saved_as = f"{type(self).__name__} of {self._task.id}"
-        self._unstarted = dict(enumerate(settings.seeds))  # Their seeds have yet to be used.
+        self._unstarted = dict(enumerate(settings.seeds))  # By env, a seed not yet used.
         self._next_step = np.zeros(num_envs, np.int32)  # Each env's next `elapsed_step`.
         self._sent: list[np.ndarray] = []
-        """The order of a synchronous `recv`. The engine knows which of them are in flight."""
+        """The envs of each `send`, which order a synchronous `recv`. Some may not be in flight."""
 
     def async_reset(self) -> None:
         """Start a reset of all envs, dropping what they have in flight. `recv` returns it."""
@@ -100,9 +100,15 @@ class EnvPool(Front):
         return batch
 
     def send(self, action: Any, env_id: Any = None) -> None:
-        """Start a step of these envs, or of all. An env that was never reset is reset instead.
+        """Start a step. An env that was never reset is reset instead.
 
-        Actions are cast to the space's dtype. `{"action": ..., "env_id": ...}` is also accepted.
+        Args:
+            action: A row for each env, which is cast to the space's dtype. EnvPool's form
+                `{"action": ..., "env_id": ...}` is also accepted.
+            env_id: The envs to step. The default is all.
+
+        Raises:
+            SlotOwnershipError: One of the envs is in flight. None is stepped.
         """
         if isinstance(action, dict) and self._action_form:
             action, env_id = unpack_action(action, env_id)
@@ -120,9 +126,16 @@ class EnvPool(Front):
     def recv(
         self, timeout: float | None = None, *, reset: bool = False, return_info: bool = True
     ) -> Any:
-        """The next batch; with `reset=True`, in the form that `reset` returns.
+        """Wait for the next batch, and return it.
 
-        After `timeout` seconds, raises `multiprocessing.TimeoutError`.
+        Args:
+            timeout: The most seconds to wait.
+            reset: Whether to return the batch in the form that `reset` does.
+            return_info: Whether that form includes the info, under `legacy_api=True`.
+
+        Raises:
+            multiprocessing.TimeoutError: The time has run out. The batch can be waited for again.
+            SlotOwnershipError: Too few envs are in flight.
         """
         if type(timeout) is bool:
             raise TypeError(f"recv's first argument is a timeout. Write recv(reset={timeout}).")
@@ -158,6 +171,7 @@ class EnvPool(Front):
         return np.stack(self._run("render", dict.fromkeys(self._chosen(chosen).tolist(), call)))
 
     def seed(self, seed: Any = None) -> None:
+        """Only warn, as EnvPool does: seeds are given to `make`."""
         warnings.warn("seed() is ignored, as in EnvPool; pass seed to make.", stacklevel=2)
 
     def xla(self) -> Any:
@@ -169,6 +183,7 @@ class EnvPool(Front):
 
     @property
     def all_env_ids(self) -> np.ndarray:
+        """The ids of all the envs, from 0."""
         return self._all.astype(ENV_ID)
 
     def __len__(self) -> int:
@@ -179,6 +194,7 @@ class EnvPool(Front):
         return f"{type(self).__name__}({self._task.id!r}, {sizes})"
 
     def _present(self, batch: Rows) -> Any:
+        """Arrange a batch as this flavour's `step` returns it."""
         raise NotImplementedError
 
     def _as_reset(self, presented: Any, return_info: bool) -> Any:
@@ -237,6 +253,7 @@ class EnvPool(Front):
         return action
 
     def _send_or_reset(self, action: Any, envs: np.ndarray) -> None:
+        """Step those of these envs that have been reset before, and reset the others."""
         started = np.array([env not in self._unstarted for env in envs.tolist()], bool)
         if started.all():
             self._engine.step(action, envs)

@@ -12,7 +12,7 @@ from vecenv.envpool.spec import Players
 
 
 class DMEnvPool(EnvPool, dm_env.Environment):
-    """A pool that returns one `TimeStep` of batches. Its observation is like `observation_spec`."""
+    """A pool that returns a batch as one `TimeStep`, with the fields of `observation_spec()`."""
 
     def __init__(self, settings: PoolSettings) -> None:
         super().__init__(settings)

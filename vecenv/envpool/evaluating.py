@@ -10,9 +10,11 @@ from vecenv.evaluation.stacks import Stack, Step
 
 
 class EnvPoolStack(Stack):
+    """A pool of `vecenv.envpool` with its wrappers."""
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Also steps all envs together, whatever the pool's `batch_size`."""
+        """Freeze normalisers, and step all envs together, whatever the pool's `batch_size`."""
         pool, is_async = self.base, self.base.is_async
         try:
             pool.is_async = False

@@ -37,7 +37,7 @@ class LegacyEnvPool(GymnasiumEnvPool):
 
 
 def _converted(space: Space, theirs: Any) -> Any:
-    """The kinds of space that EnvPool 0.8 had, as classes of the module `theirs`."""
+    """The same space as a class of old gym's module `theirs`, if EnvPool 0.8 had that kind."""
     if isinstance(space, spaces.Box):
         return theirs.Box(space.low, space.high, space.shape, space.dtype)
     if isinstance(space, spaces.Discrete) and space.start == 0:

@@ -1,4 +1,4 @@
-"""Sorting `make`'s keywords into the pool's, the task's and the engine's, and checking them."""
+"""Sorts `make`'s keywords into the pool's, the task's and the engine's, and checks them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -87,6 +87,7 @@ class PoolSettings:
         }
 
     def env_fn(self, index: int) -> Callable[[], gym.Env]:
+        """The factory of env `index`."""
         return self.task.env_fn(index, **self._render)
 
     def _set_engine_option(self, name: str, value: Any, envpool_name: str) -> None:

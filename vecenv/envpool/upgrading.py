@@ -36,7 +36,7 @@ def advice(task: Task) -> str:
 
 
 def upgraded(task: Task, content: dict[str, Any], identity: dict[str, Any]) -> dict[str, Any]:
-    """The content of a checkpoint, for a pool with this task and identity."""
+    """The content of a version 1 checkpoint, amended for a pool with this task and identity."""
     if not (isinstance(task, DMControlTask) and task.adds_origin):
         return content
     if content["of"]["class"] != identity["class"]:
@@ -50,7 +50,7 @@ def upgraded(task: Task, content: dict[str, Any], identity: dict[str, Any]) -> d
 
 
 def _with_zero_origin(record: Record, frames: int, shape: tuple[int, ...]) -> Record:
-    """The saved run had no wrapper for a quadruped's `origin`, and returned zeros for it."""
+    """Add the zeros that the saved run, which had no wrapper for it, returned as `origin`."""
     progress = pickle.loads(zlib.decompress(record.progress))
     for observation in progress["episode"]["last"]:
         observation["origin"] = np.zeros(shape)

@@ -17,7 +17,7 @@ _DIRECT_CALLS = "reset async_reset send recv step render state_dict load_state_d
 
 
 def xla_functions(pool: Any, no_rows: Any, rows: int) -> tuple[Any, Callable, Callable, Callable]:
-    """`no_rows` is what a step of no env returns, and `rows` the size of every batch.
+    """What `pool.xla()` returns. `no_rows` is an empty batch, and `rows` the batch size.
 
     JAX's ordered effects keep the calls in order, so the handle is only passed on.
     """
@@ -28,7 +28,7 @@ def xla_functions(pool: Any, no_rows: Any, rows: int) -> tuple[Any, Callable, Ca
 
 
 def _after_callbacks(method: Callable) -> Callable:
-    """A jitted function may return before it has run. A direct call must not overtake it."""
+    """Make a pool's method wait for the callbacks that a jitted function has yet to run."""
 
     @functools.wraps(method)
     def wait_and_call(*args: Any, **kwargs: Any) -> Any:
@@ -68,7 +68,7 @@ class _Callbacks:
         return handle, self._structure.unflatten(leaves)
 
     def _arguments(self, action: Any, env_id: Any) -> list[Any]:
-        """Checked while tracing, where an error is Python's own and not wrapped in XLA's."""
+        """Check a callback's arguments while tracing, where XLA does not yet wrap errors."""
         if isinstance(action, dict):
             action, env_id = unpack_action(action, env_id)
         action = jnp.asarray(action)

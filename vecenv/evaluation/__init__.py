@@ -16,7 +16,10 @@ from vecenv.validation import MOST_REPEATS, flag, whole_number
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Evaluation:
-    """Entry k of each field is of the episode that began with `seed + k`."""
+    """The episodes that `evaluate` played. Entry k of each field is the one seeded `seed + k`.
+
+    It prints as the mean return, with a 95% interval by Student's t.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -44,9 +47,9 @@ def evaluate(
 ) -> Evaluation:
     """Play exactly `episodes` episodes to their ends, episode k from `reset(seed=seed + k)`.
 
-    The first episodes to end would be the short ones. These are chosen beforehand, so the result is
-    the same for any number of envs or workers and any autoreset mode. Env i plays episodes i,
-    i + num_envs and so on, with the options of its automatic resets.
+    Taking the first episodes to end would favour short ones. Here the episodes are chosen first, so
+    the result is the same for any number of envs or workers and any autoreset mode. Env i plays
+    episodes i, i + num_envs and so on, with the options of its automatic resets.
 
     The returns are the task's own. Where a wrapper records episodes, its records count, so an Atari
     game counts as a whole. Meanwhile normalisers scale no rewards, and keep their statistics.
@@ -57,8 +60,13 @@ def evaluate(
         policy: `policy(observations)` returns an action for each env, in a pool too. If it has a
             parameter `episode_start`, or needs a second argument, it also gets a bool for each
             env: whether that env was just reset.
+        episodes: How many episodes to play.
+        seed: The seed of the first episode.
         max_steps: The most actions in an episode, which then counts with its return so far.
         progress: Whether to show a progress bar.
+
+    Returns:
+        Each episode's return, length and last info.
 
     Raises:
         VecEnvError: A restart cut an episode short.
@@ -77,6 +85,7 @@ def evaluate(
 
 
 def _with_starts(policy: Callable[..., Any]) -> Callable[[Any, np.ndarray], Any]:
+    """The policy as a function of the observations and of the flags of episodes' starts."""
     if not callable(policy):
         raise TypeError(f"policy must be a function of the observations; found {policy!r}.")
     try:

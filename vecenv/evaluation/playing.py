@@ -13,11 +13,11 @@ from vecenv.slices import scoring
 from vecenv.slices.scoring import Episode
 
 _SUSPICIOUS_STEPS = 30_000
-"""An episode this long may be endless. The longest usual time limit is Atari's 27,000."""
+"""An episode this long may be endless. The longest common time limit is Atari's 27,000."""
 
 
 class Player:
-    """Env i plays the episodes i, i + num_envs and so on.
+    """Shares the episodes out among a stack's envs: env i plays i, i + num_envs and so on.
 
     If the stack cannot reset single envs, they play in rounds, each begun by a reset of all. An env
     that waits for the next round, or is no longer needed, plays episodes that are not counted.
@@ -102,7 +102,7 @@ class Player:
             )
 
     def _as_recorded(self, episode: Episode) -> Episode:
-        """An episode that was cut off above its recording wrapper has that wrapper's sums."""
+        """The episode with its recording wrapper's sums, if it was cut off above that wrapper."""
         rule = self._rules[episode.env]
         if rule.atari or not rule.recorded or scoring.record_in(episode.info, rule):
             return episode

@@ -32,9 +32,10 @@ class Step(NamedTuple):
 
 
 class Stack:
-    """A Gymnasium vector env of single envs. `layers` are that and its wrappers, innermost first.
+    """A Gymnasium vector env with its wrappers. Subclasses serve the other kinds of vector env.
 
-    The subclasses serve the other kinds.
+    Args:
+        layers: The vector env, and then its wrappers from the inside out.
     """
 
     def __init__(self, layers: list[Any]) -> None:
@@ -62,20 +63,22 @@ class Stack:
         self.base.reset(options={"reset_mask": mask.copy()})
 
     def step(self, actions: Any) -> Step:
+        """Step all envs, through the wrappers."""
         return self._read(*self.top.step(actions))
 
     def rules(self) -> list[scoring.Rule]:
+        """For each env, how its episodes are counted."""
         return self.run(scoring.rule_of, range(self.num_envs), self._key)
 
     def run(self, function: Callable, envs: Sequence[int], *args: Any) -> list[Any]:
-        """`function(env, *args)` on these single envs. Unlike `apply`, it sets nothing for good."""
+        """`function(env, *args)` on these envs. Unlike `apply`, a restart does not repeat it."""
         if not isinstance(self.base, Front):
             return [function(self.base.envs[env], *args) for env in envs]
         return self.base._run("evaluate", dict.fromkeys(envs, (function, args))) if envs else []
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Holds all normalisers still."""
+        """Freeze all normalisers inside the `with` block."""
         with contextlib.ExitStack() as undo:
             undo.callback(normalizers.thaw, self.wrappers)
             normalizers.freeze(self.wrappers)
@@ -90,7 +93,7 @@ class Stack:
             self.run(normalizers.thaw_env, envs)
 
     def _read(self, observations: Any, *others: Any, rows: Any = slice(None)) -> Step:
-        """`others` are the rest of Gymnasium's five results, and `rows` each env's row in them."""
+        """A `Step` from Gymnasium's five results. `rows` gives each env's row in them."""
         *columns, info = others
         order = np.arange(self.num_envs)[rows]
 
@@ -106,7 +109,7 @@ class Stack:
 
 
 class HostedStack(Stack):
-    """A hosted simulator has no single envs to look into, and its resets take no options."""
+    """A hosted `VectorEnv`, which has no single envs to inspect, and takes no reset options."""
 
     def __init__(self, layers: list[Any]) -> None:
         super().__init__(layers)
@@ -150,7 +153,7 @@ class PoolStack(Stack):
         return self._read(*results, rows=np.argsort(results[-1]["env_id"]))
 
     def _drain(self) -> tuple[Any, ...]:
-        """What is in flight, but with every env's latest observation, in the order of their ids."""
+        """Drain the pool. The observations are every env's latest, in the order of their ids."""
         observations, *others = self.top.drain()
         if not np.array_equal(envs := others[-1]["env_id"], np.arange(self.num_envs)):
             space = self.top.single_observation_space
@@ -163,13 +166,15 @@ class PoolStack(Stack):
 
 
 class SB3Stack(Stack):
+    """A Stable-Baselines3 `VecEnv` with its wrappers."""
+
     def __init__(self, layers: list[Any]) -> None:
         super().__init__(layers)
         self.mode = AutoresetMode.SAME_STEP
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Also skips a `VecMonitor` that would overwrite the records of each env's `Monitor`."""
+        """Freeze normalisers, and skip a `VecMonitor` that would hide the envs' own records."""
         recorded = all(rule.recorded for rule in self.rules())
         with contextlib.ExitStack() as undo:
             for wrapper in self.wrappers:
@@ -190,6 +195,7 @@ class SB3Stack(Stack):
 
 
 def stack_of(envs: Any) -> Stack:
+    """The `Stack` for a vector env or pool. Raises `TypeError` if it cannot be evaluated."""
     layers = [envs]
     while inner := {"env", "venv", "pool"} & getattr(layers[0], "__dict__", {}).keys():
         layers.insert(0, vars(layers[0])[min(inner)])

@@ -35,13 +35,16 @@ _FUNCTION_STATE = ("__defaults__", "__kwdefaults__", "__dict__", "__qualname__",
 
 
 class CannotCopy(Exception):
-    """Its message is worded as the `signs` are."""
+    """A factory cannot be copied for each env. The message is a sign, as in `signs.py`."""
 
 
 class Copies:
-    """With `strict`, this raises `CannotCopy` where a process per env would be truer or cheaper.
+    """The pickles of some factories, from which `of` makes copies.
 
-    Otherwise it copies at any cost, and the envs share what cannot be copied.
+    Args:
+        env_fns: The factories.
+        strict: Whether to raise `CannotCopy` where a process per env would be truer or cheaper. If
+            not, everything is copied at any cost, and the envs share what cannot be.
     """
 
     def __init__(self, env_fns: Sequence[Callable], strict: bool) -> None:
@@ -91,10 +94,11 @@ class Copies:
 
 
 class _Pickled(NamedTuple):
+    """A factory's pickle. Its arrays lie in the file between the offsets `start` and `stop`."""
+
     data: bytes
     start: int
     stop: int
-    """Its arrays lie between these two offsets of the file."""
 
 
 class _Window(NamedTuple):
@@ -156,6 +160,7 @@ class _Pickler(pickle.Pickler):
         return self._as_its_class_says(value)
 
     def _as_its_class_says(self, value: Any) -> Any:
+        """Reduce an object as pickle would, or refer to the original if it cannot be pickled."""
         kind, strict = type(value), self._copies.strict
         if strict and issubclass(kind, gymnasium.Env):  # Many envs pickle only their arguments.
             raise CannotCopy("captures an env that is already built")
@@ -169,7 +174,7 @@ class _Pickler(pickle.Pickler):
         return (_same, (_Original(value),)) if isinstance(reduced, str) else reduced
 
     def _view(self, array: np.ndarray) -> tuple | None:
-        """Views of one block of memory stay so."""
+        """Reduce an array to a view of the file, so that views of one block still overlap."""
         block = base_array(array)
         if block.dtype.hasobject or not (block.flags.forc and block.nbytes):
             return None
@@ -180,7 +185,7 @@ class _Pickler(pickle.Pickler):
         return _view, (_Window, offset, layout)
 
     def _function(self, function: types.FunctionType) -> tuple:
-        """One that names globals which need a copy gets a dict of globals of its own."""
+        """Reduce a function. It gets its own dict of globals if any that it names needs a copy."""
         scope: _Original | Call = _Original(function.__globals__)
         if named := self._copies.selection.globals_to_copy(function):
             scope = self._globals.setdefault(id(function.__globals__), Call(dict, (scope,)))

@@ -1,4 +1,4 @@
-"""Follows an env's own code to all that it names, and that other envs in the process would share.
+"""Reads an env's code to find what it shares with the other envs of its process, and changes.
 
 No code of the env's is run: names are looked up in the dicts of modules, classes and instances.
 """
@@ -22,6 +22,8 @@ _INNER_ENVS = ("env", "aec_env", "gym_env", "_env")
 
 
 class Named(NamedTuple):
+    """A value, and the dotted name by which the env's code reaches it."""
+
     name: str
     value: Any
 
@@ -33,7 +35,10 @@ class _AnyInstance(NamedTuple):
 
 
 def nested_envs(env: object) -> list[Any]:
-    """The wrappers from the outermost in, and the env, whichever library's they are."""
+    """An env and all the envs inside it, from the outside in, whichever library's they are.
+
+    Unlike a checkpoint's layers, these go on beneath an env that says that it is unwrapped.
+    """
     layers = {id(env): env}
     while True:
         inner = (namespace(env).get(name) for name in _INNER_ENVS)
@@ -44,9 +49,12 @@ def nested_envs(env: object) -> list[Any]:
 
 
 class EnvCode:
-    """Own code is the user's, and that of `packages`. The code of other libraries is not read.
+    """What the code that was given to `add` names and changes.
 
-    With `before_copying`, a global that only a factory names is not shared: it will be copied.
+    Args:
+        packages: The libraries whose code is read, besides the user's.
+        before_copying: Whether factories are yet to be copied. A global that only a factory names
+            is then not shared, since each env will get a copy.
     """
 
     def __init__(self, packages: Collection[str] = (), before_copying: bool = False) -> None:
@@ -66,7 +74,7 @@ class EnvCode:
         self._changed_if_shared: list[Named] = []
         self._changed_through_self: list[tuple[Access, object]] = []
         self._shared_kinds: set[type] = set()
-        """The own classes of which an instance is shared, or will be when a cache is filled."""
+        """The user's classes of which an instance is shared, or will be once a cache is filled."""
         self._seen: dict[tuple[int, ...], object] = {}
         self._unread: list[tuple[types.FunctionType, object, bool]] = []
 
@@ -80,7 +88,7 @@ class EnvCode:
             self._read(*self._unread.pop())
 
     def is_shared(self, value: object) -> bool:
-        """Whether this is one of the `shared` values, or lies inside one."""
+        """Whether a value is one of the `shared` values, or lies inside one."""
         return id(value) in self._parts_of_shared
 
     def changed(self) -> Iterator[Named]:
@@ -143,9 +151,11 @@ class EnvCode:
                     self._add_value(member, True, instance)
 
     def _read(self, function: types.FunctionType, first_argument: object, shared: bool) -> None:
-        """A function that is not `shared` is the env's own copy, with what it encloses."""
+        """Read a function. If it is not `shared`, each env has a copy of it and of its closure."""
         cells, module = enclosed(function), function.__globals__.get("__name__")
-        if not is_users(module, self.packages):  # A library's decorator or factory, round own code.
+        if not is_users(
+            module, self.packages
+        ):  # A library's decorator or factory, round user's code.
             for value in cells.values():
                 if callable(value) or not shared:
                     self._add_value(value, shared, first_argument)
@@ -224,7 +234,7 @@ def _defaults_of(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _method_that_changes_self(cls: type, words: set[str], packages: Collection[str]) -> str | None:
-    """Only a method that some code mentions counts, or one that a call of the object runs."""
+    """The name of a method that changes its instance, and that `words` has or a call runs."""
     for base in (base for base in cls.__mro__ if is_users(base.__module__, packages)):
         for name, method in vars(base).items():
             is_called = name == "__call__" or (name in words and not name.startswith("__"))
@@ -279,6 +289,7 @@ def _is_library(value: Any, packages: Collection[str]) -> bool:
 
 
 def _is_changed_by(value: object, method: str) -> bool:
+    """Whether calling the method of this name changes a container, an array or a space."""
     if issubclass(type(value), Space):
         return method == "sample"
     return method in MUTATORS and issubclass(type(value), (*CONTAINERS, np.ndarray))

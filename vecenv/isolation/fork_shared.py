@@ -1,4 +1,4 @@
-"""Objects that forks have in common, and that envs in one process therefore share too."""
+"""Recognises the objects that even forks share, and that envs in one process may so share too."""
 
 import contextlib
 import ctypes
@@ -33,7 +33,7 @@ def is_shared_by_forks(value: Any, mappings: Mappings | None = None) -> bool:
 
 
 def _borrowed_address(value: Any) -> int | None:
-    """Where a buffer lies that something else has allocated."""
+    """The address of a buffer whose memory another object owns, or None for any other value."""
     kind = type(value)
     if issubclass(kind, np.ndarray) and base_array(value).base is not None:
         return int(value.ctypes.data)

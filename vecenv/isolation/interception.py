@@ -1,4 +1,4 @@
-"""Puts a function of ours in place of one that an env may call, by whatever name it knows that."""
+"""Replaces a library's function for a while, under every name by which an env may call it."""
 
 import contextlib
 import sys
@@ -30,9 +30,9 @@ def intercepted(home: types.ModuleType, replacements: Mapping[str, Callable]) ->
 
 
 def is_importing() -> bool:
-    """Only a worker's first env runs an import, so what that does cannot count as the env's.
+    """Whether an import is under way. What one does is not the env's doing: it runs only once.
 
-    The search ends at the worker's own frames. Those of a fork go on into the script, which may
+    The search ends at the worker's own frames. A fork's stack goes on into the script, which may
     have built its envs while it was itself being imported.
     """
     frame: types.FrameType | None = sys._getframe()

@@ -1,7 +1,7 @@
 """Where each env's random streams start: the script's seeds hold, and unseeded streams differ.
 
 A fork copies every generator's state, so all envs would draw alike from one that nobody seeded. A
-fresh worker has none of the script's seeds. What either needs is read in the script, and sent.
+fresh worker has none of the script's seeds. So the parent reads its generators, and tells both.
 """
 
 import collections
@@ -35,7 +35,7 @@ class Randomness(NamedTuple):
     """What the envs inherit of the script's generators."""
 
     seed: int
-    """Derived from the state of the script's `random`."""
+    """A seed that is derived from the state of the script's `random`."""
     states: dict[str, Any]
     """By name, the states of NumPy's and torch's global generators, if the script has seeded them.
     Every factory draws from these."""
@@ -44,6 +44,7 @@ class Randomness(NamedTuple):
 
     @classmethod
     def of_the_script(cls, env_fns: Sequence[Callable]) -> "Randomness":
+        """Read this process's generators, and those that the factories capture, and change none."""
         states: dict[str, Any] = {}
         torch, numpys = sys.modules.get("torch"), np.random.mtrand.get_bit_generator()
         if type(numpys) is np.random.MT19937 and _entropy(numpys) is None:
@@ -57,7 +58,7 @@ class Randomness(NamedTuple):
         return cls(_seed_from(source), states, _unseeded(env_fns))
 
     def first_seeds(self) -> dict[str, int]:
-        """By generator: until `reset(seed=)`, env `i` draws from this seed plus `i`."""
+        """By global generator, a seed. Until `reset(seed=)`, env `i` is seeded with it plus `i`."""
         inherited = {name: _seed_from(state) for name, state in self.states.items()}
         return dict.fromkeys(("random", "np.random", "torch"), self.seed) | inherited
 
@@ -74,17 +75,18 @@ def _seed_from(state: object) -> int:
 
 
 def numpy_state() -> tuple:
-    """That of `np.random`, in a form that can be compared."""
+    """The state of `np.random`, in a form that can be compared."""
     name, key, *rest = np.random.mtrand._rand.get_state()
     return name, key.tobytes(), *rest  # type: ignore[attr-defined]
 
 
 def torch_state(torch: Any) -> bytes:
+    """The state of torch's global generator, in a form that can be compared."""
     return torch.default_generator.get_state().numpy().tobytes()
 
 
 def global_generator_of(value: object) -> str | None:
-    """The name of the global generator that this is, or is a method of."""
+    """The name of the global generator that a value is, or is a method of. Otherwise None."""
     names = {id(each): name for name, each in global_generators().items()}
     names[id(np.random.mtrand.get_bit_generator())] = "np.random"
     is_method = "method" in type(value).__name__
@@ -92,7 +94,7 @@ def global_generator_of(value: object) -> str | None:
 
 
 def global_generators_in(env_code: EnvCode) -> set[str]:
-    """Those from which an env may draw without calling a function of `random` or `np.random`."""
+    """The global generators that an env's code may draw from in ways that are not intercepted."""
     names = set(filter(None, map(global_generator_of, env_code.foreign.values())))
     if any(map(_DRAWING_WORD.search, env_code.words)):
         libraries = set(map(_library_of, env_code.foreign.values()))
@@ -118,7 +120,7 @@ def module_values() -> Iterator[object]:
 
 
 def factory_values(factory: Callable) -> Iterator[object]:
-    """What a factory captures."""
+    """A factory, the values that it captures, and the globals that it names."""
     for part in walk(factory):
         if type(part) is types.FunctionType:
             yield from (*enclosed(part).values(), *(part.__defaults__ or ()))
@@ -128,6 +130,7 @@ def factory_values(factory: Callable) -> Iterator[object]:
 
 
 def _unseeded(env_fns: Sequence[Callable]) -> frozenset[int]:
+    """The entropy of each unseeded NumPy generator that more than one env can reach."""
     values = list(module_values())
     holders = collections.Counter(dict.fromkeys(map(_entropy, _bit_generators(values)), 2))
     factories = {id(factory): factory for factory in env_fns}

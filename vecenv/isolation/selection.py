@@ -21,10 +21,10 @@ _CONSTANT = (type, types.ModuleType, types.CodeType, enum.Enum, np.dtype, np.gen
 
 
 class Selection:
-    """Everything is copied, except what cannot change and what has to stay one object.
+    """Decides what is copied: everything but what cannot change and what must stay one object.
 
-    The latter includes whatever the envs' classes name. Their methods would not see a change to a
-    copy, so such an object stays shared, and a change to it is one of the `signs`.
+    Whatever the envs' classes name must stay one object, since their methods would not see a change
+    to a copy. A change to such an object is one of the signs in `signs.py`.
     """
 
     def __init__(self, factories: Iterable[Callable]) -> None:
@@ -36,6 +36,7 @@ class Selection:
         self._assigned = {name for name, _ in self._env_code.changed()}
 
     def needs_copy(self, value: Any) -> bool:
+        """Whether each env must get its own copy of a value."""
         kind = type(value)
         if kind in ATOMS or issubclass(kind, _CONSTANT) or self._env_code.is_shared(value):
             return False
@@ -49,7 +50,11 @@ class Selection:
         return not (is_singleton or is_shared_by_forks(value, self._mappings))
 
     def globals_to_copy(self, function: types.FunctionType) -> dict[str, Any]:
-        """Those that a function of the user's names, unless it has to see assignments to some."""
+        """By name, the globals of a user's function that each env needs a copy of.
+
+        A function that reads a global which some code assigns keeps the real ones, to see that
+        change.
+        """
         if not is_users(function.__globals__.get("__name__")):
             return {}
         names = [each.path[0] for each in accesses(function.__code__) if each.root == "global"]
@@ -59,7 +64,7 @@ class Selection:
         return {name: value for name, value in values.items() if self._can_change(value)}
 
     def _is_in_library(self, value: object, module: str) -> bool:
-        """As are `os.environ`, absl's `FLAGS` and the generator behind `random.uniform`."""
+        """Whether a value is a global of a library's module, as `os.environ` is."""
         if module not in self._held_by:
             values = () if is_users(module) else namespace(sys.modules.get(module)).values()
             self._held_by[module] = set(map(id, values))
@@ -71,6 +76,7 @@ class Selection:
         return self.needs_copy(value)
 
     def _has_state(self, function: types.FunctionType) -> bool:
+        """Whether a function's closure, defaults or globals hold something that can change."""
         if function not in self._functions:
             self._functions[function] = False  # It may call itself.
             values = list(enclosed(function).values())

@@ -37,7 +37,7 @@ _LONGEST_CHECKED_LIST = 2000
 
 
 class Watch:
-    """Watches a process from before its first env is built. `add` each env, and `look` at times."""
+    """Watches a process for signs. Make it before the first env is built, and `add` each env."""
 
     def __init__(self) -> None:
         self._held = contextlib.ExitStack()
@@ -79,7 +79,7 @@ class Watch:
         self._held.close()
 
     def add(self, factory: Callable, env: object) -> EnvCode | None:
-        """Read the code of an env that was just built. Returns None if that is nothing new."""
+        """Read the code of an env that was just built. Returns None if that code is not new."""
         layers = nested_envs(env)
         kind = tuple(map(type, layers))
         function = getattr(factory, "func", factory)
@@ -106,11 +106,11 @@ class Watch:
         return env_code
 
     def find_sign(self) -> str | None:
-        """A sign, in the envs' code or in what has happened so far."""
+        """The first sign in the envs' code or in what they have done so far, if there is one."""
         return next(self._signs(), None)
 
     def find_changed_value(self) -> str | None:
-        """A sign in the shared values alone."""
+        """`find_sign`, but only for changes to the shared values, which is cheaper."""
         return next(self._changed_values(), None)
 
     def _changed_values(self) -> Iterator[str]:
@@ -162,7 +162,7 @@ def _is_changed_by_use(value: object) -> bool:
 
 
 def _fingerprint(value: object, env_code: EnvCode) -> int:
-    """Only the order within a sequence counts, since a cache reorders its parts when read."""
+    """A number that changes when a value does. A cache's order is ignored, as reads change it."""
     total = 0
     for part in walk(value, env_code.packages):
         kind = type(part)

@@ -1,4 +1,4 @@
-"""Tells the user's code and data from those of libraries, and walks through that data."""
+"""Tells the user's code and data from those of libraries, and walks through the user's data."""
 
 import argparse
 import collections
@@ -13,9 +13,11 @@ from typing import Any
 from vecenv.introspection import env_classes, namespace, package_of
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), object})
+"""The types whose values hold no other object, and cannot change."""
 CONTAINERS = (list, dict, set, collections.deque, bytearray)
 """The standard containers that can change."""
 CACHE = type(functools.cache(int))
+"""The type of a function under `functools.cache` or `lru_cache`."""
 
 # Known to keep no env's state in the process, wherever they are installed. MiniGrid's classes hold
 # a cache of drawn tiles, which would look like such state.
@@ -26,7 +28,10 @@ _MOST_WALKED = 2000
 
 
 def is_users(module: object, packages: Collection[str] = ()) -> bool:
-    """Whether the module of this name is the user's, or belongs to one of these packages."""
+    """Whether the module of this name is the user's, or belongs to one of `packages`.
+
+    Unlike `mirror.catalogue`, this reads nothing from disk, since every forked worker asks it.
+    """
     if not isinstance(module, str) or (package := package_of(module)) in _TRUSTED:
         return False
     file = namespace(sys.modules.get(module)).get("__file__")
@@ -38,10 +43,11 @@ def is_users(module: object, packages: Collection[str] = ()) -> bool:
 
 
 def user_modules(inherited: bool = False) -> list[types.ModuleType]:
-    """The user's modules, and those of any package that defines an env.
+    """The user's modules, and any library's modules that define envs.
 
-    With `inherited`, the last answer serves unless modules have been imported since. A fork that
-    looks at every module has to copy the pages of them all.
+    Args:
+        inherited: Whether the template's answer may serve, if nothing was imported since. A fork
+            that reads every module has to copy the pages of them all.
     """
     if not inherited:
         _user_modules.cache_clear()

@@ -14,7 +14,7 @@ from vecenv.arrays import is_storage, untyped
 
 
 def dumps(value: Any) -> bytes:
-    """`pickling.dumps`, which also speaks up about what Gymnasium's pipes would have shared."""
+    """`pickling.dumps`, with a warning or an error where Gymnasium would have shared an object."""
     file = io.BytesIO()
     _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()

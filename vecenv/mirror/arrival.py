@@ -1,4 +1,4 @@
-"""The worker's end: `install`, and the import hook by which everything else comes when needed."""
+"""Installs a snapshot in a worker or a replay. Each module gets its state as it is imported."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Program(NamedTuple):
 
 
 def install(address: store.Address) -> None:
-    """Make this process see what the one that filled the store does."""
+    """Make this process see the script as it was in the snapshot at `address`."""
     _install(store.connect(address).entries["program",])
 
 
@@ -53,9 +53,10 @@ def signal_handler(number: int) -> Callable[[int, types.FrameType | None], objec
 
 @contextlib.contextmanager
 def replaying(copy: bytes) -> Iterator[list[str]]:
-    """`install` for a while, from a copy of a store. The run's log files are not written to.
+    """`install` for the length of a replay, from the bytes of a store. No log file is written.
 
-    It gives the paths of the files that it keeps on disk meanwhile.
+    Yields:
+        The paths of the temporary files that hold the store meanwhile.
     """
     scripts: dict[str, types.ModuleType] = {
         name: sys.modules[name] for name in ("__main__", "__mp_main__") if name in sys.modules
@@ -89,7 +90,7 @@ def _install(program: Program) -> None:
 
 
 class _Finder:
-    """Finds the modules that the parent has where the parent did, and sees to their state."""
+    """An import hook that finds modules where the parent did, and gives them the parent's state."""
 
     def __init__(self, program: Program) -> None:
         self._origins, self._settings = program.origins, program.settings
@@ -139,6 +140,7 @@ class _Finder:
             self._depth -= 1
 
     def configure(self, name: str) -> None:
+        """Give a library that has just been imported the script's settings and patches."""
         if name in self._settings:
             LIBRARIES[name].apply(sys.modules[name], self._settings[name])
         patches.apply(name, self._patches.get(name, []))
@@ -161,7 +163,7 @@ def _where_the_parent_found(name: str, origin: Origin) -> ModuleSpec | None:
 
 
 def _as_it_was(name: str, origin: Origin) -> ModuleSpec | None:
-    """For a module of the user's whose file was edited or removed after the envs were built."""
+    """A spec that runs the stored source, if a user's file has changed since the snapshot."""
     span = store.reader().entries.get(("source", name))
     if span is None or origin.file is None:
         return None
@@ -183,7 +185,7 @@ def _as_it_was(name: str, origin: Origin) -> ModuleSpec | None:
 
 
 class _Watched:
-    """Has `execute` run the module, and leaves no trace in it."""
+    """A loader that runs its module through `execute`, and leaves no trace of itself there."""
 
     def __init__(self, loader: Any, execute: Callable[..., None]) -> None:
         self._loader, self._execute = loader, execute
@@ -201,6 +203,8 @@ class _Watched:
 
 
 class _Sourceless(NamedTuple):
+    """The loader of a module that has no file: an alias, or one that the script made by hand."""
+
     origin: Origin
 
     def create_module(self, spec: ModuleSpec) -> None:

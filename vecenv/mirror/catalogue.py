@@ -1,4 +1,4 @@
-"""The modules that the parent has imported: where each came from, and which are the user's own."""
+"""The modules that the parent has imported: where each came from, and which are the user's."""
 
 import contextlib
 import functools
@@ -13,31 +13,33 @@ from vecenv.pickling import has_no_source
 
 _PACKAGES = "-packages" + os.sep
 FOUNDATIONS = {"gymnasium", "numpy", "torch", "vecenv"}
-"""Never the user's, even where they run from a checkout."""
+"""Packages that never count as the user's, even where they run from a checkout."""
 _STANDARD = (os.path.dirname(os.__file__) + os.sep, os.path.join(sys.base_prefix, "DLLs"))
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, tuple, frozenset)
 _PICKLED_BY_NAME = (type, types.FunctionType, types.ModuleType)
 
 
 class Origin(NamedTuple):
+    """Where the parent found a module."""
+
     file: str | None = None
     folders: list[str] | None = None
     mirrored: bool = False
-    """Whether its state is mirrored: it is the user's, or it defines an env."""
+    """Whether workers get its globals, as they do if it is the user's or defines an env."""
     alias: str | None = None
     """The module that this is another name for."""
     outline: Outline | None = None
-    """Of one that the script made by hand."""
+    """The outline of a module that the script made by hand."""
 
 
 class Catalogue:
-    """Lists the user's own modules, and of libraries their top level, which finds the rest."""
+    """Lists the user's modules, and each library's top-level package, which finds the rest."""
 
     def __init__(self) -> None:
         self.origins: dict[str, Origin] = {}
         self._homes: dict[int, tuple[str, str]] | None = None
         self.users: set[str] = set()
-        """The script, and the modules that belong to no library."""
+        """The names of the script and of the modules that belong to no library."""
         self._libraries, self._installed = _installations(tuple(map(str, sys.path)))
         # Scripts change these as they do their own modules: `lunar_lander.FPS = 25`.
         with_envs = {cls.__module__ for cls in env_classes(with_wrappers=False)}
@@ -52,12 +54,14 @@ class Catalogue:
             if listed and (origin := _origin(name, module, mirrored)):
                 self.origins[name] = origin
         self.mirrored = [name for name, origin in self.origins.items() if origin.mirrored]
+        """The names of the modules whose globals workers get."""
         self.outlines = {n: each.outline for n, each in self.origins.items() if each.outline}
-        """Of the modules that no other process can import."""
+        """By name, the outlines of the modules that no other process can import."""
         self.outlines["__main__"] = Outline.of(sys.modules["__main__"])
         self.users.update(self.outlines, ["__mp_main__"])
 
     def is_users(self, name: str, file: object) -> bool:
+        """Whether a module lies outside all libraries, or was installed from a local folder."""
         top = package_of(name)
         outside = isinstance(file, str) and not (
             file.startswith(self._libraries) or _PACKAGES in file
@@ -77,7 +81,7 @@ class Catalogue:
 
 
 def globals_of(module: object) -> dict[str, Any]:
-    """A copy of its globals, without those that Python itself keeps there."""
+    """A copy of a module's globals, without Python's own, such as `__name__`."""
     found = namespace(module).copy()
     return {key: found[key] for key in found if str(key).isidentifier() and key[:2] != "__"}
 

@@ -26,15 +26,18 @@ _PLAIN_LIBRARIES = {"__main__", "__mp_main__", "builtins", "types", "argparse", 
 _DEEPEST = 40
 _BYTES_PER_OBJECT = 1000  # What can be read in the time that one object takes.
 UNKNOWN = b"unknown"
-"""In place of a digest. It equals no other."""
+"""Stands for a digest that was not computed. It matches no other."""
 
 
 class _TooLarge(BaseException):
-    """Not an `Exception`, which would be taken for the sign of a lock or a file."""
+    """The budget is spent. Any `Exception` would be taken to mean that a value is not data."""
 
 
 class Digester:
-    """A library's object that holds a lock, a file or the like is no data: only its type counts."""
+    """Computes digests of values, which are equal in two processes if the values are.
+
+    A library's object that holds a lock, a file or the like is not data, so only its type counts.
+    """
 
     def __init__(self, mirrored_modules: Collection[str]) -> None:
         self._mirrored = mirrored_modules
@@ -44,7 +47,7 @@ class Digester:
         self._seen: dict[int, tuple[bytes, int, object]] = {}
 
     def __call__(self, value: object, limit: float = math.inf) -> bytes:
-        """`UNKNOWN` if the work would be more than that of reading `limit` bytes."""
+        """A value's digest, or `UNKNOWN` if that takes longer than reading `limit` bytes."""
         self._budget = limit
         try:
             return _hash([self._digest(value, 0)])
@@ -111,6 +114,7 @@ class Digester:
 
 
 def _contents(value: Any) -> list:
+    """The values that decide whether another object equals this one."""
     kind = type(value)
     if kind is dict or kind is types.MappingProxyType:
         return [*value, *value.values()]

@@ -11,14 +11,14 @@ from vecenv.errors import VecEnvError
 from vecenv.mirror import store
 
 Path = tuple[str, ...]
-"""From a module to a global, to a class's attribute, or to a function's defaults."""
+"""The names that lead from a module to a global, a class's attribute or a function's defaults."""
 Home = tuple[str, str] | None
 """A module and a name under which the same object is to be found."""
 NOT_RECORDED = "a recording holds only what the env's code names"
 
 
 class Unsent(Exception):
-    """Its message is the reason why the snapshot lacks a value."""
+    """The snapshot lacks a value. The message is the reason."""
 
 
 class Absent:
@@ -43,7 +43,7 @@ class Absent:
 
 
 def is_stored(module: str, path: Path) -> bool:
-    """Whether the snapshot has this value, or the reason why it has not."""
+    """Whether the snapshot has a value at this path, or a reason for lacking one."""
     return _stored(module, path) is not None
 
 
@@ -53,6 +53,11 @@ def _stored(module: str, path: Path) -> bytes | str | None:
 
 
 def fetch(module: str, path: Path, home: Home = None) -> Any:
+    """The value at a path: the object at `home` if this process has it, or else the stored one.
+
+    Raises:
+        Unsent: The snapshot lacks the value.
+    """
     if home and (found := getattr(sys.modules.get(home[0]), home[1], None)) is not None:
         return found
     pickled = _stored(module, path) or NOT_RECORDED
@@ -62,14 +67,15 @@ def fetch(module: str, path: Path, home: Home = None) -> Any:
 
 
 def problem(module: str, path: Path, reason: object) -> str:
+    """The message for the use of a value that could not be sent."""
     name = ".".join((module, *path))
     return f"{name} cannot be sent to the envs ({reason}). Create it, or name it, in the factory."
 
 
 def defer(module: types.ModuleType, path: Path, home: Home) -> bool:
-    """Load a global that no env's code names at its first use, and say whether that can be done.
+    """Arrange to load a global only at its first use, and say whether that could be arranged.
 
-    It may be the trainer's, and import what the envs have no use for.
+    A global that no env's code names may be the trainer's, and import much that envs do not need.
     """
     if len(path) > 1 or ("small", module.__name__, *path) not in store.reader().entries:
         return False
@@ -92,6 +98,8 @@ def _read_directly(module: types.ModuleType, name: str) -> bool:
 
 
 class _Deferred:
+    """A module's `__getattr__`, which loads the globals that `defer` took out."""
+
     def __init__(self, module: types.ModuleType) -> None:
         self.homes: dict[str, Home] = {}
         self._module = module

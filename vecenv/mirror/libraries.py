@@ -11,9 +11,10 @@ from vecenv.errors import VecEnvError
 from vecenv.introspection import package_of
 
 Pack = Callable[[object], bytes | str]
+"""Gives a value's pickle, or as a string the reason why it has none."""
 
 BOUND_MODULES = {"gin.config"}
-"""Their decorators wrap the script's definitions in functions that must read the real module."""
+"""Modules whose decorators make functions that need the real module's globals, not a copy."""
 
 
 class Named(NamedTuple):
@@ -24,8 +25,10 @@ class Named(NamedTuple):
 
 
 class Library(NamedTuple):
+    """How to copy one library's settings. Both functions are given the library's module."""
+
     read: Callable[[Any, Pack], Any]
-    """Gives plain data, or None if there is nothing to say."""
+    """Returns the settings as plain data, or something false if there are none."""
     apply: Callable[[Any, Any], None]
     private: bool = False
     """Whether its settings are the user's configuration, which may hold secrets."""

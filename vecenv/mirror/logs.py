@@ -22,7 +22,7 @@ class _Handler(NamedTuple):
 
 class _Logger(NamedTuple):
     is_plain: bool
-    """If not, its library must be the one to create it."""
+    """Whether it is of the standard class. Any other is left for its library to create."""
     level: int
     propagate: bool
     disabled: bool
@@ -31,6 +31,8 @@ class _Logger(NamedTuple):
 
 
 class Logs(NamedTuple):
+    """The script's logging configuration and warning filters."""
+
     loggers: dict[str, _Logger]
     handlers: dict[int, _Handler]
     disabled_up_to: int
@@ -40,6 +42,7 @@ class Logs(NamedTuple):
 
 
 def read(pack: Pack, with_loggers: bool) -> Logs:
+    """This process's configuration. Its loggers and handlers are read only if `with_loggers`."""
     loggers, handlers = {}, {}
     for name, logger in {"": logging.root, **logging.root.manager.loggerDict}.items():
         if not (with_loggers and isinstance(logger, logging.Logger)):
@@ -66,7 +69,7 @@ def read(pack: Pack, with_loggers: bool) -> Logs:
 
 
 def _filters() -> Any:
-    """From Python 3.14, `catch_warnings` may keep its filters apart from the module's."""
+    """The live list of warning filters, which from Python 3.14 may not be `warnings.filters`."""
     return getattr(warnings, "_get_filters", lambda: warnings.filters)()
 
 
@@ -104,7 +107,7 @@ def _category(names: set[tuple[str, str]]) -> type:
 
 
 class _Copy(logging.Handler):
-    """Becomes the script's handler at the first record. If that cannot be, writes to stderr."""
+    """Loads the script's handler at the first record, or writes to stderr if it cannot."""
 
     def __init__(self, source: _Handler) -> None:
         super().__init__(source.level)
@@ -134,7 +137,7 @@ def _load(pickled: bytes | str | None) -> Any:
 
 
 class Follower:
-    """The worker's side."""
+    """Sets up the script's logging in a worker, and keeps imports from changing it."""
 
     def __init__(self, logs: Logs) -> None:
         self._handlers = {key: _Copy(source) for key, source in logs.handlers.items()}
@@ -164,7 +167,7 @@ class Follower:
 
     @contextlib.contextmanager
     def repeating_an_import(self) -> Iterator[None]:
-        """The parent has seen its warnings, and has had the last word on what it sets up."""
+        """Silence an import's warnings and undo its logging set-up: the parent has had both."""
         saved = [
             (each, each.level, each.propagate, each.disabled, each.handlers[:], each.filters[:])
             for each in self._loggers
@@ -182,6 +185,8 @@ class Follower:
 
 
 class _Filters:
+    """A logger's filters, which are unpickled at the first record."""
+
     def __init__(self, pickled: bytes | str) -> None:
         self._pickled: bytes | str | None = pickled
         self._real = logging.Filterer()

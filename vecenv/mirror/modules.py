@@ -25,13 +25,17 @@ from vecenv.mirror.fetching import Absent, Home, Path, Unsent, defer, fetch, is_
 from vecenv.mirror.reading import GlobalsUsage, usage
 
 Summary = dict[Path, tuple[bytes, Home]]
+"""For each stored value of a module: its digest, and where else the same object is held."""
 
 _MISSING = object()
 _DEFINITIONS = (types.FunctionType, staticmethod, classmethod, property)
 
 
 def values(module: object) -> dict[Path, Any]:
-    """Globals come first, since the rest may be aliases of them."""
+    """By path, a module's globals, and the members and defaults of its classes and functions.
+
+    Globals come first, since the rest may be aliases of them.
+    """
     name = namespace(module).get("__name__")
     paths: dict[Path, Any] = {
         (key,): value
@@ -81,11 +85,11 @@ class _Change(NamedTuple):
 
 
 class Updater:
-    """The worker's side."""
+    """In a worker, replaces each value of a module whose digest differs from the snapshot's."""
 
     def __init__(self, origins: dict[str, Origin]) -> None:
         self.modules = {key[1] for key in store.reader().entries if key[0] == "module"}
-        """Those that the snapshot has a summary of."""
+        """The names of the modules that the snapshot has a summary of."""
         self._origins = origins
         self._digest = Digester({name for name, each in origins.items() if each.mirrored})
         self._waiting: list[types.ModuleType] = []
@@ -112,12 +116,20 @@ class Updater:
             self._waiting.append(module)
 
     def finish(self) -> None:
-        """Call this when no import is under way."""
+        """Update the modules that had to wait. Call this when no import is under way."""
         while self._waiting:
             self.update(self._waiting.pop(0))
 
     def update(self, module: types.ModuleType, patient: bool = False) -> bool:
-        """False if a value could not be loaded yet: it may need a module that is half imported."""
+        """Give a module the snapshot's values.
+
+        Args:
+            patient: Whether to skip a value that fails to load, since it may need a module that is
+                half imported.
+
+        Returns:
+            False if a value was skipped, so that the module must be updated again.
+        """
         name, present = module.__name__, values(module)
         origin = self._origins.get(name, Origin())
         summary: Summary = store.reader().entries.get(("module", name), {})
@@ -173,6 +185,7 @@ def _usages(present: dict[Path, Any]) -> Iterator[GlobalsUsage]:
 
 @contextlib.contextmanager
 def _undone(changes: list[_Change]) -> Iterator[None]:
+    """Put back the modules' original collections for a while."""
     for change in changes:
         setattr(change.owner, change.key, change.fresh)
     try:

@@ -48,9 +48,9 @@ _CHEAP_TO_PICKLE = {*sys.stdlib_module_names, "numpy", "gymnasium"} - {"multipro
 
 
 class Packer:
-    """Each result is a small pickle, which a process that is connected to the store can load.
+    """Pickles values into a store. Each result is a small pickle that refers to the store.
 
-    It holds all that it has stored, and so must not outlast the taking of a snapshot.
+    A packer holds on to all that it has stored, so drop it once the snapshot is taken.
     """
 
     def __init__(
@@ -60,16 +60,22 @@ class Packer:
         self.redactions = 0
         """How many objects have gone into a recording without some of their attributes."""
         self.arrays: dict[int, tuple[tuple, np.ndarray]] = {}
-        """By id, what each array that is stored already reduces to, and that array."""
+        """By id, each array that is stored already, after the reduction that refers to it."""
         self._store = into
         self._stored: dict[object, tuple[Span, object]] = {}
         self._blocks: dict[int, Call] = {}
 
     def factory(self, env_fn: object) -> bytes:
+        """The pickle of a factory. Raises if there can be none."""
         return self._pack(env_fn, in_factory=True)
 
     def value(self, value: object, place: Key = (), named: bool = True) -> bytes | str:
-        """Or the reason why it cannot be sent. `place` is the module and path that it is for."""
+        """The pickle of a value, or as a string the reason why it cannot be sent.
+
+        Args:
+            place: The module and the path in it at which a worker will put the value.
+            named: Whether the envs' code names the value. If not, it must be small and plain.
+        """
         try:
             return self._pack(value, place=place, named=named)
         except Exception as error:
@@ -112,6 +118,7 @@ def _read_only(*arguments: Any) -> np.ndarray:
 
 
 def load(data: bytes | Span, spans: Sequence[Span]) -> Any:
+    """Unpickle a value that a `Packer` stored, with its large buffers mapped copy on write."""
     source = store.reader()
     pickled = data if isinstance(data, bytes) else source.map([data])[0]
     value = _Unpickler(io.BytesIO(pickled), buffers=source.map(spans) if spans else ()).load()
@@ -125,6 +132,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Output(io.BytesIO):
+    """A pickle and its out-of-band buffers, which together may not exceed `limit` bytes."""
+
     def __init__(self, limit: float) -> None:
         super().__init__()
         self.buffers: list[memoryview] = []
@@ -185,7 +194,7 @@ class _Pickler(pickling.Pickler):
         return reduced
 
     def _array(self, array: np.ndarray) -> Any:
-        """NumPy itself hands over only large contiguous arrays to be stored once."""
+        """Reduce an array to be stored once. NumPy offers only large contiguous ones for that."""
         if array.nbytes >= _LARGE_BUFFER:
             if array.flags.forc and not array.dtype.hasobject:
                 return NotImplemented
@@ -205,6 +214,7 @@ class _Pickler(pickling.Pickler):
         return reduced
 
     def _function(self, function: types.FunctionType, *reduced: Any) -> tuple:
+        """Amend cloudpickle's reduction of a function, so that it gets the right globals."""
         make, arguments, state, _, _, fill = reduced
         captured, used = state[1]["__globals__"], usage(function.__code__)
         name = function.__globals__.get("__name__", "")
@@ -224,7 +234,7 @@ class _Pickler(pickling.Pickler):
 
 
 class _SetPickler(_Pickler):
-    """Slower, since `persistent_id` is called for every object, but no other hook sees a set."""
+    """Also keeps the order of sets of strings. Only the slow `persistent_id` is shown a set."""
 
     def __init__(self, packer: Packer, **options: Any) -> None:
         super().__init__(packer, **options)

@@ -25,18 +25,20 @@ _SHIMMED = ("numpy", "gymnasium", "collections")
 
 
 class Patch(NamedTuple):
+    """A place in a library at which the script has put a value."""
+
     path: fetching.Path
     replaces: bool
-    """If not, it is a name that a worker needs only if its copy of the module lacks it."""
+    """Whether it replaces a library's function. If not, it is set only where it is missing."""
 
 
 class Mentions(NamedTuple):
     """What the user's code may have changed."""
 
     words: set[str]
-    """The names in that code."""
+    """The names that occur in the user's code."""
     libraries: set[str]
-    """The libraries' modules that it holds or spells out."""
+    """The libraries' modules that the user's code holds or names."""
 
     @classmethod
     def of(cls, catalogue: Catalogue) -> Mentions:
@@ -78,6 +80,7 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
 
 
 def find(catalogue: Catalogue, libraries: set[str]) -> dict[str, list[Patch]]:
+    """By module, the patches that the user has made to Gymnasium and to these libraries."""
     mirrored = {"__main__", *catalogue.mirrored}
     authors = {id(namespace(sys.modules.get(name))) for name in mirrored if not _in_gymnasium(name)}
     found: dict[str, list[Patch]] = {}
@@ -93,7 +96,7 @@ def find(catalogue: Catalogue, libraries: set[str]) -> dict[str, list[Patch]]:
 
 
 def _replaced(name: str, authors: set[int]) -> list[fetching.Path]:
-    """Every start pays for this, on thousands of values. Most are passed over by their type."""
+    """The paths in a module of the functions whose globals have one of the ids in `authors`."""
     function = types.FunctionType
     owners: dict[fetching.Path, Mapping[str, Any]] = {(): namespace(sys.modules.get(name))}
     for key, value in tuple(owners[()].items()):
@@ -112,6 +115,7 @@ def _in_gymnasium(name: str) -> bool:
 
 
 def apply(name: str, patches: list[Patch]) -> None:
+    """In a worker, make the same patches to the module `name`."""
     module = sys.modules[name]
     for path, replaces in patches:
         owner = functools.reduce(getattr, path[:-1], module)

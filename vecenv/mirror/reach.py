@@ -35,6 +35,8 @@ _MOST_MODULES = 5000  # A data set may have millions of strings that look like e
 
 
 class Reach:
+    """All the values, names and packages that can be reached from those given to `add`."""
+
     def __init__(self, catalogue: Catalogue) -> None:
         self.names: set[str] = set()
         """The attributes that the code reads, and the strings that may be attributes' names."""
@@ -43,28 +45,34 @@ class Reach:
         self.variables: set[str] = set()
         """The environment variables that the user's functions name."""
         self.has_sets_of_strings = False
+        """Whether a set of strings was reached, whose order a slower pickler then has to keep."""
         self._catalogue = catalogue
         self._followed = {*catalogue.mirrored, *catalogue.users}
+        """The modules whose code is read in full: the script, the user's, and those that define
+        envs.
+        """
         self._todo: list[object] = []
         self._seen: dict[int, object] = {}
         self._globals: set[tuple[str, str]] = set()
         """The module and name of each global that the module's own code reads."""
         self._attributes: set[tuple[str, str]] = set()
-        """Likewise, of each that other code takes from the module."""
+        """The module and name of each global that other code takes from the module."""
         self._imported: set[str] = set()
         self._held: set[str] = set()
+        """The modules that some code holds as objects, and so may read any attribute of."""
         self._waiting: dict[str, list[tuple[str | None, object]]] = collections.defaultdict(list)
         """By name, the attributes that no code has read yet, each with the module that has it."""
         self._settings: dict[int, dict[str, Any]] = {}
-        """By id, the data of each object or class that is read by name only."""
+        """By id, the attributes of each object or class of which `holds_settings` is true."""
         self._new_settings: list[int] = []
         self._holds_settings: Callable[[type], bool] = functools.cache(
             functools.partial(holds_settings, users=catalogue.users)
         )
         self._unpacks = False
-        """Whether some code reads an object whole, which may be any that holds settings."""
+        """Whether some code reads all of an object's attributes, so that none can be left out."""
 
     def add(self, *values: object) -> None:
+        """Follow these values to everything that they name."""
         self._todo += values
         while self._todo:
             while self._todo:
@@ -76,10 +84,12 @@ class Reach:
                     self._todo += self._settings.pop(key).values()
 
     def has_global(self, module: str, name: str, value: object) -> bool:
+        """Whether the code names a module's global, or reaches its value by another name."""
         is_alias = self.has(value) and not isinstance(value, str)
         return is_alias or (module, name) in self._globals or self.is_attribute(module, name)
 
     def has(self, value: object) -> bool:
+        """Whether this very object was reached."""
         return id(value) in self._seen
 
     def is_attribute(self, module: str, name: str) -> bool:
@@ -87,7 +97,10 @@ class Reach:
         return (module, name) in self._attributes
 
     def unnamed_attributes(self, value: object) -> list[str]:
-        """Not numbers: they are no secrets, and code that was not seen may need them."""
+        """The attributes of a settings object that no code names, and a recording leaves out.
+
+        Numbers are never left out: they are no secrets, and code that was not seen may need them.
+        """
         data = self._settings.get(id(value), {})
         return [key for key in data if key not in self.names and type(data[key]) not in _NUMBERS]
 
@@ -115,7 +128,7 @@ class Reach:
             self._todo += [each for each in gc.get_referents(value) if type(each) not in _NUMBERS]
 
     def _text(self, text: str) -> None:
-        """It may be the name of an attribute, a module, an entry point or a registered env."""
+        """Follow a string, which may name an attribute, a module, an entry point or an env id."""
         if len(text) > _LONGEST_NAME:
             return
         self._name([text])
@@ -131,6 +144,7 @@ class Reach:
             self._take(parts[0], parts[2:])
 
     def _name(self, names: Iterable[str]) -> None:
+        """Note names that the code reads, and follow the attributes that were waiting for them."""
         for name in names:
             self.names.add(name)
             for module, value in self._waiting.pop(name, ()):
@@ -251,7 +265,7 @@ class Reach:
             self.packages.update(package_of(each.__name__) for each in modules)
 
     def _not_yet_imported(self, module: str) -> None:
-        """Only a worker will run this module, so all of its code counts."""
+        """Follow all the code of a module that only a worker will import."""
         if self._is_skipped(module) or (spec := _find(module)) is None:
             return
         top = _code_of(spec)
@@ -265,19 +279,19 @@ class Reach:
                 self._code(reads(code), module, found, set())
 
     def _is_skipped(self, module: str) -> bool:
-        """Whether a module is one of those that all programs use, which read no user's settings."""
+        """Whether a module is a basic library's, such as NumPy's, and reads no user's settings."""
         top = package_of(module)
         is_basic = top in FOUNDATIONS or top in sys.stdlib_module_names
         return is_basic and module not in self._followed
 
 
 def _is_generated(function: types.FunctionType) -> bool:
-    """Whether `dataclass` wrote this method, which then mentions every field."""
+    """Whether `dataclass` wrote a method. Such a method mentions every field, used or not."""
     return function.__code__.co_filename == "<string>" and function.__name__[:2] == "__"
 
 
 def _find(module: str) -> importlib.machinery.ModuleSpec | None:
-    """Unlike `importlib.util.find_spec`, this does not import the packages above the module."""
+    """A module's spec. Unlike `importlib.util.find_spec`, this imports no parent package."""
     parent, _, name = module.rpartition(".")
     with contextlib.suppress(Exception):
         if not parent or parent in sys.modules:
@@ -290,6 +304,7 @@ def _find(module: str) -> importlib.machinery.ModuleSpec | None:
 
 
 def _code_of(spec: Any) -> types.CodeType:
+    """The top-level code of a module, or empty code if it has no source."""
     with contextlib.suppress(Exception):
         if isinstance(code := spec.loader.get_code(spec.name), types.CodeType):
             return code

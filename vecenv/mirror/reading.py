@@ -11,6 +11,8 @@ _READERS_OF_ALL = {"vars", "asdict", "astuple"}
 
 
 class GlobalsUsage(NamedTuple):
+    """What a function, with its nested code, does with globals."""
+
     names: frozenset[str]
     """The globals that the function mentions."""
     changed: frozenset[str]
@@ -20,6 +22,7 @@ class GlobalsUsage(NamedTuple):
 
     @property
     def computes_names(self) -> bool:
+        """Whether the function may reach a global by a name that its code does not show."""
         return not self.names.isdisjoint(("globals", "eval", "exec"))
 
 
@@ -39,6 +42,8 @@ def usage(code: types.CodeType) -> GlobalsUsage:
 
 
 class Reads(NamedTuple):
+    """The names and strings that some code reads."""
+
     globals: set[str]
     attributes: set[str]
     strings: set[str]

@@ -22,8 +22,8 @@ _HOOKS_OF_A_DATACLASS = {"__getstate__", "__slots__"}
 def holds_settings(cls: type, users: Collection[str]) -> bool:
     """Whether code can read the data of a class and its instances only by name.
 
-    That is so of namespaces and of the user's plain classes, but not of a library's, nor of one
-    with a method such as `return vars(self)`.
+    This holds for namespaces and the user's plain classes. It does not for a library's class, or
+    for one with a method such as `return vars(self)`.
     """
     hooks = _HOOKS if dataclasses.is_dataclass(cls) else _HOOKS | _HOOKS_OF_A_DATACLASS
     ours = [vars(base) for base in cls.__mro__ if base.__module__ in users]
@@ -67,7 +67,7 @@ def redacted(value: Any, reduced: Any, hidden: Collection[str]) -> Any:
 
 
 def _without_defaults(cls: Any, absent: dict[str, Absent]) -> dict[str, Any]:
-    """A dataclass repeats each default in its fields, its `__init__` and its docstring."""
+    """The members of a dataclass that repeat its defaults, made anew without the `absent` ones."""
     fields = {name: copy.copy(field) for name, field in cls.__dataclass_fields__.items()}
     for name in absent.keys() & fields.keys():
         fields[name].default = absent[name]

@@ -9,6 +9,7 @@ from typing import Any
 
 
 def can_reopen(value: Any) -> bool:
+    """Whether a value is a file open for reading, an sqlite connection or a thread pool."""
     if type(value) is io.BufferedReader:
         return not value.closed and isinstance(value.name, str) and os.path.isfile(value.name)
     database = getattr(sys.modules.get("sqlite3"), "Connection", None)
@@ -25,6 +26,7 @@ def identify(value: Any) -> object:
 
 
 def reduce(value: Any) -> tuple:
+    """How to pickle an object that `can_reopen`, so that a worker opens its like."""
     if type(value) is io.BufferedReader:
         if not os.path.samestat(os.stat(value.name), os.fstat(value.fileno())):
             raise pickle.PicklingError(f"{value.name} is no longer the file that was opened")
@@ -46,7 +48,7 @@ def reduce(value: Any) -> tuple:
 
 
 def _files_of(connection: Any) -> dict[str, str]:
-    """The file of each of a connection's databases. That of one in memory is an empty string."""
+    """By name, the file of each of a connection's databases, or "" for one in memory."""
     cursor = connection.cursor()
     cursor.row_factory = None
     return {name: file for _, name, file in cursor.execute("pragma database_list")}

@@ -27,9 +27,10 @@ class Outline(NamedTuple):
     """A module that cannot be imported, without its values."""
 
     about: dict[str, Any]
+    """Its `__name__`, `__file__` and the like."""
     names: frozenset[str]
     simple: tuple[str, ...]
-    """Those of its definitions and constants."""
+    """The names of its classes, functions, modules and constants, which are cheap to load."""
 
     @classmethod
     def of(cls, module: object) -> Outline:
@@ -41,7 +42,7 @@ class Outline(NamedTuple):
 
 
 def stand_in(module: types.ModuleType, name: str, outline: Outline) -> None:
-    """Make an empty module stand for the parent's of that name."""
+    """Make an empty module stand for the parent's module `name`, and load each value on demand."""
 
     def load(attribute: str) -> Any:
         if attribute == "__all__":
@@ -58,6 +59,8 @@ def stand_in(module: types.ModuleType, name: str, outline: Outline) -> None:
 
 
 class _Script:
+    """The worker's `__main__`, and what the script's functions are so far known to use of it."""
+
     def __init__(self, outline: Outline) -> None:
         self.module = types.ModuleType("__main__")
         self.first: dict | None = None
@@ -70,7 +73,7 @@ class _Script:
         stand_in(self.module, "__main__", outline)
 
     def note(self, qualified_name: str, usage: GlobalsUsage) -> bool:
-        """Whether this function must have the globals of `__main__`."""
+        """Note a function of the script, and say whether it must have `__main__`'s globals."""
         is_method = bool(_IN_A_CLASS.search(qualified_name))
         self.uses[qualified_name] = usage.names
         self.changed |= usage.changed
@@ -88,6 +91,7 @@ _script: _Script
 
 
 def install(outline: Outline) -> None:
+    """Replace this process's `__main__` with a stand-in for the script."""
     global _script
     _script = _Script(outline)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = _script.module
@@ -96,6 +100,7 @@ def install(outline: Outline) -> None:
 def make_function(
     make: Callable, arguments: tuple, qualified_name: str, usage: GlobalsUsage, in_factory: bool
 ) -> Any:
+    """Unpickle a function of the script, with `__main__`'s globals or with its factory's."""
     code, own_globals, *rest = arguments
     if in_factory and _script.first is None:
         _script.first = own_globals
@@ -104,7 +109,7 @@ def make_function(
 
 
 def fill_function(function: types.FunctionType, filling: tuple) -> None:
-    """Set its state, but no global that has a value: envs may be using that one."""
+    """Set a function's state, but keep each global that has a value: envs may be using it."""
     fill, state, references = filling
     sent, present = state[1]["__globals__"], function.__globals__
     sent.update({name: present[name] for name in sent if name in present})
@@ -113,7 +118,7 @@ def fill_function(function: types.FunctionType, filling: tuple) -> None:
 
 
 def finish_loading() -> None:
-    """`globals()[name]` goes round `__getattr__`, so whatever it may want is fetched beforehand."""
+    """Fetch the script's simple values if code computes names: `globals()` skips `__getattr__`."""
     if _script.computes_names:
         names, _script.unfetched = _script.unfetched, []
         for name in names:

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class _InOrder:
-    """Yields the members that it was made with first, in their order."""
+    """A mixin for a set that yields its first members in their given order, and then any others."""
 
     order: dict[str, None]
 
@@ -40,7 +40,7 @@ def is_set_of_strings(value: Any) -> bool:
 
 
 def in_order(members: list[str], frozen: bool) -> set[str] | frozenset[str]:
-    """A plain set where that has the order already, as under one `PYTHONHASHSEED`."""
+    """A set that iterates in the order of `members`: a plain one, if that happens to do so."""
     plain = frozenset(members) if frozen else set(members)
     if list(plain) == members:
         return plain

@@ -41,20 +41,25 @@ _SMALL_STORAGE = 4096
 
 
 class Sharing:
-    """Reduces such objects, and keeps what they name open. If `remote`, it refuses them."""
+    """Pickles shared objects as references, and keeps open what those refer to.
+
+    Args:
+        into: The store of the snapshot.
+        remote: Whether the pickles are for another machine. Shared objects are then refused.
+    """
 
     def __init__(self, into: Store, remote: bool) -> None:
         self.descriptors: list[int] = []
-        """For every worker to inherit."""
+        """The descriptors that every worker must inherit."""
         self.for_a_recording = False
         self.mappings = Mappings()
         self._store, self._remote = into, remote
         self._opened: dict[Mapping, int] = {}
         self._inherited: dict[int, int] = {}
-        self._kept: list[object] = []  # Or their memory and names could go to something else.
+        self._kept: list[object] = []  # Held, so that their memory and names stay theirs.
 
     def reduce(self, value: Any) -> Any:
-        """NotImplemented for an ordinary object."""
+        """How to pickle a shared object, as from `__reduce__`, or NotImplemented for any other."""
         kind = type(value)
         if issubclass(kind, np.ndarray):
             return self._array(value)
@@ -98,7 +103,7 @@ class Sharing:
         return _c_data, (type(value), None, *place)
 
     def _storage(self, storage: Any) -> Any:
-        """torch's own pickles are always copies, and are never out of band."""
+        """Reduce a torch storage to an array. torch's own pickles are always in-band copies."""
         memory = bytes_of(untyped(storage))
         if memory is None:
             return NotImplemented
@@ -110,6 +115,7 @@ class Sharing:
     def _place(
         self, value: object, address: int, shared: bool = False
     ) -> tuple[SharedSpan, int] | None:
+        """The shared region in which `address` lies and the offset there, or None if private."""
         mapping = self.mappings.at(address)
         if mapping is None:
             if not self.mappings.known and (shared or _looks_shared(owner_of(value))):
@@ -133,6 +139,7 @@ class Sharing:
         return region, address - mapping.start
 
     def _primitive(self, value: Any) -> Any:
+        """Reduce one of multiprocessing's locks, queues or shared values."""
         if self._remote or not POSIX:
             raise _refusal(value, "it is shared with this process, and would be a copy")
         if getattr(getattr(value, "_semlock", None), "name", "") is None:
@@ -142,6 +149,7 @@ class Sharing:
             return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
     def _inherit(self, value: Any) -> int:
+        """A descriptor by which workers will have the same open file, socket or pipe."""
         if self._remote or not POSIX:
             raise _refusal(value, "its descriptor means nothing in the worker")
         if self.for_a_recording:
@@ -159,7 +167,7 @@ class Sharing:
 
 
 def _looks_shared(owner: object) -> bool:
-    """A mapped file, or one of multiprocessing's arrays."""
+    """Whether the owner of some memory is a mapped file, or one of multiprocessing's arrays."""
     return isinstance(owner, mmap.mmap) or (
         isinstance(owner, C_DATA) and hasattr(owner, "_wrapper")
     )

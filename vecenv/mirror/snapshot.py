@@ -1,4 +1,4 @@
-"""The parent's end: one snapshot of all that the envs may need, taken when they are built."""
+"""Takes the snapshot: all that envs may need of the script, as it is when they are built."""
 
 import contextlib
 import dataclasses
@@ -97,9 +97,10 @@ def unpack_on_a_node(recipe: Recipe) -> Snapshot:
 
 
 class _Writer:
-    """Workers get what the envs' code names, and any other value that is small and plain.
+    """Writes a snapshot's entries.
 
-    A recording gets only the former.
+    A recording gets only what the envs' code names. Workers also get any other value that is small
+    and plain.
     """
 
     def __init__(
@@ -116,10 +117,10 @@ class _Writer:
         }
         self._specs = gymnasium.registry.copy()
         self._reach = Reach(catalogue)
-        # Ids may be computed, so each of the user's own counts as one that the factories name.
+        # Ids may be computed, so every id of the user's counts as named.
         specs = [spec for spec in self._specs.values() if self._is_users(spec.entry_point)]
         self._reach.add(*env_fns, *specs, *self._patched.values())
-        if "import_module" in self._reach.names:  # And so may the names of the envs' modules.
+        if "import_module" in self._reach.names:  # Modules' names may be computed too.
             classes = env_classes(with_wrappers=False)
             self._reach.add(*(cls for cls in classes if cls.__module__ in catalogue.users))
         self._packer = Packer(store, sharing, catalogue, self._reach, remote)
@@ -134,6 +135,7 @@ class _Writer:
         return package in self._catalogue.users or package not in sys.modules
 
     def write(self, for_a_recording: bool) -> Recipe:
+        """Write the entries for recordings, or else for workers, and return their recipe."""
         self._recording = self._sharing.for_a_recording = for_a_recording
         catalogue, packer = self._catalogue, self._packer
         settings = libraries.read(self._setting, self._is_wanted)
@@ -162,6 +164,7 @@ class _Writer:
         return not self._recording or package in self._reach.packages
 
     def _setting(self, value: object) -> bytes | str:
+        """The pickle of a library's setting, or the reason why it is left out."""
         if isinstance(value, libraries.Named):
             if self._recording and value.name not in self._reach.names:
                 return NOT_RECORDED
@@ -181,7 +184,7 @@ class _Writer:
         return {env: pickled[id(env_fn)] for env, env_fn in enumerate(self._env_fns)}
 
     def _write_timer_handlers(self) -> None:
-        """An env may set a timer, and rely on the script's handler for its signal."""
+        """Store the script's handlers for timer signals, on which an env may rely."""
         for name in vars(signal).keys() & {"SIGALRM", "SIGVTALRM", "SIGPROF"}:
             if callable(handler := signal.getsignal(signal.Signals[name])):
                 is_named = "signal" in self._reach.packages
@@ -189,7 +192,7 @@ class _Writer:
                 self._store.publish(("value", "signal", f"handler of {name}"), pickled)
 
     def _write_script(self, module: str) -> None:
-        """The globals of a module that a worker cannot import, for code that looks them up."""
+        """Store the globals of the script, or of another module that a worker cannot import."""
         found = namespace(sys.modules[module]).copy()
         for name in self._catalogue.outlines[module].names & found.keys():
             value = found[name]
@@ -200,13 +203,14 @@ class _Writer:
                 self._store.publish(("value", module, name), self._packer.value(value, (), named))
 
     def _write_sources(self) -> None:
-        """People edit their files during a run, and a worker may start hours into one."""
+        """Store the user's source files, which may be edited before a replacement starts."""
         for name, origin in self._catalogue.origins.items():
             if name in self._catalogue.users and origin.file and origin.file.endswith(".py"):
                 with contextlib.suppress(OSError), open(origin.file, "rb") as file:
                     self._store.publish(("source", name), self._store.append(file.read()))
 
     def _write_module(self, name: str) -> None:
+        """Store a module's values, and digests by which a worker tells which of them it lacks."""
         module, summary = sys.modules.get(name), modules.Summary()
         is_users, is_mirrored = name in self._catalogue.users, name in self._catalogue.mirrored
         for path, value in modules.values(module).items():
@@ -256,5 +260,5 @@ def _follow(owner: object, path: Path) -> object:
 
 
 def _has_constants(module: str) -> bool:
-    """Those of Python, NumPy and torch describe the machine and the build."""
+    """Whether to copy a library's constants. Python's, NumPy's and torch's describe the machine."""
     return package_of(module) not in (*sys.stdlib_module_names, "numpy", "torch")

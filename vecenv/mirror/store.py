@@ -26,6 +26,8 @@ _ALIGNMENT = 64
 
 
 class Address(NamedTuple):
+    """Where a process on this machine finds a store."""
+
     path: str
     live: bool
     """False for a copy, whose script is on another machine or has ended."""
@@ -35,10 +37,10 @@ class Recipe(NamedTuple):
     """How to build envs as the parent would."""
 
     factories: dict[int, bytes]
-    """By env. Empty where the factories are inherited."""
+    """By env, its pickled factory. The dict is empty for forks, which inherit the factories."""
     registrations: Registrations
     store: Address | bytes | None = None
-    """What their pickles refer to. It is bytes in a recording, or on the way to another machine."""
+    """What the pickles refer to: the store's address, or in a recording or for Ray its bytes."""
 
 
 class SharedSpan(NamedTuple):
@@ -55,7 +57,7 @@ class SharedSpan(NamedTuple):
 
 
 class Store:
-    """The parent's end. `copy` is the contents of another store."""
+    """The writing end of a store. It starts empty, or with the `contents` of another as `copy`."""
 
     def __init__(self, copy: bytes | None = None) -> None:
         self._data = ScratchFile()
@@ -64,9 +66,11 @@ class Store:
         self.append(copy or bytes(_SPAN.size))
 
     def append(self, data: bytes | memoryview) -> Span:
+        """Add raw data, and return where it lies."""
         return _append(self._data.file, data)
 
     def publish(self, key: Key, value: object) -> Span:
+        """Add an entry that a `Reader` will have under `key`."""
         return _publish(self._data.file, key, value)
 
     def end_recorded_part(self, recipe: Recipe) -> None:
@@ -83,7 +87,7 @@ class Store:
 
 
 class Reader:
-    """A worker's end. It holds no descriptor or lock, so an env's threads and forks may use it."""
+    """The reading end. It holds no descriptor or lock, so an env's threads and forks may use it."""
 
     def __init__(self, address: Address) -> None:
         self.path, self.live = address
@@ -92,7 +96,7 @@ class Reader:
         self.size = os.path.getsize(self.path)
 
     def map(self, spans: Sequence[Span]) -> list[memoryview]:
-        """Copy on write: the pages are held once, and each caller's writes stay its own."""
+        """Map these parts copy on write: pages are held once, and a caller's writes are private."""
         first = min(offset for offset, _ in spans)
         start = first - first % mmap.ALLOCATIONGRANULARITY
         size = min(max(offset + length for offset, length in spans), self.size) - start
@@ -104,18 +108,20 @@ _reader: Reader | None = None
 
 
 def connect(address: Address) -> Reader:
+    """Open the store from which this process will load everything."""
     global _reader
     _reader = Reader(address)
     return _reader
 
 
 def reader() -> Reader:
+    """The store that `connect` opened."""
     assert _reader is not None, "A worker connects before it loads anything."
     return _reader
 
 
 def for_a_recording(address: Address) -> Recipe:
-    """The recorded part, with the present contents of the shared memory that no file outlasts."""
+    """The recipe for a recording, with the present contents of any shared memory in it."""
     with open(address.path, "rb") as file:
         recipe, last = pickle.loads(_entries(file)["recorded",])
         file.seek(0)

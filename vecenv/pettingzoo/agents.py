@@ -1,4 +1,8 @@
-"""Turns the results of joint envs into dicts by agent, and those into rows."""
+"""Turns the results of joint envs into dicts by agent, and such dicts into a row per agent.
+
+A joint env, from `slices/joint.py`, is a PettingZoo env as a worker steps it: one Gymnasium env
+whose observation also holds all its agents' rewards and flags.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +21,7 @@ from vecenv.slices.joint import ACTIVE, FLAGS, PRESENT, REWARDS, TERMINATED, TRU
 
 
 class Outcome(NamedTuple):
-    """The arrays have a row for each agent, and a column for each env."""
+    """A step's results by agent. The arrays have a row per agent, and a column per env."""
 
     observations: dict[Any, Any]
     rewards: np.ndarray
@@ -28,17 +32,19 @@ class Outcome(NamedTuple):
 
 
 def joint_factories(env_fns: Iterable[Callable]) -> list[Callable]:
-    """A factory that is listed many times stays one object, and so is pickled once."""
+    """Factories of joint envs. One that is listed many times stays one, and is pickled once."""
     listed = factories(env_fns)
     joint = {id(env_fn): functools.partial(make_joint, env_fn) for env_fn in listed}
     return [joint[id(env_fn)] for env_fn in listed]
 
 
 def agent_spaces(joint: Any) -> spaces.Dict:
+    """The agents' observation spaces in a joint env's observation space."""
     return spaces.Dict([item for item in joint.items() if item[0] not in (REWARDS, FLAGS)])
 
 
 def by_agent(agents: list[Any], result: StepResult) -> Outcome:
+    """Take a batch of joint envs' results apart by agent."""
     joint, _, _, lost, info = result
     rewards, flags = joint[REWARDS].T.copy(), joint[FLAGS].transpose(1, 2, 0).copy()
     _mark_agents(info, agents, flags[PRESENT])
@@ -61,17 +67,22 @@ def by_agent(agents: list[Any], result: StepResult) -> Outcome:
 
 
 def _mark_agents(info: dict[Any, Any], agents: list[Any], present: np.ndarray) -> None:
-    """Each agent has an info, whose mask says in which envs that agent has an observation."""
+    """Give each agent an info, with a mask of the envs in which it has an observation."""
     for agent, mask in zip(agents, present.copy(), strict=True):
         info.setdefault(agent, {})
         info[f"_{agent}"] = mask
 
 
 class Rows:
-    """Agent `k` of env `i` is row `i * len(agents) + k`."""
+    """Converts between dicts and rows. Agent `k` of env `i` is row `i * len(agents) + k`.
+
+    Args:
+        observation_spaces: The agents' spaces, which must all be equal.
+        action_spaces: Likewise.
+        *keys: Further info keys that the caller adds, and that an agent's info so must not have.
+    """
 
     def __init__(self, observation_spaces: Any, action_spaces: Any, *keys: str) -> None:
-        """`keys` are those that the caller adds to an info."""
         self._reserved = {"active", "final_obs", "final_info", *keys}
         self.agents = list(action_spaces)
         self.observation_space = _common("observation", agent_spaces(observation_spaces))
@@ -80,6 +91,7 @@ class Rows:
         self._actions = SpaceTree(self.action_space)
 
     def actions(self, actions: Any, num_envs: int) -> dict[Any, Any]:
+        """By agent, the actions in a batch that has a row per agent of `num_envs` envs."""
         count, tree = len(self.agents), self._actions
         batches = [from_tensor(leaf.pick(actions)) for leaf in tree.leaves]
         for batch in batches:
@@ -94,6 +106,8 @@ class Rows:
         }
 
     def observations(self, by_agent: Mapping[Any, Any]) -> Any:
+        """One batch with a row per agent, from a batch for each agent."""
+
         def interleaved(leaf: Any) -> Any:
             parts = [leaf.pick(by_agent[agent]) for agent in self.agents]
             if leaf.dtype is None:
@@ -103,6 +117,7 @@ class Rows:
         return self._observations.build(map(interleaved, self._observations.leaves))
 
     def result(self, outcome: Outcome, same_step: bool) -> StepResult:
+        """Gymnasium's five results, with a row per agent. `same_step` adds final observations."""
         by_agent, *columns, info, active = outcome
         rewards, terminated, truncated = (column.T.flatten() for column in columns)
         observations, size = self.observations(by_agent), len(rewards)
@@ -121,7 +136,7 @@ class Rows:
         return observations, rewards, terminated, truncated, info
 
     def _infos(self, info: dict[Any, Any]) -> dict[int, dict]:
-        """By row. What an env says of itself, such as "restarted", goes to all its agents."""
+        """The infos by row. An env's own keys, such as "restarted", go to all its agents."""
         count, own = len(self.agents), {*self.agents, "final_obs", "final_info"}
         keys = [key for key in info if key not in own and f"_{key}" in info]
         shared = {name: info[name] for key in keys for name in (key, f"_{key}")}
@@ -141,6 +156,7 @@ class Rows:
         return infos
 
     def _take_row(self, observations: Any, row: int) -> Any:
+        """Return a copy of one row of a batch, and zero that row."""
         tree = self._observations
         taken = tree.build(np.copy(leaf.pick(observations)[row])[()] for leaf in tree.leaves)
         for leaf in tree.arrays:

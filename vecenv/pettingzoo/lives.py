@@ -33,7 +33,7 @@ class LastInfo(dict):
 
 
 class Lives:
-    """Keeps all that it knows in `state`, as plain values for a checkpoint."""
+    """Each row's running life. All is kept in the dict `state`, so that a checkpoint has it."""
 
     def __init__(self, state: dict[str, Any], rows: int) -> None:
         self._returns = state.setdefault("returns", np.zeros(rows))
@@ -41,6 +41,7 @@ class Lives:
         self._endings: dict[int, dict[str, Any]] = state.setdefault("endings", {})
 
     def count(self, acted: np.ndarray, rewards: np.ndarray) -> None:
+        """Add a step to the lives of the rows that `acted` marks."""
         self._returns += np.where(acted, rewards, 0.0)
         self._lengths += acted
 
@@ -50,7 +51,7 @@ class Lives:
         self._endings[row] = {"episode": record, **info}
 
     def take(self, row: int, no_life: dict[str, Any]) -> LastInfo:
-        """The info to give with `done`, as the row's next life begins."""
+        """The info to give with `done` as a row's next life begins: `no_life` before its first."""
         info = LastInfo(self._endings.pop(row, no_life), active=True)
         info.length = self._lengths.item(row)
         self._returns[row], self._lengths[row] = 0.0, 0

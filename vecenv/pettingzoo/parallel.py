@@ -1,4 +1,4 @@
-"""The front whose results are dicts by agent."""
+"""A vector env of PettingZoo envs, whose results are dicts by agent."""
 
 from __future__ import annotations
 
@@ -32,6 +32,12 @@ class ParallelVectorEnv(AsyncVectorEnv):
     - "Disabled": pass a `reset_mask` for the envs in which no agent is active.
 
     A restart truncates the agents that were active.
+
+    Args:
+        env_fns: A function for each env, which returns a PettingZoo `ParallelEnv`.
+        autoreset_mode: One of the modes above.
+        context: As for `AsyncVectorEnv`.
+        **engine_options: As for `AsyncVectorEnv`.
     """
 
     def __init__(
@@ -50,14 +56,14 @@ class ParallelVectorEnv(AsyncVectorEnv):
         self.active = {agent: np.zeros(self.num_envs, bool) for agent in self.possible_agents}
         """For each agent and env, whether it is in `env.agents`, and not done."""
         self._view_state: dict[str, Any] = {}
-        """What a view of these envs needs in their checkpoints."""
+        """The state of an `AgentVecEnv` over these envs, which their checkpoints include."""
 
     @property
     def observations(self) -> Any:
         raise AttributeError("ParallelVectorEnv keeps no observations: use those that it returns.")
 
     def step_async(self, actions: Mapping[Any, Any]) -> None:
-        """An agent that is active in no env may be left out."""
+        """Start a step, with a batch of actions by agent. One that is nowhere active needs none."""
         if not isinstance(actions, Mapping):
             raise TypeError(f"actions must be a dict by agent; found a {type(actions).__name__}.")
         if actions.keys() != self.active.keys():
@@ -90,7 +96,7 @@ class ParallelVectorEnv(AsyncVectorEnv):
         return {agent: joint[agent] for agent in self.possible_agents}
 
     def _outcome(self, observations: Any, *others: Any) -> Outcome:
-        """For a view: what `step` or `reset` has just returned."""
+        """The results that `step` or `reset` has just returned, in the form that `Rows` takes."""
         *columns, info = others
         active = np.array([*self.active.values()])
         nothing = [np.zeros(active.shape), np.zeros_like(active), np.zeros_like(active)]

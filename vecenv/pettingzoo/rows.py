@@ -1,4 +1,4 @@
-"""A row for each agent, for one policy that all share."""
+"""Vector envs with a row for each agent, so that one policy can act for all."""
 
 from __future__ import annotations
 
@@ -23,6 +23,12 @@ class AgentVectorEnv(SavesItsStack, VectorEnv):
     """A Gymnasium `VectorEnv` in which agent `k` of env `i` is row `i * len(agents) + k`.
 
     `info["active"]` says which rows' next actions count. Seeds are by env, and calls are on `envs`.
+
+    Args:
+        envs: The envs, whose agents must all have the same spaces. Closing this closes them.
+
+    Raises:
+        ValueError: The agents' spaces differ.
     """
 
     def __init__(self, envs: ParallelVectorEnv) -> None:
@@ -39,7 +45,7 @@ class AgentVectorEnv(SavesItsStack, VectorEnv):
         self._same_step = envs.autoreset_mode is AutoresetMode.SAME_STEP
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        """A `reset_mask` chooses all the rows of an env, or none."""
+        """Reset the envs. A `reset_mask` in `options` must choose all an env's rows, or none."""
         if options and "reset_mask" in options:
             options = {**options, "reset_mask": self._env_mask(options["reset_mask"])}
         outcome = self.envs._outcome(*self.envs.reset(seed=seed, options=options))
@@ -60,11 +66,12 @@ class AgentVectorEnv(SavesItsStack, VectorEnv):
         return by_env[:, 0]
 
     def step(self, actions: Any) -> StepResult:
+        """Step the envs, with an action for each row. Those of inactive rows are ignored."""
         result = self.envs.step(self._rows.actions(actions, self.envs.num_envs))
         return self._rows.result(self.envs._outcome(*result), self._same_step)
 
     def latest_observations(self, observations: Any) -> Any:
-        """The rows for the observations of `envs`."""
+        """The observations of `envs` as rows, for `vecenv.load_state_dict` to return."""
         return self._rows.observations(observations)
 
     def render(self) -> tuple[Any, ...]:
@@ -86,6 +93,11 @@ class AgentPool(Pool):
     """A `Pool` of parallel envs, whose batches have a row for each agent of `batch_size` envs.
 
     `info["env_id"]` still has one id per env. `info["active"]` has a flag per row.
+
+    Args:
+        env_fns: A function for each env, which returns a PettingZoo `ParallelEnv`.
+        batch_size: The envs, and not the rows, in a batch. The default is all.
+        **options: As for `Pool`.
     """
 
     def __init__(

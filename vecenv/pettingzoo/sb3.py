@@ -1,6 +1,6 @@
 """A row for each agent, as a Stable-Baselines3 `VecEnv`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,10 +29,17 @@ _GOES_ON = {"TimeLimit.truncated": False}
 
 
 class AgentVecEnv(SavesItsStack, VecEnv):
-    """As `AgentVectorEnv`. A call reaches each env once, and its value goes to all of its rows.
+    """A Stable-Baselines3 `VecEnv` in which agent `k` of env `i` is row `i * len(agents) + k`.
 
     Each life of an agent is one episode, with its return and length in `info["episode"]`. While an
-    agent is dead its row is zero, and its `done` comes as its next life begins.
+    agent is dead its row is zero, and its `done` comes as its next life begins. A call such as
+    `get_attr` reaches each env once, and gives the value for each of that env's rows.
+
+    Args:
+        envs: The envs, with `autoreset_mode="SameStep"` and the same spaces for all agents.
+
+    Raises:
+        ValueError: The envs have another autoreset mode, or their agents' spaces differ.
     """
 
     def __init__(self, envs: ParallelVectorEnv) -> None:
@@ -49,7 +56,7 @@ class AgentVecEnv(SavesItsStack, VecEnv):
         self.metadata = {**envs.metadata, **self.metadata}
 
     def reset(self) -> Any:
-        """Env `i` gets the seed of `seed()` plus `i`."""
+        """Reset all envs. After `seed(n)`, env `i` gets the seed `n + i`."""
         if any(options != self._options[0] for options in self._options):
             raise ValueError("set_options() takes one dict for all agents and envs here.")
         observations, info = self._view.reset(seed=self._seeds[0], options=self._options[0] or None)
@@ -76,22 +83,22 @@ class AgentVecEnv(SavesItsStack, VecEnv):
         dones = info["active"] & (died | ~acted)
         infos: list[dict[str, Any]] = []
         for row in range(self.num_envs):
-            own = info_row(info, row, self.num_envs)
-            last, ending = own.pop("final_obs", None), own.pop("final_info", {})
+            row_info = info_row(info, row, self.num_envs)
+            last, ending = row_info.pop("final_obs", None), row_info.pop("final_info", {})
             if died[row]:
                 cut = {"TimeLimit.truncated": bool(truncated[row] and not terminated[row])}
                 last = zeros(self.observation_space) if last is None else last
                 lives.end(row, {**ending, "terminal_observation": last, **cut})
             if dones[row]:
-                self.reset_infos[row] = own
+                self.reset_infos[row] = row_info
                 absent = {"terminal_observation": zeros(self.observation_space), **_GOES_ON}
                 infos.append(lives.take(row, absent))
             else:
-                infos.append({**ending, **own, **_GOES_ON})
+                infos.append({**ending, **row_info, **_GOES_ON})
         return observations, rewards.astype(np.float32), dones, infos
 
     def _step_rows(self, acted: np.ndarray) -> StepResult:
-        """The view's step, in which an agent that leaves with neither flag set is terminated."""
+        """Step the envs. An agent that leaves with neither flag set counts as terminated."""
         envs, rows = self.envs, self._view._rows
         outcome = envs._outcome(*envs.step(rows.actions(self._actions, envs.num_envs)))
         left = acted & (~outcome.active | outcome.info.get("_final_obs", False))
@@ -114,7 +121,7 @@ class AgentVecEnv(SavesItsStack, VecEnv):
         return self._ask(indices, calls.call_method, method_name, method_args, method_kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
-        """SB3 asks about Gymnasium's wrappers, which a PettingZoo env cannot have."""
+        """False for each row: a PettingZoo env cannot have Gymnasium's wrappers."""
         return [False] * len(self._envs_of(indices))
 
     def get_images(self) -> list[Any]:
@@ -127,7 +134,7 @@ class AgentVecEnv(SavesItsStack, VecEnv):
     def _envs_of(self, indices: Indices) -> list[int]:
         return [range(self.num_envs)[row] // self._agents for row in self._get_indices(indices)]
 
-    def _ask(self, indices: Indices, function: Any, *arguments: Any) -> list[Any]:
+    def _ask(self, indices: Indices, function: Callable, *arguments: Any) -> list[Any]:
         envs = self._envs_of(indices)
         asked = dict.fromkeys(envs, (function, arguments))
         values = dict(zip(asked, self.envs._run("call", asked), strict=True))

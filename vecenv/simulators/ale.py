@@ -30,7 +30,7 @@ class ALE(Simulator):
         return ("ale_py", "atari") if is_ours else None
 
     def save_state(self, core: Any) -> dict[str, Any]:
-        """Sticky actions have a generator of their own, inside the emulator."""
+        """The emulator's state, since sticky actions draw from a generator inside it."""
         if not hasattr(getattr(core, "ale", None), "cloneState"):
             return {}
         return {"emulator": core.ale.cloneState(include_rng=True)}
@@ -44,7 +44,7 @@ class ALE(Simulator):
 
     @contextlib.contextmanager
     def saving(self, cores: Sequence[Any]) -> Iterator[None]:
-        """One fork does for all, since a fork costs more than the frames played in it."""
+        """Probe all the emulators in one fork, which costs more than the frames played in it."""
         held = (getattr(core, "ale", None) for core in cores)
         emulators = [each for each in held if isinstance(each, self.native_types())]
         try:
@@ -72,7 +72,10 @@ class ALE(Simulator):
 
 
 def _find_last_action(ale: Any) -> bytes:
-    """That action and a checksum of what follows, or nothing. The emulator is left elsewhere."""
+    """The last action and a checksum of the next frames, as text, or empty bytes if none fits.
+
+    This plays on the emulator, so call it only in a fork.
+    """
     state = ale.cloneState(include_rng=True)
     future = _play_ahead(ale)
     for action in dict.fromkeys([_NOOP, *(each.value for each in ale.getLegalActionSet())]):

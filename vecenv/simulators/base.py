@@ -9,13 +9,17 @@ if TYPE_CHECKING:
 
 
 class Simulator:
-    """Every hook is called whatever the env is, and does nothing where its simulator is absent."""
+    """The hooks of one simulator. Each is called for every env, and ignores other simulators'.
+
+    A *core* is an unwrapped env. A *native* is one of the simulator's own objects, such as an
+    `MjData`, which a checkpoint cannot simply pickle.
+    """
 
     device_variable: str | None = None
-    """The environment variable from which it takes the number of its GPU."""
+    """The environment variable from which the simulator takes the number of its GPU."""
 
     def registrar(self, env_id: str) -> tuple[str, str] | None:
-        """For one of its ids: the module that registers it, and the extra that brings that."""
+        """For an id of this simulator: the module that registers it, and the extra to install."""
         return None
 
     def before_construction(self) -> None:
@@ -25,11 +29,11 @@ class Simulator:
         """Runs after each env is built. Outside a worker, the process is the user's."""
 
     def files_of_envs(self, envs: Sequence[Any]) -> list[str]:
-        """What these envs, just built or started, would leave behind if this process died now."""
+        """The files that these new envs would leave behind if this process died now."""
         return []
 
     def files_of_process(self, process: "psutil.Process") -> list[str]:
-        """What one of a worker's descendants would leave behind if it were killed."""
+        """The files that a worker's descendant would leave behind if it were killed."""
         return []
 
     def save_state(self, core: Any) -> dict[str, Any]:
@@ -37,10 +41,10 @@ class Simulator:
         return {}
 
     def load_state(self, core: Any, state: dict[str, Any]) -> None:
-        """Put back its own keys of a state."""
+        """Put back what `save_state` gave. `state` has other simulators' keys too."""
 
     def native_types(self) -> tuple[type, ...]:
-        """The classes of its objects that a checkpoint fills in place, wherever it can."""
+        """The classes of the natives, if the simulator has been imported."""
         return ()
 
     def saving(self, cores: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
@@ -48,10 +52,10 @@ class Simulator:
         return contextlib.nullcontext()
 
     def save_native(self, native: Any) -> Any:
-        """All the state of such an object, which this must leave as it is."""
+        """All the state of a native, which must be left unchanged."""
 
     def held_by(self, native: Any) -> dict[str, Any]:
-        """By name, the other such objects that it refers to."""
+        """By name, the other natives that a native refers to."""
         return {}
 
     def decode(self, cls: type, state: Any) -> Any:
@@ -59,18 +63,18 @@ class Simulator:
         return state
 
     def is_model(self, decoded: Any) -> bool:
-        """Whether a decoded state is of an object that no env of Gymnasium's own ever changes."""
+        """Whether a decoded state is a model's, which no env of Gymnasium's own ever changes."""
         return False
 
     def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
-        """What to load into: the new env's `own` object, which may be None, or a new one."""
+        """The native to load into: the new env's `own`, which may be None, or else a new one."""
         return own
 
     def load_native(self, native: Any, decoded: Any, held: dict[str, Any]) -> None:
-        """Raises if the object would not go on just as the saved one did."""
+        """Load a state into a native. Raises if it would not go on just as the saved one did."""
 
     def arrays_of(self, native: Any) -> dict[str, Any]:
-        """By attribute, the arrays of such an object, of which an env may hold views."""
+        """By attribute, the arrays of a native, of which an env may hold views."""
         return {}
 
     def drawing_attributes(self, layer: Any) -> list[str]:

@@ -9,7 +9,7 @@ from vecenv.simulators.base import Simulator
 
 class DMControl(Simulator):
     def save_state(self, core: Any) -> dict[str, Any]:
-        """A task draws each episode's start from a generator of its own."""
+        """The state of the task's generator, from which it draws each episode's start."""
         base, task = sys.modules.get("dm_control.suite.base"), getattr(core, "task", None)
         if base is None or not isinstance(task, base.Task):
             return {}
@@ -24,7 +24,7 @@ class DMControl(Simulator):
         return (engine.Physics, engine.wrapper.MjModel, engine.wrapper.MjData) if engine else ()
 
     def save_native(self, native: Any) -> dict[str, Any]:
-        """Its flags. The model and the data inside it are saved as MuJoCo's."""
+        """The plain attributes of a native. The model and data inside it are saved as MuJoCo's."""
         plain = bool | int | float | str
         return {name: value for name, value in vars(native).items() if isinstance(value, plain)}
 

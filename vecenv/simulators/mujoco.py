@@ -29,7 +29,7 @@ class MuJoCo(Simulator):
         return (mujoco.MjModel, mujoco.MjData, *filter(None, renderers)) if mujoco else ()
 
     def save_native(self, native: Any) -> Any:
-        """All of the data: rewards read what the last step left in it, beyond `mj_getState`."""
+        """A whole model or data. Rewards read more of the data than `mj_getState` gives."""
         if not _is_struct(native):
             return None
         state = pickle.PickleBuffer(native.__getstate__())
@@ -37,13 +37,13 @@ class MuJoCo(Simulator):
         return (_shape_of(native), state) if is_model else state
 
     def held_by(self, native: Any) -> dict[str, Any]:
-        """The model of some data, and what Gymnasium's renderer draws."""
+        """The model of an `MjData`, or the model and data that Gymnasium's renderer draws."""
         names = ("model", "data") if hasattr(native, "_viewers") else ("model",)
         is_holder = isinstance(native, sys.modules["mujoco"].MjData) or len(names) > 1
         return {name: getattr(native, name) for name in names if is_holder}
 
     def decode(self, cls: Any, state: Any) -> Any:
-        """A model stays in bytes, since the env's own is nearly always the same."""
+        """Unpickle an `MjData`. A model stays in bytes: the env's is nearly always the same."""
         if isinstance(state, tuple):
             return _Model(cls, state[0], bytes(state[1]))
         if state is None:
@@ -57,7 +57,7 @@ class MuJoCo(Simulator):
         return isinstance(decoded, _Model)
 
     def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
-        """An env may have compiled another model since it was built."""
+        """The env's model or data if the state fits it, and else a new one, as after a recompile."""
         if isinstance(decoded, _Model):
             fits = own is not None and _shape_of(own) == decoded.shape
             return own if fits else _unpickled(decoded.cls, decoded.state)
@@ -93,7 +93,7 @@ def _unpickled(cls: Any, state: bytes) -> Any:
 
 
 def _serialized(model: Any) -> memoryview:
-    """What its `__getstate__` ends with, at a fraction of the cost. The next call overwrites it."""
+    """The bytes that end a model's pickle, got far more cheaply. The next call overwrites them."""
     mujoco = sys.modules["mujoco"]
     buffer = _scratch(mujoco.mj_sizeModel(model), threading.get_ident())
     mujoco.mj_saveModel(model, None, buffer)
@@ -130,7 +130,7 @@ def _fields(struct: Any) -> dict[str, Any]:
 
 
 def _copy_fields(target: Any, source: Any) -> None:
-    """In place, since renderers and views point into a model. Python has no `mj_copyModel`."""
+    """Copy a model in place, since views point into it. Python has no `mj_copyModel`."""
     for name, value in _fields(source).items():
         own = getattr(target, name)
         if hasattr(value, "strides"):
@@ -155,7 +155,7 @@ def _stop_timers() -> None:
 
 
 def _mend_viewer() -> None:
-    """Make Gymnasium's offscreen viewer, if it is loaded, keep to its own context.
+    """Make Gymnasium's offscreen viewer, if it is loaded, keep to its own OpenGL context.
 
     It draws in whichever context is current, which is that of the env built last. Closing it leaves
     none current, and later deletes its buffers, by number, from another env's.

@@ -12,7 +12,7 @@ class NLE(Simulator):
         return ("nle", "nle") if env_id.startswith("NetHack") else None
 
     def files_of_envs(self, envs: Sequence[Any]) -> list[str]:
-        """Each game has a temporary folder."""
+        """The temporary folder of each game."""
         if "nle" not in sys.modules:
             return []
         games = (getattr(getattr(env, "unwrapped", None), "nethack", None) for env in envs)

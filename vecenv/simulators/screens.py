@@ -33,7 +33,7 @@ class Resizer:
             self._band_differs = self._differs.view(f"S{words}").reshape(-1)
 
     def resize(self, screen: np.ndarray) -> np.ndarray:
-        """Takes contiguous bytes. The next call changes the result, and nothing else may."""
+        """Resize a contiguous uint8 screen. Do not change the result: the next call reuses it."""
         height = len(self._small)
         if self._bands == 1:
             self._resize(screen, (self._width, height), self._small, 0, 0, self._method)

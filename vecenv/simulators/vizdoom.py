@@ -49,7 +49,7 @@ class ViZDoom(Simulator):
         return []
 
     def load_state(self, core: Any, state: dict[str, Any]) -> None:
-        """`DoomEnv`'s engine seeds each episode itself, from a generator that cannot be set.
+        """Stop a `DoomEnv`'s engine, which seeds its episodes from a generator we cannot set.
 
         Stopping it makes the replay of a later episode fail to verify, where it might have passed
         on a first screen that looks the same and then gone another way.

@@ -22,6 +22,7 @@ NOT_STATE = frozenset(
     | {"render_mode", "fullpath", "class_attributes"}
 )
 ATOMS = frozenset({bool, int, float, str, bytes, type(None), np.float32, np.float64, np.int64})
+"""The types whose values hold no other object, and cannot change."""
 FEW = 64  # A container with more items is data, and holds no settings.
 _INNER = ("env", "_env", "aec_env")  # What wrappers call the env that they wrap.
 _CLOSED = (type, types.ModuleType, gymnasium.Space)
@@ -49,7 +50,7 @@ def layers_of(env: Any) -> list[Any]:
 def saves_itself(cls: type) -> bool:
     """Whether the class has `state_dict` and `load_state_dict` for a checkpoint to call.
 
-    Those of a torch module leave out its plain attributes, and vecenv's own save a whole stack.
+    A torch module's do not count, since they leave out its plain attributes. Nor do vecenv's.
     """
     names = ("state_dict", "load_state_dict")
     homes = [base.__module__ for base in cls.__mro__ if not vars(base).keys().isdisjoint(names)]
@@ -61,6 +62,7 @@ def saves_itself(cls: type) -> bool:
 
 @remembered
 def slots_of(cls: type) -> tuple[str, ...]:
+    """The names of all the slots of a class and its bases, as pickle finds them."""
     return tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
 
 
@@ -89,6 +91,7 @@ def set_fields(instance: object, fields: dict[str, Any]) -> None:
 
 
 def delete_field(instance: object, name: str) -> None:
+    """Delete an attribute, past any `__delattr__`."""
     if name in slots_of(type(instance)):
         object.__delattr__(instance, name)
     else:
@@ -102,7 +105,7 @@ def left_out(layer: object) -> frozenset[str]:
 
 
 def attributes_of(layer: object) -> dict[str, Any]:
-    """A layer's state."""
+    """By name, the attributes of a layer that are its state."""
     others = left_out(layer)
     return {name: value for name, value in fields_of(layer).items() if name not in others}
 

@@ -86,7 +86,7 @@ class Misfit(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """A worker's answer to a load: what a restart needs, and why the episode is lost, if it is."""
+    """A worker's answer to a load: what a restart needs, and any reason for a lost episode."""
 
     seed: int | None
     settings: dict[str, Any]
@@ -101,7 +101,7 @@ def pack(content: dict[str, Any], kind: str = FORMAT) -> dict[str, Any]:
 
 
 def unpack(state: object, kind: str = FORMAT) -> dict[str, Any]:
-    """The content that `pack` was given, and its version. No code of it runs before the checks."""
+    """The content that `pack` was given, and its version. It is checked before it is unpickled."""
     if not isinstance(state, Mapping) or str(state.get("format")) != kind:
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
         if isinstance(state, Mapping) and str(state.get("format")) in _MAKERS:

@@ -26,6 +26,7 @@ class Construction(NamedTuple):
     arguments: dict[str, str]
     """By attribute, the parameter that decides its value."""
     parameters: frozenset[str]
+    """The names of all the constructors' parameters."""
     passed_on: frozenset[str]
     """The attributes that a call makes from parameters, as in `self.ground = Ground(size)`."""
     drawn: frozenset[str]
@@ -42,7 +43,7 @@ class _Assignment(NamedTuple):
 
 
 def remembered(function: F) -> F:
-    """`lru_cache` for a function of a class, which keeps the function's signature for mypy."""
+    """`lru_cache`, in a form that keeps the function's signature for mypy."""
     return cast(F, functools.lru_cache(1024)(function))
 
 

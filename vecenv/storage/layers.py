@@ -63,7 +63,7 @@ def difference(own: list[str], saved: list[str]) -> str:
 def save(
     layers: Sequence[Any], origin: Origin, chunks: Chunks, without: Collection[int] = ()
 ) -> Pickled:
-    """Copy all layers but those at the depths in `without`. Raises if one cannot be copied."""
+    """Copy all layers but those at the depths in `without`. Raises if a layer cannot be copied."""
     chosen = {depth: layer for depth, layer in enumerate(layers) if depth not in without}
     own = {depth: _own_state(each) for depth, each in chosen.items() if saves_itself(type(each))}
     copied = {depth: _attributes(layer) for depth, layer in chosen.items() if depth not in own}
@@ -82,7 +82,7 @@ def save(
 def save_what_can_be(
     layers: Sequence[Any], origin: Origin, chunks: Chunks
 ) -> tuple[Pickled, str | None]:
-    """A copy of the layers that can be copied, and why another cannot."""
+    """A copy of the layers that can be copied, and the reason if any layer cannot."""
     try:
         return save(layers, origin, chunks), None
     except Exception:
@@ -195,6 +195,7 @@ def _culprit(layers: Sequence[Any], origin: Origin, depth: int) -> str:
 
 
 def _own_state(layer: Any) -> tuple[Any, dict[str, Any]]:
+    """The state of a layer that has its own `state_dict`, and that layer's generator."""
     return layer.state_dict(), {
         name: vars(layer)[name] for name in _GENERATOR if name in vars(layer)
     }

@@ -114,7 +114,7 @@ class Recorder:
         self._append(entry(ACTION, dumps(action)))
 
     def note_call(self, call: Sealed) -> None:
-        """Log a pickled `(function, arguments)`."""
+        """Log a call, given as a pickled `(function, arguments)`."""
         sealed = seal_or_keep(call.value) if isinstance(call, Kept) else call
         if isinstance(sealed, bytes):  # With no workers, a call need not be picklable.
             self._append(entry(CALL, sealed))

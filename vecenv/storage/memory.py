@@ -1,4 +1,4 @@
-"""Arrays and tensors by their addresses, so that those that overlap do so after a load too."""
+"""Saves arrays and tensors by their addresses, so that overlapping ones overlap after a load."""
 
 import bisect
 import pickle
@@ -7,11 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.arrays import Borrowed, storage_over
-from vecenv.arrays import Span as Span
-from vecenv.arrays import bytes_of as bytes_of
-from vecenv.arrays import owner_of as owner_of
-from vecenv.arrays import span_of as span_of
+from vecenv.arrays import Borrowed, Span, bytes_of, span_of, storage_over
 
 _ALIGNMENT = 64  # torch's. Its kernels may add in another order at another address.
 _MOST_GAPS = 16  # How many times its own size is saved to keep the strides of a lone view.
@@ -31,7 +27,13 @@ class Block:
 
 
 class Blocks:
-    """Groups arrays that overlap. `storages` are tensors' memory, and `given` is kept whole."""
+    """The blocks of memory in which a pickle's arrays overlap.
+
+    Args:
+        arrays: The arrays that the pickle holds.
+        storages: The bytes of the tensors that it holds.
+        given: The arrays that the env was built with. A block holds the whole of such an array.
+    """
 
     def __init__(
         self,

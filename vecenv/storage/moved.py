@@ -1,6 +1,4 @@
-"""Pickles name functions and classes by module. These are the names that stored files may hold,
-and that have since moved.
-"""
+"""Keeps alive the former names of functions and classes, which stored pickles may hold."""
 
 from __future__ import annotations
 

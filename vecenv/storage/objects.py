@@ -1,7 +1,7 @@
 """Pickles an env's attributes without the losses of an ordinary pickle.
 
-That drops all the state of an `EzPickle`, parts an array or a tensor from its views, and makes
-twins of the script's classes, of the global generators and of shared memory.
+An ordinary one drops all the state of an `EzPickle`, parts an array or a tensor from its views,
+and makes twins of the script's classes, of the global generators and of shared memory.
 """
 
 import copyreg
@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.utils import EzPickle
 
+from vecenv.arrays import Span, bytes_of, dtype_of, owner_of, span_of, untyped
+from vecenv.introspection import global_generators
 from vecenv.pickling import Pickler
 from vecenv.simulators import native_types, simulator_of
 from vecenv.storage import memory, refilling
 from vecenv.storage.attributes import fields_of, set_fields
 from vecenv.storage.checkpoint import Chunks, Pickled, split
-from vecenv.storage.memory import Blocks, Span
+from vecenv.storage.memory import Blocks
 from vecenv.storage.origin import LARGE_BYTES, Origin
 from vecenv.storage.parts import Parts
 from vecenv.storage.survey import Survey, function_key
@@ -31,9 +33,9 @@ from vecenv.storage.survey import Survey, function_key
 def dump(
     value: object, layers: Sequence[Any], survey: Survey, origin: Origin, chunks: Chunks
 ) -> Pickled:
-    """The pickle of `value`, and after it one for each refillable object that it leads to."""
+    """Pickle `value`, and then the contents of each refillable object that it leads to."""
     given = {k: each for k, ref in enumerate(origin.memory) if (each := ref()) is not None}
-    spans = {k: memory.bytes_of(each) for k, each in given.items()}
+    spans = {k: bytes_of(each) for k, each in given.items()}
     large = {k: each for k, each in spans.items() if each is not None and each.size >= LARGE_BYTES}
     kind = _RefillingPickler if survey.refillable else _Pickler
     arguments = layers, survey, {*map(id, given.values())}
@@ -44,8 +46,8 @@ def dump(
         pickler = kind(*arguments, blocks)
         pickler.dump_all(value)
     buffers = [each.raw() for each in pickler.buffers]
-    indices = {memory.span_of(each): k for k, each in large.items()}
-    found = [indices.get(memory.span_of(np.asarray(each))) for each in buffers]
+    indices = {span_of(each): k for k, each in large.items()}
+    found = [indices.get(span_of(np.asarray(each))) for each in buffers]
     return Pickled(
         zlib.compress(pickler.file.getbuffer(), 1),
         [split(each, chunks) for each in buffers],
@@ -57,13 +59,18 @@ def dump(
 
 
 class _Reduced(NamedTuple):
-    """Is pickled as the call that it holds."""
+    """Is pickled as the result of `__reduce__` that it holds."""
 
     reduced: tuple
 
 
 class _Pickler(Pickler):
-    """`given` has the ids of the arrays that the env was built with. See `dump` for `blocks`."""
+    """Pickles references in place of the parts of an env that a load keeps.
+
+    Args:
+        given: The ids of the arrays that the env was built with.
+        blocks: The groups of overlapping arrays, or None in the first pass, which finds the arrays.
+    """
 
     def __init__(
         self, layers: Sequence[Any], survey: Survey, given: set[int], blocks: Blocks | None
@@ -76,7 +83,7 @@ class _Pickler(Pickler):
         super().__init__(self.file, 5, functools.partial(_stays_in_band, self.buffers))
         self._survey, self._given, self._blocks = survey, given, blocks
         self._depths = {id(layer): depth for depth, layer in enumerate(layers)}
-        self._globals = {id(each): name for name, each in refilling.global_generators().items()}
+        self._globals = {id(each): name for name, each in global_generators().items()}
         self._natives = tuple(native_types())
         self._open: set[int] = set()
 
@@ -128,7 +135,7 @@ class _Pickler(Pickler):
     def _reduce_part(self, part: Any) -> Any:
         """A tensor that has become a view of shared memory is rebuilt from its storage."""
         if type(part).__module__ == "torch" and id(part) not in self._given:
-            held = memory.bytes_of(part)
+            held = bytes_of(part)
             if held is not None and self._anchor_of(held, part):
                 return NotImplemented
         return Parts.find, (self._survey.paths[id(part)],)
@@ -143,7 +150,7 @@ class _Pickler(Pickler):
         if not array.size:
             return NotImplemented
         self.arrays.append(array)
-        if self._blocks and (block := self._blocks.holding(memory.span_of(array))):
+        if self._blocks and (block := self._blocks.holding(span_of(array))):
             return memory.reduce_to_view(array, block, block.span.start)
         return _quick_to_load(array) or NotImplemented
 
@@ -153,22 +160,21 @@ class _Pickler(Pickler):
             return _with_gradient, (_Reduced(value.__reduce_ex__(5)), value.grad)
         if not (torch and type(value) in (torch.TypedStorage, torch.UntypedStorage)):
             return NotImplemented
-        raw = getattr(value, "_untyped_storage", value)  # The public way gives a warning.
-        if (held := memory.bytes_of(raw)) is None:
+        raw, dtype = untyped(value), dtype_of(value)
+        if (held := bytes_of(raw)) is None:
             return NotImplemented
-        dtype = None if raw is value else value.dtype
         if anchor := self._anchor_of(held, raw):
             return memory.reduce_to_storage(held, *anchor, dtype)
         self.storages.append(held)
-        span = memory.span_of(held)
+        span = span_of(held)
         block = (self._blocks and self._blocks.holding(span)) or memory.Block(span, [held], True)
         return memory.reduce_to_storage(held, block, block.span.start, dtype)
 
     def _anchor_of(self, array: np.ndarray, viewer: object) -> tuple[object, int] | None:
         """The part that a load keeps and in whose memory the array lies, and its address."""
-        span, owner = memory.span_of(array), memory.owner_of(array)
+        span, owner = span_of(array), owner_of(array)
         if type(owner) is bytearray and id(owner) in self._survey.seen:
-            return owner, memory.span_of(np.frombuffer(owner, np.uint8)).start
+            return owner, span_of(np.frombuffer(owner, np.uint8)).start
         anchors = self._kept_memory
         if not isinstance(owner, np.ndarray | bytes | bytearray):
             anchors = anchors + self._native_memory
@@ -182,8 +188,8 @@ class _Pickler(Pickler):
         """The memory that a load keeps: widest first, and of equals what the env was given."""
         survey = self._survey
         parts = [*survey.outside, *survey.refillable.values()]
-        held = [(part, memory.bytes_of(part)) for part in parts]
-        spans = [(part, memory.span_of(each)) for part, each in held if each is not None]
+        held = [(part, bytes_of(part)) for part in parts]
+        spans = [(part, span_of(each)) for part, each in held if each is not None]
 
         def rank(anchor: tuple[object, Span]) -> tuple[int, bool]:
             part, (start, stop) = anchor
@@ -195,7 +201,7 @@ class _Pickler(Pickler):
     @functools.cached_property
     def _native_memory(self) -> list[tuple[object, Span]]:
         return [
-            (_Reduced((getattr, (native, name))), memory.span_of(field))
+            (_Reduced((getattr, (native, name))), span_of(field))
             for native in self._survey.natives
             for name, field in simulator_of(type(native)).arrays_of(native).items()
         ]
@@ -266,7 +272,7 @@ def _fill(instance: object, attributes: dict[str, Any]) -> None:
 
 
 def _global_generator(name: str) -> object:
-    return refilling.global_generators()[name]
+    return global_generators()[name]
 
 
 def _with_gradient(tensor: Any, gradient: object) -> object:
@@ -275,7 +281,7 @@ def _with_gradient(tensor: Any, gradient: object) -> object:
 
 
 def _view(root: np.ndarray, offset: int, *layout: Any) -> np.ndarray:
-    """Only in version 1, as is `_view_of_field`."""
+    """Rebuild a view. Only checkpoints of version 1 name this function, or `_view_of_field`."""
     return memory._view(np.ndarray, root, offset, *layout, {})
 
 

@@ -40,6 +40,7 @@ class Origin:
     arguments: dict[str, str] = dataclasses.field(default_factory=dict)
     """By its place, its class and its parameter, the text of each plain constructor argument."""
     paths: Paths = dataclasses.field(default_factory=dict)
+    """The texts that may name its files and folders."""
     memory: list[Callable[[], Any]] = dataclasses.field(default_factory=list)
     """Weak references to its large or borrowed arrays, and to its tensors."""
     captured: Sequence[object] = ()
@@ -99,7 +100,7 @@ def _plain_parts(place: str, value: Any, cls: type, depth: int) -> Iterator[tupl
 
 
 def differences(saved: dict[str, str], own: dict[str, str]) -> list[str]:
-    """The arguments that both envs have, with other values."""
+    """Words for each argument in which two results of `arguments_of` differ."""
     if saved == own:
         return []
     return [

@@ -1,4 +1,7 @@
-"""What a copy refers to in the env that it is loaded into. Checkpoints name these methods."""
+"""Resolves a copy's references to parts of the env that it is loaded into.
+
+Stored checkpoints name the methods of `Parts`, so those keep their names and arguments.
+"""
 
 import contextlib
 import functools
@@ -39,6 +42,7 @@ class Parts:
         return Survey(self._layers, depths, self._origin, self._variables)
 
     def layer(self, depth: int) -> Any:
+        """The new env's layer at this depth, counted from the outermost wrapper."""
         return self._layers[depth]
 
     def find(self, paths: list[str]) -> Any:
@@ -53,17 +57,17 @@ class Parts:
         return part is not None and self._claims.setdefault(id(part), paths) == paths
 
     def native(self, paths: list[str], cls: type, state: Any, held: dict[str, Any]) -> Any:
-        """A simulator's object: the env's own if the state fits into that, or else a new one."""
-        simulator, own = simulator_of(cls), self._own_native(paths, cls)
+        """A simulator's object: the env's present one if the state fits it, or else a new one."""
+        simulator, present = simulator_of(cls), self._present_native(paths, cls)
         decoded = self._decode(simulator, cls, state)
-        native = simulator.native_for(own, decoded, held)
+        native = simulator.native_for(present, decoded, held)
         if native is None:
             place = paths[0] if paths else cls.__name__
             raise LookupError(f"it has nothing to take the place of the saved env's {place}")
         self.natives.append((simulator, native, decoded, held))
         return native
 
-    def _own_native(self, paths: list[str], cls: type) -> Any:
+    def _present_native(self, paths: list[str], cls: type) -> Any:
         if place := _attribute_of_a_layer(*paths[:1]):  # That needs no survey.
             part = getattr(self._layers[place[0]], "__dict__", {}).get(place[1])
             if type(part) is cls and self._claim(part, paths):
@@ -74,7 +78,7 @@ class Parts:
         return None
 
     def adopt(self, native: Any, state: Any) -> None:
-        """For version 1, whose pickles find the env's own object first, and its state last."""
+        """Note a simulator's object for loading, as version 1 needs: it stored states apart."""
         simulator = simulator_of(type(native))
         decoded = self._decode(simulator, type(native), state)
         held = simulator.held_by(native)
@@ -85,8 +89,10 @@ class Parts:
     def refillable(self, path: str, form: refilling.Form) -> Any:
         """The object that others hold too, or an empty one if the new run has none like it."""
         if path not in self._refilled:
-            own = self.survey.refillable.get(path)
-            self._refilled[path] = own if refilling.form_of(own) == form else refilling.blank(form)
+            present = self.survey.refillable.get(path)
+            self._refilled[path] = (
+                present if refilling.form_of(present) == form else refilling.blank(form)
+            )
         return self._refilled[path]
 
     def find_class(self, base: type, module: str, name: str) -> type:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.arrays import bytes_of
 from vecenv.simulators import Simulator
-from vecenv.storage import memory
 from vecenv.storage.checkpoint import Chunks, Pickled, pieces
 from vecenv.storage.origin import Origin
 from vecenv.storage.parts import Parts
@@ -48,22 +48,26 @@ class Reader:
     ) -> object:
         if index is not None and index < len(origin.memory):
             # The env keeps data that it has already, which it may share with other processes.
-            own = memory.bytes_of(origin.memory[index]())
-            if own is not None and own.flags.writeable != read_only and self._equals(own, digests):
-                return own
+            present = bytes_of(origin.memory[index]())
+            if (
+                present is not None
+                and present.flags.writeable != read_only
+                and self._equals(present, digests)
+            ):
+                return present
         if not read_only:
             return bytearray().join(pieces(digests, self._chunks))
         if (key := tuple(digests)) not in self._read_only:
             self._read_only[key] = self._earlier.get(key) or b"".join(pieces(digests, self._chunks))
         return self._read_only[key]
 
-    def _equals(self, own: np.ndarray, digests: list[bytes]) -> bool:
+    def _equals(self, present: np.ndarray, digests: list[bytes]) -> bool:
         start = 0
         for piece in pieces(digests, self._chunks):
-            if own[start : start + len(piece)].tobytes() != piece:
+            if present[start : start + len(piece)].tobytes() != piece:
                 return False
             start += len(piece)
-        return start == own.size
+        return start == present.size
 
     def decode(self, simulator: Simulator, cls: type, state: object) -> object:
         """`simulator.decode`, remembered for a state that several envs are given."""

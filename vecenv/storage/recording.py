@@ -134,7 +134,7 @@ def save(record_dir: str, recipe: Recipe, env: int, failure: str, log: bytes) ->
 
 
 def whole(entries: bytes) -> bytes:
-    """The contents of a recording with these entries."""
+    """The bytes of a recording file that has these entries."""
     data = _HEADER.pack(MAGIC, VERSION) + entries + _END_MARK
     return data + hashlib.sha256(data).digest()
 

@@ -10,11 +10,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv.introspection import global_generators as global_generators
+from vecenv.introspection import global_generators
 from vecenv.storage import attributes, classes
 
 Form = tuple[Any, ...]
-"""An object's class, and whatever else it cannot be given afterwards."""
+"""An object's class, and whatever else `fill` cannot change, such as an array's shape."""
 
 _CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, set, list, collections.deque)
 _DEFINED_IN_PYTHON = 1 << 9  # CPython's flag of a heap type.
@@ -34,7 +34,11 @@ def is_generator(value: object) -> bool:
 
 
 def form_of(value: Any) -> Form | None:
-    """What another object must share with this one to take its contents. None if none can."""
+    """What another object must have in common with `value` to be filled with its contents.
+
+    Returns:
+        The form, or None if such an object cannot be filled in place.
+    """
     cls = type(value)
     if cls is collections.deque:
         return cls, (), value.maxlen
@@ -60,7 +64,7 @@ def form_of(value: Any) -> Form | None:
 
 
 def blank(form: Form) -> Any:
-    """Something to fill, where the new run has no such object."""
+    """An empty object of this form, for `fill` to use where the new run has none."""
     cls, *rest = form
     if cls is np.random.Generator:
         return cls(rest[0]())
@@ -95,7 +99,7 @@ def contents_of(value: Any) -> Any:
 
 
 def fill(target: Any, contents: Any) -> None:
-    """`contents` is what `contents_of` gave for an object of the same form."""
+    """Give `target` what `contents_of` returned for another object of the same form."""
     cls = type(target)
     if cls in _CONTAINERS:
         target.clear()

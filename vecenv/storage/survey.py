@@ -48,8 +48,9 @@ class Survey:
         self.paths: dict[int, list[str]] = {}
         """By the id of each part that stays, the places where it was met."""
         self.by_path: dict[str, Any] = {}
+        """By path, each part that stays."""
         self.natives: list[Any] = []
-        """The simulators' own objects, such as an `MjData`."""
+        """The simulators' objects, such as an `MjData`, which a load fills in place."""
         self.outside: list[Any] = []
         """The parts that are none of the env's state, such as a log or shared memory."""
         self.constants: list[Any] = []
@@ -59,6 +60,7 @@ class Survey:
         self.functions: dict[str, types.FunctionType] = {}
         """By `function_key`, the functions that the env holds."""
         self.classes: dict[tuple[str, str], type] = {}
+        """By `name_of`, the classes of all the objects that the walk met."""
         self.seen: dict[int, object] = {id(layer): layer for layer in layers}
         """By id, every object that the walk met."""
         self._named: set[int] = set()
@@ -94,6 +96,7 @@ class Survey:
                 self._note(value, f"{cls.__name__}'s {name}")
 
     def class_named(self, module: str, name: str) -> type | None:
+        """The class of this name that the env holds an instance of, or that its modules define."""
         return self.classes.get((module, name)) or self._named_classes.get((module, name))
 
     def _walk(self, pending: list[tuple[str, Any]]) -> None:
@@ -180,6 +183,7 @@ def function_key(function: types.FunctionType) -> str:
 
 
 def name_of(cls: type) -> tuple[str, str]:
+    """The module and name by which a class is found again in another run."""
     return getattr(cls, "__module__", ""), cls.__name__  # SWIG's have no module.
 
 

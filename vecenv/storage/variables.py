@@ -1,6 +1,7 @@
 """Finds the state that an env keeps outside itself: in modules, classes and global generators.
 
-It follows the names in the env's methods. A constructor is left out, since the new run has run it.
+The search follows the names in the env's methods, but not in its constructor: the new run has run
+that too. Stored checkpoints hold the paths that are made here.
 """
 
 import contextlib
@@ -201,7 +202,7 @@ def _has_changed(variable: Variable) -> bool:
 
 
 def _fingerprint(value: Any, depth: int = _DEPTH) -> object:
-    """A value that changes when this one does. Of large data, only the first items count."""
+    """A summary that changes when `value` does. Of large data, only the first items count."""
     if isinstance(value, np.ndarray):
         return None if value.dtype.hasobject else value.flat[:_MOST_NUMBERS].tobytes()
     if isinstance(value, list | tuple | dict | set | deque) and depth:
@@ -211,7 +212,7 @@ def _fingerprint(value: Any, depth: int = _DEPTH) -> object:
 
 
 def find(path: str) -> Variable:
-    """The variable at a path that only the saved env's code led to."""
+    """The variable at a path in a checkpoint, for when the new env's code does not lead to it."""
     home, _, name = path.partition(" in ")[0].rpartition(".")
     module, _, cls = home.partition(":")
     with contextlib.suppress(KeyError, AttributeError):

@@ -3,12 +3,12 @@
 from threading import get_ident
 from time import monotonic, thread_time
 
-_LONGEST_NAP = 0.1
+_LONGEST_SLEEP = 0.1
 
 _last = 0.0, monotonic(), get_ident(), thread_time()
 
 
-def running_time(nap: float = _LONGEST_NAP) -> float:
+def running_time(nap: float = _LONGEST_SLEEP) -> float:
     """Seconds for which this process is known to have been running, from an arbitrary start.
 
     A frozen container or a paused VM gets no signal, and sees only a jump in the time. So of the

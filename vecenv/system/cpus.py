@@ -19,20 +19,25 @@ BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AF
 
 
 class Cpu(NamedTuple):
+    """One logical CPU: its NUMA node, its core, and the system's number for it."""
+
     node: int
     core: int
-    """The same for SMT siblings."""
+    """A number that SMT siblings have in common."""
     id: int
 
 
 class Topology(NamedTuple):
+    """The CPUs that this process may use."""
+
     cpus: tuple[Cpu, ...]
     quota: float = math.inf
-    """In CPUs."""
+    """The cgroup's limit on CPU time, in CPUs."""
     can_pin: bool = True
 
     @property
     def usable_cores(self) -> int:
+        """How many CPUs this process can keep busy."""
         return math.ceil(min(len(self.cpus), self.quota))
 
 
@@ -41,8 +46,8 @@ def allowed_cpus() -> list[int]:
     if not CAN_PIN:
         return list(range(os.cpu_count() or 1))
     places = _openmp_places() if any(name in os.environ for name in BINDING_VARIABLES) else []
-    own = set(_affinity())
-    return sorted(own.union(*places) if own in places else own)
+    current = set(_affinity())
+    return sorted(current.union(*places) if current in places else current)
 
 
 def _affinity() -> Iterable[int]:
@@ -69,16 +74,18 @@ def _openmp_places() -> list[set[int]]:
 
 
 def machine_id() -> str:
-    """The same for processes that share CPUs, even from different containers."""
+    """An id that is equal for processes on one machine, even in different containers."""
     return text_of("/proc/sys/kernel/random/boot_id") or socket.gethostname()
 
 
 def processor_name() -> str:
+    """The model of the processor, for benchmark reports."""
     names = (line for line in text_of("/proc/cpuinfo").splitlines() if "model name" in line)
     return next(names, "").partition(":")[2].strip() or platform.processor()
 
 
 def read_topology(root: Path = Path("/")) -> Topology:
+    """Read the usable CPUs and the quota from the /sys and /proc under `root`."""
     cpus = tuple(_read_cpu(root, cpu) for cpu in allowed_cpus())
     return Topology(cpus, min(_quotas(root), default=math.inf), CAN_PIN)
 
@@ -109,6 +116,6 @@ def cgroups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
         # "cpu" is usually, but not always, there as a link to "cpu,cpuacct".
         is_linked = controllers and (mounts / controller).is_dir()
         mount = mounts / (controller if is_linked else controllers)
-        # A container may see its own group as the root of the mount, which comes last.
+        # A container may see its current group as the root of the mount, which comes last.
         group = PurePosixPath(path.lstrip("/"))
         yield from (mount / level for level in (group, *group.parents))

@@ -1,4 +1,4 @@
-"""Going on after the files in /dev/shm were deleted, as systemd's `RemoveIPC` does at a logout.
+"""Lets a run go on after its files in /dev/shm were deleted, as systemd does at a logout.
 
 Processes that have mapped a file notice nothing. A new worker reaches the file through a descriptor
 that the trainer, which is its parent or its parent's parent, has kept.
@@ -37,6 +37,7 @@ def recreate_if_missing(paths: Iterable[str]) -> None:
 
 
 def semaphore_path(name: str) -> str:
+    """The file behind a named semaphore, on Linux."""
     return f"{SHM_DIR}/sem.{name.lstrip('/')}"
 
 

@@ -32,6 +32,7 @@ def spare_descriptors() -> float:
 
 
 def unlink(path: str) -> None:
+    """Remove a file, or a segment or semaphore whose name begins with `SEGMENT` or `SEMAPHORE`."""
     if path.startswith(SEGMENT):
         importlib.import_module("_posixshmem").shm_unlink(path.removeprefix(SEGMENT))
     elif path.startswith(SEMAPHORE):
@@ -53,7 +54,7 @@ def map_file(path: str, size: int, offset: int = 0, access: int = mmap.ACCESS_WR
 
 
 def map_descriptor(fd: int, size: int, offset: int = 0, access: int = mmap.ACCESS_WRITE) -> Any:
-    """`map_file` of a file that is open, and may then be closed. It is not for Windows."""
+    """`map_file` for an open file, which may be closed afterwards. Not for Windows."""
     protection = mmap.PROT_READ | (0 if access == mmap.ACCESS_READ else mmap.PROT_WRITE)
     sharing = mmap.MAP_PRIVATE if access == mmap.ACCESS_COPY else mmap.MAP_SHARED
     address = _libc.mmap(None, size, protection, sharing, fd, offset)

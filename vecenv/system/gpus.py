@@ -4,7 +4,7 @@ import subprocess
 
 
 def index_of_gpu(uuid: str) -> str | None:
-    """Its number in the order of the PCI bus, if the driver tells. A prefix may stand for it."""
+    """The GPU's number in PCI bus order, or None if the driver does not tell. A prefix will do."""
     query = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)

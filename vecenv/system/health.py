@@ -16,6 +16,7 @@ _SECONDS_BETWEEN_READINGS = 0.5
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """Whether a process still runs. A zombie does not."""
     try:
         # A zombie leader may have threads that are still running.
         return process.is_running() and (
@@ -26,7 +27,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def is_alive_and_older(pid: int) -> bool:
-    """Whether this is the pid of a living process that was there before the present one."""
+    """Whether `pid` is alive and older than this process, and so is no reused pid."""
     try:
         process = psutil.Process(pid)
         return is_alive(process) and process.create_time() <= psutil.Process().create_time()
@@ -47,7 +48,7 @@ class DeadlockDetector:
         self._verdict = False
 
     def is_deadlocked(self) -> bool:
-        """Call this again and again. It takes two looks, between which no thread has run."""
+        """Call this often. It is true once two readings show that no thread has run between."""
         if running_time() >= self._next_reading:
             self._next_reading = running_time() + _SECONDS_BETWEEN_READINGS
             before, self._waits = self._waits, _endless_waits(self._pid)

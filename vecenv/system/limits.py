@@ -12,7 +12,7 @@ from vecenv.system.files import text_of
 
 
 def spare_memory() -> float:
-    """The bytes that all processes together can take. It errs on the high side."""
+    """The bytes that all processes together can still take. It errs on the high side."""
     # Not psutil's reading, which raises or warns where the system lacks counters for paging.
     swap = re.search(r"SwapFree:\s*(\d+) kB", text_of("/proc/meminfo"))
     if swap is None:  # Other systems than Linux enlarge their swap files as needed.
@@ -31,7 +31,7 @@ def spare_address_space() -> float:
 
 
 def spare_processes() -> float:
-    """A container's limit on processes and threads. It errs on the high side."""
+    """The container's limit on processes and threads, without counting those that it has."""
     return min(_numbers("pids", "pids.max"), default=math.inf)
 
 

@@ -8,6 +8,8 @@ from vecenv.system.files import LINUX
 
 
 class Mapping(NamedTuple):
+    """One shared mapping of this process, as /proc/self/maps lists it."""
+
     start: int
     stop: int
     writable: bool
@@ -30,14 +32,16 @@ class Mapping(NamedTuple):
 
 
 class Mappings:
-    """The shared mappings, as of the first look since `forget`. Only Linux lists them."""
+    """This process's shared mappings, read once, at the first use. Only Linux lists them."""
 
     known = LINUX
+    """Whether this system lists mappings. If not, `at` finds none."""
 
     def __init__(self) -> None:
         self._shared: list[Mapping] | None = None
 
     def at(self, address: int) -> Mapping | None:
+        """The shared mapping in which an address lies, or None if that memory is private."""
         if self._shared is None:
             self._shared = _read() if self.known else []
         return next((each for each in self._shared if each.start <= address < each.stop), None)

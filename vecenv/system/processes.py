@@ -16,12 +16,12 @@ at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **_: None)
 
 
 def parent_may_be(pid: int) -> bool:
-    """False once that parent has died, except on Windows, where an orphan keeps the number."""
+    """Whether `pid` is still this process's parent. Windows cannot tell, and always says yes."""
     return os.name == "nt" or os.getppid() == pid
 
 
 def may_have_children() -> bool:
-    """A quick look, where psutil's reads every process on the machine. It reaps nothing."""
+    """False if this process surely has no child. Unlike psutil, this reads no process table."""
     if hasattr(os, "waitid"):
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -31,7 +31,7 @@ def may_have_children() -> bool:
 
 
 def run_in_a_fork(function: Callable[[], bytes]) -> bytes:
-    """What the function returns, or nothing if it fails."""
+    """Run a function in a fork, and return its result, or empty bytes if it fails."""
     if not hasattr(os, "fork"):
         raise OSError("that needs fork(), which this system lacks")
     reading, writing = os.pipe()
@@ -51,6 +51,7 @@ def run_in_a_fork(function: Callable[[], bytes]) -> bytes:
 
 
 def set_priority(nice: int) -> None:
+    """Set this process's nice value. An error names the option `nice=`."""
     if not hasattr(os, "setpriority"):
         raise OSError("This system has no nice values; leave nice= out.")
     try:
@@ -77,10 +78,12 @@ def lead_process_group() -> None:
 
 
 def process_group(pid: int) -> int | None:
+    """The group of a process, or None on a system that has no groups."""
     return os.getpgid(pid) if hasattr(os, "getpgid") else None
 
 
 def own_session() -> int:
+    """This process's session, or 0 on a system that has no sessions."""
     return os.getsid(0) if hasattr(os, "getsid") else 0
 
 
@@ -93,7 +96,7 @@ def is_detached(pid: int, session: int, is_orphan: bool) -> bool:
 
 
 def reserve_pid(pid: int, owner: object) -> bool:
-    """Keep a pid from being given out again while `owner` lasts, if the system can."""
+    """Keep a pid from being reused while `owner` lives. Returns False if the system cannot."""
     if sys.platform == "win32":
         windows.reserve_pid(pid, owner)
     return sys.platform == "win32"

@@ -15,6 +15,7 @@ yield_cpu: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0)
 
 
 def pin(cpus: Iterable[int]) -> None:
+    """Restrict this thread, and those that it starts, to these CPUs, where the system can."""
     if sys.platform == "win32" and CAN_PIN:
         import psutil
 
@@ -24,7 +25,7 @@ def pin(cpus: Iterable[int]) -> None:
 
 
 def pin_threads(cpus: Iterable[int]) -> None:
-    """`pin`, for the threads that this process already has, too."""
+    """`pin` every thread that this process has."""
     import psutil  # Not at the top: workers import this module, and have no use for it.
 
     if not hasattr(os, "sched_setaffinity"):

@@ -10,7 +10,7 @@ from vecenv.system.files import POSIX, SEGMENT, SEMAPHORE, SHM_DIR, map_descript
 
 
 def shared_paths(*things: Any) -> list[str]:
-    """The files behind segments, given by name, and semaphores."""
+    """The files in /dev/shm behind these semaphores, and behind segments given by name."""
     if not SHM_DIR:
         return []
     segments, semaphores = _names(things)
@@ -18,7 +18,7 @@ def shared_paths(*things: Any) -> list[str]:
 
 
 def removables(*things: Any) -> list[str]:
-    """`shared_paths`, or where shared objects are not files, what `unlink` knows them by."""
+    """Names by which `files.unlink` can remove these semaphores and segments, on any system."""
     if SHM_DIR or not POSIX:
         return shared_paths(*things)
     segments, semaphores = _names(things)
@@ -31,9 +31,10 @@ def _names(things: tuple[Any, ...]) -> tuple[list[str], list[str]]:
 
 
 def map_segment(name: str, size: int, create: bool) -> tuple[Any, SharedMemory | None]:
-    """A buffer that stays mapped while any view of it lives, and what can unlink the name.
+    """Map a segment, and return its buffer and the object that can unlink its name, if any.
 
-    Views of `SharedMemory.buf` itself would dangle, or make its close() fail.
+    The buffer stays mapped while any view of it lives. Views of `SharedMemory.buf` itself would
+    dangle, or make its close() fail.
     """
     if SHM_DIR:
         made = SharedMemory(name, True, size) if create else None

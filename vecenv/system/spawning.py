@@ -41,7 +41,7 @@ _starting = threading.Lock()
 
 @contextlib.contextmanager
 def starting() -> Iterator[None]:
-    """Surrounds the start of any process, which begins with its signals blocked."""
+    """Start every process inside this `with` block. The child begins with its signals blocked."""
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise RuntimeError(
             "multiprocessing is running the script again, to start a process that is not "
@@ -58,11 +58,11 @@ class Interpreter(NamedTuple):
     report: str
     """A file for the traceback of an error that comes before the target runs."""
     descriptors: Sequence[int] = ()
-    """It inherits these, under the same numbers."""
+    """The descriptors that the child inherits, under the same numbers."""
 
 
 class Process(multiprocessing.process.BaseProcess):
-    """Runs `target` in a fresh interpreter, or without one in a fork. Its signals are blocked."""
+    """Runs `target` in a fresh `interpreter`, or with None in a fork. Signals start blocked."""
 
     _start_method = None  # The child's own children start as the caller's would.
     _popen: Any
@@ -88,7 +88,7 @@ class Process(multiprocessing.process.BaseProcess):
             ask_to_end(self._popen.pid)
 
     def has_ended(self) -> bool:
-        """Where it can, this leaves a zombie, which keeps the pid from going to a stranger."""
+        """Whether it has ended. It stays a zombie where possible, so its pid is not reused."""
         if not self._ended:
             try:
                 self._code = self._popen.returncode
@@ -100,11 +100,11 @@ class Process(multiprocessing.process.BaseProcess):
         return self._ended
 
     def note_lost(self) -> None:
-        """It was reaped elsewhere, and its pid may be another child's."""
+        """Note that something else has reaped the process, so its pid may be another's."""
         self._ended, self._code = True, self._popen.returncode
 
     def reap(self) -> None:
-        """Once it has been killed. A stranger may then get its pid."""
+        """Reap the process, once it has been killed. Its pid may then be reused."""
         is_lost = self.has_ended() and self._code is None
         if not is_lost and self.exitcode is None:
             self.join(0.5)
@@ -115,7 +115,7 @@ class Process(multiprocessing.process.BaseProcess):
             finalizer()
 
     def exit_code(self) -> int | None:
-        """That of a process that has ended, unless it is lost."""
+        """The exit code, or None if the process still runs or something else has reaped it."""
         if sys.platform == "win32" and self._code is not None:
             return windows.as_signal(self._code)
         return self._code
@@ -124,7 +124,7 @@ class Process(multiprocessing.process.BaseProcess):
 def start_detached(
     arguments: Sequence[str], environ: dict[str, str], **keywords: Any
 ) -> subprocess.Popen:
-    """Start a Python that outlives any signal to this one's terminal or job. They stay blocked."""
+    """Start a Python that no signal to this process's terminal or job can end."""
     if sys.platform == "win32":
         keywords["creationflags"] = subprocess.CREATE_NO_WINDOW  # A console of its own.
     command = [_direct(sys.executable, environ), *arguments]
@@ -133,7 +133,7 @@ def start_detached(
 
 
 def start_resource_tracker() -> None:
-    """Before multiprocessing does, which would let a signal to the whole job kill it."""
+    """Start multiprocessing's tracker with signals blocked, so that it outlives a job's signal."""
     if sys.platform != "win32":
         from multiprocessing import resource_tracker
 
@@ -142,14 +142,14 @@ def start_resource_tracker() -> None:
 
 
 def unlock_resource_tracker() -> None:
-    """In a fork, which may have come while another thread held the lock."""
+    """Free the tracker's lock in a fork, which may have come while another thread held it."""
     if tracker := sys.modules.get("multiprocessing.resource_tracker"):
         tracker._resource_tracker._lock._at_fork_reinit()
 
 
 @contextlib.contextmanager
 def pickling_for(child: object) -> Iterator[None]:
-    """multiprocessing's locks and queues let themselves be pickled only within this."""
+    """Inside this `with` block, multiprocessing's locks and queues can be pickled."""
     before = multiprocessing.context.get_spawning_popen()
     multiprocessing.context.set_spawning_popen(child)  # type: ignore[arg-type]
     try:
@@ -165,7 +165,7 @@ def _fork(process: Process) -> Any:
 
 
 def _direct(executable: str, environ: dict[str, str]) -> str:
-    """A virtual environment's python.exe only starts the real one, which has another pid."""
+    """The real interpreter behind a Windows venv's python.exe, which would have another pid."""
     if sys.platform == "win32" and executable == sys.executable != sys._base_executable:
         environ["__PYVENV_LAUNCHER__"], executable = executable, sys._base_executable
     return executable

@@ -41,7 +41,7 @@ _IDLE_SECONDS = 2.0
 _OF_THREADS = r".*use of fork\(\) may lead to deadlocks"  # Python's warning, from 3.12 on.
 
 _connections: "weakref.WeakSet[multiprocessing.connection.Connection]" = weakref.WeakSet()
-"""This process's ends. A template exits when its other end closes, so no fork may keep that."""
+"""This process's ends of templates' pipes. Forks close them, or no template would see EOF."""
 _children: dict[int, Process] = {}
 """In a template, the processes that it has started and not yet reaped."""
 
@@ -51,7 +51,7 @@ class TemplateLost(VecEnvError):
 
 
 class Template:
-    """Forks this process now. Every function that is later run in the fork is given `held`."""
+    """An idle fork of this process, made now. Each function that is run in it is given `held`."""
 
     def __init__(self, held: object) -> None:
         self._connection, theirs = multiprocessing.connection.Pipe()
@@ -69,7 +69,11 @@ class Template:
             )
 
     def run(self, function: Callable[..., T], *arguments: object, timeout: float = math.inf) -> T:
-        """Return or raise what `function(held, *arguments)` does in the template."""
+        """Return or raise what `function(held, *arguments)` does in the template.
+
+        Raises:
+            TemplateLost: The template has died, deadlocked or exceeded `timeout` seconds.
+        """
         with self._lock:
             self._asked += 1  # The answer to a request that Ctrl-C broke off is skipped.
             detector, deadline = DeadlockDetector(self._process.pid), running_time() + timeout
@@ -102,7 +106,10 @@ class Template:
     def start(
         self, target: Callable, arguments: tuple, name: str, interpreter: Interpreter | None
     ) -> Process:
-        """Run `target(*arguments)` in a fresh interpreter. In a fork, it is also given `held`."""
+        """Have the template start a process that runs `target(*arguments)`.
+
+        Without an `interpreter` that is a fork, and `target` gets `held` as a further argument.
+        """
         with pickling_for(self):
             call = bytes(multiprocessing.reduction.ForkingPickler.dumps((target, arguments)))
         with self._lock, deferred_interrupts():
@@ -113,7 +120,7 @@ class Template:
 
 
 class _Grandchild(Process):
-    """The owner's handle on a child of its template."""
+    """The parent's handle on a process that its template started."""
 
     def __init__(self, template: Template, name: str, pid: int, sentinel: int) -> None:
         super().__init__(int, (), name, None)

@@ -14,9 +14,11 @@ COUNTS_QUEUEING = os.path.exists("/proc/self/schedstat")
 
 
 class Usage(NamedTuple):
+    """What a process, or a family of processes, has used so far."""
+
     cpu_seconds: float = 0.0
     queued_seconds: float = 0.0
-    """Ready to run, but kept from a CPU. 0 where the system does not count this."""
+    """Seconds spent ready to run but without a CPU, or 0 where the system does not count them."""
     memory: int = 0
     """Resident bytes. Pages that several processes share count for each."""
     stopped: int | None = None
@@ -24,6 +26,7 @@ class Usage(NamedTuple):
     runnable: bool = False
 
     def since(self, earlier: "Usage") -> "Usage":
+        """This usage, with the seconds counted from an `earlier` reading."""
         # A thread that ends takes its counts with it.
         return self._replace(
             cpu_seconds=max(0.0, self.cpu_seconds - earlier.cpu_seconds),
@@ -50,7 +53,7 @@ def read_usage(pids: Collection[int]) -> dict[int, Usage]:
 
 @deferred_interrupts()  # Or a handler's TimeoutError would pass for a thread that has gone.
 def read_one(pid: int) -> Usage:
-    """One process alone. All is 0 if it is gone."""
+    """The usage of one process without its descendants. It is all zeros if the process is gone."""
     try:
         process = psutil.Process(pid)
         with process.oneshot():

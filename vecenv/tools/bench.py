@@ -33,6 +33,7 @@ from vecenv.tools.rounds import (
 )
 
 Lineup = dict[str, Callable[[], contextlib.AbstractContextManager[Round]]]
+"""By name, a function that starts each contender."""
 PEERS = ("limit", "sync", "async", "envpool", "ale", "no-workers")
 _PACKAGES = (
     "vecenv",
@@ -71,7 +72,7 @@ class Acting(NamedTuple):
     def rounds(
         self, envs: VectorEnv | vecenv.Pool, batch: int | None = None, **reset: int | None
     ) -> Iterator[Round]:
-        """Rounds of `envs`, which this closes. With `batch`, they are used as a pool."""
+        """Yield timed rounds of `envs`, and then close them. With `batch`, they are a pool."""
         policy = None
         if self.with_torch:
             try:

@@ -17,7 +17,7 @@ from vecenv.vector import AsyncVectorEnv
 
 @contextlib.contextmanager
 def limit(env_fn: Callable, num_envs: int) -> Iterator[Round]:
-    """One bare pinned loop per core, over its share of the envs, that shares nothing."""
+    """Yield rounds of one bare, pinned loop per core, each over its own share of the envs."""
     shares = [assignment.envs for assignment in place(read_topology(), num_envs).assignments]
     loops = [functools.partial(_BareLoop, dumps(env_fn), share) for share in shares]
     # Workers only start and pin the loops. A whole round runs, and is timed, inside one call.

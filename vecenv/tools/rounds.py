@@ -36,7 +36,7 @@ def random_actions(single_space: Space, size: int | None, pause: float = 0.0) ->
     return paused() if pause else actions
 
 
-def timed(advance: Callable[[], Any], steps_each: int) -> Round:
+def timed(advance: Callable[[], object], steps_each: int) -> Round:
     """A round that repeats `advance`, each call of which makes `steps_each` env steps."""
 
     def run(seconds: float) -> float:
@@ -53,7 +53,7 @@ def timed(advance: Callable[[], Any], steps_each: int) -> Round:
 def stepping(
     envs: Any, policy: Policy | None = None, *, pause: float = 0.0, seed: int | None = 0
 ) -> Iterator[Round]:
-    """Rounds of any library's vector env, which this closes.
+    """Yield timed rounds of any library's vector env, and then close it.
 
     Without a policy, the actions are those of `random_actions`.
     """
@@ -76,7 +76,7 @@ def stepping(
 def pooling(
     pool: Any, size: int, policy: Policy | None = None, *, pause: float = 0.0, **reset: Any
 ) -> Iterator[Round]:
-    """Rounds of a pool that sends and receives batches of `size`, which this closes.
+    """Yield timed rounds of a pool with batches of `size`, and then close it.
 
     Each round fills the pool and drains it, so that no work in flight disturbs the next. With
     random actions, the filling and draining are timed. With a policy they are not, since a training

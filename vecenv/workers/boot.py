@@ -1,4 +1,4 @@
-"""A worker's first steps. This imports no NumPy: thread counts and devices must be set first."""
+"""A worker's start and its signals. It imports no NumPy: threads and devices must be set first."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 def main(settings: WorkerSettings, handles: Handles, script: Script | None = None) -> None:
-    """Only a fork has `script`."""
+    """The whole life of a worker process. `script` is the template's, or None if it is fresh."""
     handlers = {number: signal.getsignal(number) for number in settings.handled_signals}
     stack = open(handles.stack, "r+b", buffering=0)  # noqa: SIM115
     signals = _Signals(stack, settings.handled_signals, settings.trainer)
@@ -64,7 +64,7 @@ def main(settings: WorkerSettings, handles: Handles, script: Script | None = Non
 
 
 class _Signals:
-    """A worker outlives the signals that the trainer does, since a scheduler sends them to both."""
+    """A worker's handlers. It survives any signal that the trainer does: schedulers signal both."""
 
     def __init__(self, stack: io.FileIO, handled: frozenset[int], trainer: int) -> None:
         self.exiting = False
@@ -118,7 +118,7 @@ class _Signals:
         return alive and (number in self._handled or outlives(self._trainer, number))
 
     def _restore_in_child(self) -> None:
-        """Or the stack of an env's child would be reported as the worker's."""
+        """Undo the handlers in an env's fork, whose stack would be reported as the worker's."""
         if os.getppid() == self._worker:
             self.stop()
             signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -134,6 +134,7 @@ class _Signals:
 
 
 def _adopt(settings: WorkerSettings, marker: str) -> None:
+    """Take on the environment variables, folder, import path, CPUs and priority in `settings`."""
     for name in os.environ.keys() - settings.environ.keys():
         del os.environ[name]
     os.environ.update(settings.environ.items() - os.environ.items())

@@ -14,14 +14,20 @@ from vecenv.workers.script import Script
 
 
 class StateInProcess(BaseException):
-    """Stops the building of a slice, whose envs are to get a process each. It is no env's error."""
+    """Stops the building of envs that need a process each. It must not pass for an env's error."""
 
 
 class Factories(Sequence[Callable]):
-    """One for each env in `ids`. Without `script`, they come from the job's recipe.
+    """The factories of a worker's envs, each wrapped to give its env its own captures and streams.
 
-    The envs are watched for signs that they keep state in the process. That ends with their first
-    resets, but for a look now and then.
+    The envs are watched for signs that they keep state in the process: closely up to their first
+    resets, and ever more seldom afterwards.
+
+    Args:
+        ids: The worker's envs.
+        job: The command to build them.
+        script: The template's script. A fresh worker has None, and unpickles the job's recipe.
+        generators: The envs' states of the global generators.
     """
 
     def __init__(
@@ -41,7 +47,7 @@ class Factories(Sequence[Callable]):
         return len(self._ids)
 
     def __getitem__(self, index: Any) -> Any:
-        """Its `__wrapped__` is the factory that the user gave, if this process has that."""
+        """A factory, whose `__wrapped__` is the one that the user gave, if this process has it."""
         env = self._ids[index]
         factory = functools.partial(self._build, env)
         vars(factory)["__wrapped__"] = self._script and self._script.env_fns[env]
@@ -49,7 +55,7 @@ class Factories(Sequence[Callable]):
 
     def _build(self, env: int, *arguments: Any, **keywords: Any) -> Any:
         job, is_first = self._job, env == self._ids.start + self._built
-        # The env before is judged only now, when the slice holds it and so will close it.
+        # The previous env is checked only now, when the slice holds it and so will close it.
         if is_first and (self._has_new_code or _is_check_due(self._built)):
             self.check_signs()
         factory = self._factory(env, is_first)
@@ -67,7 +73,7 @@ class Factories(Sequence[Callable]):
         return instance
 
     def _factory(self, env: int, is_first: bool) -> Callable:
-        """Unless the env is alone in its process, what its factory captures is a copy."""
+        """The user's factory: a copy, unless this is the first and only env of its process."""
         if self._script is None:
             return pickle.loads(self._job.recipe.factories[env])
         factory, copies = self._script.env_fns[env], self._script.copies
@@ -90,7 +96,7 @@ class Factories(Sequence[Callable]):
             raise StateInProcess(sign)
 
     def after_reset(self, envs: Collection[int]) -> str | None:
-        """A sign that these envs' first resets gave."""
+        """Check for a sign after these envs were reset, if for the first time, and return it."""
         if not (self._watch and self._wants_signs) or self._reset.issuperset(envs):
             return None
         self._reset.update(envs)
@@ -101,7 +107,7 @@ class Factories(Sequence[Callable]):
         return self._sign(Watch.find_sign)
 
     def review(self) -> str | None:
-        """Call this now and then during steps. It looks for a sign ever more seldom."""
+        """Check for a changed shared value, at ever fewer of the calls. Returns the sign."""
         self._reviews += 1
         return self._sign(Watch.find_changed_value) if _is_check_due(self._reviews) else None
 
@@ -114,5 +120,5 @@ class Factories(Sequence[Callable]):
 
 
 def _is_check_due(count: int) -> bool:
-    """True for 1, 2, 4, 8 and so on, so that looking takes no time to speak of."""
+    """True for 1, 2, 4, 8 and so on, so that checks take no time to speak of."""
     return count.bit_count() == 1

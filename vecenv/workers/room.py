@@ -16,7 +16,7 @@ _MARGIN = 1.5  # An estimate must exceed what is free by this factor.
 
 
 def require_room_for_observations(env: object, count: int, in_worker: bool) -> None:
-    """For `count` envs like this one."""
+    """Raise unless the observations of `count` envs like this one fit in memory."""
     space = getattr(env, "observation_space", None)
     if isinstance(space, Space):
         leaves = SpaceTree(space).arrays
@@ -29,7 +29,7 @@ def require_room_for_observations(env: object, count: int, in_worker: bool) -> N
 
 
 class MemoryForecast:
-    """For one of the workers, which is to build `share` of the machine's `count` envs."""
+    """Forecasts the memory of a machine's `count` envs, in a worker that builds `share` of them."""
 
     def __init__(self, share: int, count: int) -> None:
         self._share, self._count = share, count
@@ -37,7 +37,7 @@ class MemoryForecast:
         self._rate = 0.0
 
     def check(self, built: int) -> None:
-        """Call this each time that the number of envs has doubled."""
+        """Raise if the other envs will not fit. Call this each time that `built` has doubled."""
         if built < _FEWEST_MEASURED:
             return
         memory = psutil.Process().memory_info()

@@ -9,20 +9,22 @@ from vecenv.workers.threads import limit_threads
 
 
 class Script:
-    """Its methods run in the template, so that their work is done once for all workers."""
+    """The user's factories. The methods run in the template, once for all the workers."""
 
     def __init__(self, env_fns: Sequence[Callable]) -> None:
         self.env_fns = env_fns
         self.copies: Copies | None = None
         self.kept_open: object = None
+        """A snapshot that the template has taken, and must keep alive."""
 
     def prepare(self, threads: int) -> None:
+        """Limit the threads, and do the imports and searches that each worker needs."""
         limit_threads(threads)
         importlib.import_module("vecenv.workers.loop")
         user_modules()
 
     def copy_captures(self, strict: bool) -> str | None:
-        """Returns the reason, if `strict` forbids that."""
+        """Make `copies`. Returns None, or the reason why `strict` rules that out."""
         try:
             self.copies = self.copies or Copies(self.env_fns, strict)
         except CannotCopy as sign:

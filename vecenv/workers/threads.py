@@ -14,7 +14,7 @@ def limit_threads(threads: int) -> None:
 
 
 def restore_limit(threads: int) -> None:
-    """After the envs are built, which may have loaded libraries or changed those variables."""
+    """Limit the threads again after building envs, which may have loaded other libraries."""
     variables = {os.environ.get(f"{name}_NUM_THREADS") for name in ("OMP", "OPENBLAS", "MKL")}
     if variables == {str(threads)}:
         _limit_torch_and_opencv(threads)

@@ -8,7 +8,6 @@ import contextlib
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
-from typing import Any
 
 from vecenv.isolation.interception import intercepted
 from vecenv.mirror import arrival
@@ -18,11 +17,13 @@ Handler = Callable[[int, FrameType | None], object]
 
 
 @contextlib.contextmanager
-def running_handlers(handlers: Mapping[int, object], words: Any) -> Iterator[None]:
-    """`words[TIMERS]` counts the timers that are set.
+def running_handlers(handlers: Mapping[int, object], words: memoryview) -> Iterator[None]:
+    """Run the script's handlers for the envs' timers, inside the `with` block.
 
-    `handlers` has what this process inherited for each signal that the script handles. A fresh
-    worker inherits no function, and so takes that from the snapshot.
+    Args:
+        handlers: By signal that the script handles, what this process inherited. A fresh worker
+            inherits no function, and takes it from the snapshot.
+        words: The worker's status words, in which `TIMERS` counts the timers that are set.
     """
     if not hasattr(signal, "setitimer"):
         yield

@@ -28,12 +28,13 @@ class LegacyAutoreset(SavesItsStack, VectorWrapper):
     `final_info`: object arrays with an observation and a dict for each env that ended, and None for
     the others. Their masks are `_final_observation` and `_final_info`.
 
-    It wraps a `vecenv.AsyncVectorEnv` in any autoreset mode, or any vector env in same-step mode.
-    Same-step mode is faster, since no second trip to the workers is needed for the resets.
-
     Numbers in `final_info` are NumPy scalars, as is `info["episode"]["r"]`, where 0.29's wrapper
     gave an array of length 1. The rest of the info is batched as in Gymnasium 1.x, so a nested dict
     is a dict of arrays.
+
+    Args:
+        env: A `vecenv.AsyncVectorEnv` in any autoreset mode, or any vector env in same-step mode.
+            Same-step mode is faster, since the resets need no second trip to the workers.
     """
 
     def __init__(self, env: VectorEnv) -> None:
@@ -100,7 +101,7 @@ class LegacyAutoreset(SavesItsStack, VectorWrapper):
         return self.env.set_state(state, env_id)  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:
-        """As wrappers did then, pass on `call`, `get_attr`, `step_async` and the like."""
+        """Pass on `call`, `get_attr`, `step_async` and the like, as the old wrappers did."""
         if name.startswith("_") or name == "env":
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
         return getattr(self.env, name)

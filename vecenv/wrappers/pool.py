@@ -1,4 +1,4 @@
-"""Gymnasium's three usual vector wrappers, for a `Pool`, whose rows are other envs each time."""
+"""Three of Gymnasium's vector wrappers, for a `Pool`, whose batches have other envs each time."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class PoolWrapper(SavesItsStack):
-    """Passes on whatever it does not change. A subclass changes each batch in `_convert`."""
+    """The base of a pool's wrappers. It has the pool's methods, and `_convert`s each batch."""
 
     def __init__(self, pool: Pool | PoolWrapper) -> None:
         if not isinstance(pool, Pool | PoolWrapper):
@@ -69,11 +69,11 @@ class PoolWrapper(SavesItsStack):
         return converted
 
     def _convert(self, batch: StepResult, envs: np.ndarray, played: np.ndarray) -> StepResult:
-        """`played` marks the rows that come from an action."""
+        """Change a batch, whose rows are those of `envs`. `played` marks steps, and not resets."""
         raise NotImplementedError
 
     def _forget(self, envs: list[int]) -> None:
-        """The caller has reset these envs."""
+        """Drop what is known of these envs' running episodes."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "pool":
@@ -94,8 +94,12 @@ class RecordEpisodeStatistics(PoolWrapper):
     """Adds each finished episode's return, length and seconds to `info[stats_key]`.
 
     They are the arrays "r", "l" and "t", with a row for each of `info["env_id"]` and the mask
-    `info["_episode"]`. The last `buffer_length` are in `return_queue`, `length_queue` and
-    `time_queue`.
+    `info["_episode"]`.
+
+    Args:
+        pool: A `Pool`, or another of these wrappers.
+        buffer_length: How many episodes `return_queue`, `length_queue` and `time_queue` keep.
+        stats_key: The key in the info.
     """
 
     def __init__(
@@ -144,7 +148,11 @@ class RecordEpisodeStatistics(PoolWrapper):
 class NormalizeObservation(PoolWrapper):
     """Scales observations, and `info["final_obs"]`, by a running mean and variance, `obs_rms`.
 
-    Set `update_running_mean` to False to freeze those.
+    Set `update_running_mean` to False to freeze the statistics.
+
+    Args:
+        pool: A `Pool` whose observations are a `Box`, or another of these wrappers.
+        epsilon: Is added to the variance, so that no division is by zero.
     """
 
     def __init__(self, pool: Pool | PoolWrapper, epsilon: float = 1e-8) -> None:
@@ -173,7 +181,12 @@ class NormalizeObservation(PoolWrapper):
 class NormalizeReward(PoolWrapper):
     """Scales rewards by the running variance of each env's discounted return, `return_rms`.
 
-    Set `update_running_mean` to False to freeze that.
+    Set `update_running_mean` to False to freeze the statistics.
+
+    Args:
+        pool: A `Pool`, or another of these wrappers.
+        gamma: The discount of the return.
+        epsilon: Is added to the variance, so that no division is by zero.
     """
 
     def __init__(

@@ -42,6 +42,7 @@ def list_all_envs() -> list[str]:
 
 
 def find_task(task_id: str, options: dict[str, Any]) -> Task:
+    """The task with this id and these options. An id that EnvPool lacks is Gymnasium's."""
     if not isinstance(task_id, str):
         raise TypeError(f"task_id must be a string such as 'Pong-v5', not {task_id!r}.")
     if task_id in _REFUSED:

@@ -81,7 +81,7 @@ class HighwayTask(PackagedTask):
         self.conversion = functools.partial(_Road, info_spec=self.info_spec)
 
     def _arguments(self) -> dict[str, Any]:
-        """Only options known to count go into `config`, where the env would ignore any other."""
+        """The keywords for `gym.make`. Only known options go into `config`: it ignores typos."""
         rest = dict(self._given)
         config: dict[str, Any] = {**_PARKING.get(self._name, {}), **rest.pop("config", {})}
         names = _SAME_NAMES.split()

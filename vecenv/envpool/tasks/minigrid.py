@@ -104,7 +104,7 @@ class MiniGridTask(PackagedTask):
         self.conversion = functools.partial(_Grid, kind=kind, size=self.options["mission_bytes"])
 
     def _arguments(self) -> dict[str, Any]:
-        """The env keeps the limit itself, since its reward depends on it."""
+        """The keywords for `gym.make`. The env gets the time limit, as its reward depends on it."""
         limit = self.options["max_episode_steps"]
         return {"max_episode_steps": None, **({"max_steps": limit} if limit else {}), **self._given}
 

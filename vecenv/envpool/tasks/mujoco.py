@@ -160,14 +160,14 @@ class MujocoTask(Task):
 
 
 def _with_frame_skip(env_fn: Callable[[], gym.Env], frame_skip: int) -> gym.Env:
-    """v4 has no such argument, but reads the attribute on every step."""
+    """Build a v4 env and set its `frame_skip`, which it reads but takes no argument for."""
     env = env_fn()
     env.set_wrapper_attr("frame_skip", frame_skip)
     return env
 
 
 class _ZeroForces(gym.ObservationWrapper):
-    """A humanoid's contact forces, which end its observation, as they are if never computed."""
+    """Zeroes the contact forces that end a humanoid's observation, as if never computed."""
 
     def __init__(self, env: gym.Env, version: int) -> None:
         super().__init__(env)

@@ -6,16 +6,18 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Robot:
+    """What EnvPool has for one robot."""
+
     oldest: int
-    """EnvPool's one version below 4."""
+    """The one version below 4 that EnvPool has."""
     xml_file: str
     frame_skip: int
     reward_threshold: float | None
     info_keys: str = ""
     options: dict[str, Any] = field(default_factory=dict)
-    """With their defaults. `x_min` and `x_max` are Gymnasium's `x_range`."""
+    """The options and their defaults. `x_min` and `x_max` are Gymnasium's `x_range`."""
     v5_options: dict[str, Any] = field(default_factory=dict)
-    """Those that only Gymnasium's v5 can change, as with `xml_file` and `frame_skip`."""
+    """The options that only Gymnasium's v5 can change, as with `xml_file` and `frame_skip`."""
     renamed: dict[str, str] = field(default_factory=dict)
     """Gymnasium's names, where they differ."""
 

@@ -1,4 +1,4 @@
-"""What the families share whose envs come from a package, and need only a change of form."""
+"""The base of the task families whose envs come from a package, and need only another form."""
 
 import functools
 import importlib.util
@@ -17,11 +17,12 @@ NO_LIMIT = 2**31 - 1
 
 
 class PackagedTask(Task):
-    """`defaults` are EnvPool's options. Any other goes to the env, which refuses what it lacks."""
+    """A package's env. `defaults` are EnvPool's options, and any other goes to the env."""
 
     needs: tuple[str, str] | None = None
     """A package, and the extra that installs it."""
     conversion: Callable[[gym.Env], gym.Env] | None = None
+    """The wrapper that gives the env's results EnvPool's form, if one is needed."""
 
     def __init__(
         self, task_id: str, env_id: str | EnvSpec, defaults: dict[str, Any], options: dict[str, Any]
@@ -42,7 +43,7 @@ class PackagedTask(Task):
         return stacked(env_fn, self.options.get("frame_stack", 1))
 
     def _arguments(self) -> dict[str, Any]:
-        """Those of `gym.make`."""
+        """The keywords for `gym.make`."""
         return self._given
 
     def observations(self, observations: Any) -> Any:
@@ -52,7 +53,7 @@ class PackagedTask(Task):
 
 
 class Conversion(gym.Wrapper):
-    """In the worker, gives what only an env can, and drops infos that would have to be pickled."""
+    """Converts in the worker what needs the env at hand, and drops infos that need pickling."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observation, info = self.env.reset(seed=seed, options=options)

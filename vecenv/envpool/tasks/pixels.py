@@ -11,7 +11,7 @@ from vecenv.envpool.tasks.task import Task
 
 
 class PixelTask(Task):
-    """All but the observations are those of `task`, which must not stack its own."""
+    """Another `task`, with images for observations. That task must stack no frames itself."""
 
     def __init__(self, task: Task, frame_stack: int, view: dict[str, int]) -> None:
         if "render_width" not in task.view_options:

@@ -32,7 +32,7 @@ class Task:
     view_options: Mapping[str, str] = {}
     """The env's names for those of EnvPool's `render_*` options that it has."""
     functions: Mapping[str, Callable] = {}
-    """What EnvPool adds to the pools and specs of this family alone."""
+    """By name, the functions that EnvPool adds to this family's pools and specs."""
 
     def __init__(self, task_id: str, defaults: dict[str, Any], options: dict[str, Any]) -> None:
         for name in options:
@@ -48,12 +48,15 @@ class Task:
         raise NotImplementedError
 
     def observation_space(self, space: gym.Space) -> gym.Space:
+        """EnvPool's observation space, given that of the env."""
         return space
 
     def action_space(self, space: gym.Space) -> gym.Space:
+        """EnvPool's action space, given that of the env."""
         return space
 
     def observations(self, observations: Any) -> Any:
+        """EnvPool's batch of observations, given that of the envs."""
         return observations
 
     def infos(
@@ -70,7 +73,7 @@ class Task:
         }
 
     def keeps_value(self, terminated: np.ndarray, truncated: np.ndarray) -> np.ndarray:
-        """Where the dm flavour's discount is 1."""
+        """Marks the rows whose discount is 1 in the dm_env flavour."""
         return ~(terminated | truncated)
 
     def _require(self, name: str, only: Any) -> None:
@@ -81,6 +84,7 @@ class Task:
 
 
 def gym_env_fn(env_id: str | EnvSpec, **kwargs: Any) -> Callable[[], gym.Env]:
+    """A factory that calls `gym.make`, with no env checker and no warning of old versions."""
     return functools.partial(_make, env_id, **{"disable_env_checker": True, **kwargs})
 
 
@@ -104,7 +108,7 @@ def _stack(env_fn: Callable[[], gym.Env], frame_stack: int) -> gym.Env:
 
 
 def _in_order_of(plain: gym.Space, stack: Any) -> gym.Space:
-    """Stacking sorts the keys."""
+    """The stacked space with its keys in the plain one's order, since stacking sorts them."""
     if not isinstance(plain, gym.spaces.Dict):
         return stack
     return gym.spaces.Dict([(key, _in_order_of(part, stack[key])) for key, part in plain.items()])

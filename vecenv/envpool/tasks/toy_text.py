@@ -64,7 +64,7 @@ class _Probability(Conversion):
 
 
 class Catch(gym.Env):
-    """bsuite's: a ball falls a row per step, and a paddle on the bottom row moves to meet it."""
+    """bsuite's Catch: a ball falls a row per step, and a paddle moves along the bottom row."""
 
     def __init__(self, height: int = 10, width: int = 5) -> None:
         self._shape = whole_number("height", height, 2), whole_number("width", width, 1)
@@ -93,7 +93,7 @@ class Catch(gym.Env):
 
 
 class NChain(gym.Env):
-    """Old gym's: 0 moves along five states and pays 10 at the last, 1 returns to the first for 2.
+    """Old gym's NChain: action 0 moves on, for 10 at the fifth state; 1 goes back, for 2.
 
     One action in five has the other's effect.
     """

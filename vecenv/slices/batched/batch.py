@@ -22,7 +22,7 @@ StepResult = tuple[Any, Any, Any, Any, Any]
 """What one env's `step` returns."""
 
 STEPPING = activity(STEP, 0)
-"""Plus an env's index, what the ACTIVITY word holds while that env is stepped."""
+"""The ACTIVITY word holds this number plus an env's index while that env is stepped."""
 
 _layout = attrgetter("shape", "dtype", "strides")
 _FLOATS = {float, np.float64}
@@ -65,7 +65,7 @@ class Batch:
         """Whole infos, which take the place of those envs' rows in `info_columns`."""
         self.words = words
         self.errors = errors
-        """An env that raises leaves the batch, as the layers above would never have seen it."""
+        """By env, what it raised. Such an env leaves the batch, unseen by the layers above."""
         self.seconds: dict[int, float] | None = None
         """If the step is timed: what each env's custom wrappers have taken."""
         self._index: slice | ndarray | None = None
@@ -85,9 +85,11 @@ class Batch:
         return self._index
 
     def row(self, env: int) -> int:
+        """An env's row in the columns."""
         return bisect_left(self.ids, env)
 
     def info(self, row: int) -> Any:
+        """The info of one row, as the real code would have returned it."""
         env = self.ids[row]
         if env in self.infos:
             return self.infos[env]
@@ -192,7 +194,7 @@ def take(column: Column, rows: Sequence[int] | ndarray) -> Column:
 
 
 def stacked(column: Column) -> ndarray | None:
-    """A column as an array of numbers, if the rows of that are just like its values."""
+    """A column as one array of numbers, or None if its rows would differ from the values."""
     if type(column) is not ndarray:
         kinds = {*map(type, column)}
         if kinds == {ndarray}:

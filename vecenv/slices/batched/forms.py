@@ -23,9 +23,9 @@ class Form(NamedTuple):
     """How one env or wrapper is stepped in a batch."""
 
     layer: type[Layer]
-    """`Custom` if only the object's own code will do."""
+    """The batched form, or `Custom` if only the object's own code will do."""
     base: type = object
-    """The known class, which the object's may inherit from."""
+    """The known class that the object's class is, or inherits from."""
     methods: frozenset[str] = frozenset()
     """The names of the known class's methods."""
     has_user_code: bool = True

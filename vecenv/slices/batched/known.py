@@ -21,7 +21,7 @@ from vecenv.slices.batched.wrappers import atari, episodes, formulas, images, no
 
 class Known(NamedTuple):
     form: type[Layer] | None
-    """None if the wrapper's `func` decides the layer. See FUNCTIONS."""
+    """The batched form, or None if the wrapper's `func` decides it. See `FUNCTIONS`."""
     digests: str
     """The digests of the class's `step` in the releases that were compared, with spaces between."""
 

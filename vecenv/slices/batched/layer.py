@@ -73,7 +73,7 @@ class Layer:
     def finish_for_real(self, env: int, result: tuple) -> tuple:
         """The wrapper's own `step`, given what the env beneath has already returned.
 
-        For what is rare and intricate, such as the end of an episode.
+        This serves for what is rare and intricate, such as the end of an episode.
         """
         wrapper = self.objects[env]
         beneath, wrapper.env = wrapper.env, _Stepped(wrapper.env, result)

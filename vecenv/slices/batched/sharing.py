@@ -33,13 +33,13 @@ _OF_THE_PROCESS = {
     "time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "now",
     "process_time", "thread_time", "default_timer", "alarm", "setitimer", "seterr", "chdir",
 }  # fmt: skip
-"""Clocks and settings of the process. Called before the step beneath, they mean one env's step."""
+"""Clocks and settings of the process. Used round the step beneath, they must see only one env's."""
 _MOST_FUNCTIONS = 100
 _MISSING = object()
 
 
 class _Found(Exception):
-    """Says what rules out a batch, whatever the other envs do."""
+    """Some code rules out a batch, whatever the other envs do. The message says how."""
 
 
 def why_in_turn(chains: Mapping[int, Iterable[Part]]) -> str | None:

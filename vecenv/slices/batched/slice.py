@@ -30,7 +30,7 @@ _PLAIN_STEP = 10.0  # The least that an env's step takes on the plain path.
 
 
 class BatchedSlice:
-    """A `Slice`. The envs are real ones, with all their state, and their own code resets them.
+    """A `Slice` that steps in batches. The envs are real, keep all state, and reset themselves.
 
     So the plain slice can take any step: an env's first, one of too few envs, or those that follow
     a change until the envs have been examined again.
@@ -110,7 +110,7 @@ class BatchedSlice:
                 last[env] = batch.observations[batch.row(env)]
 
     def _note_change(self, sharing: bool = False) -> None:
-        """Note that other code has had the envs. With `sharing` they may now share an object."""
+        """Note that other code has run. With `sharing`, it may have given envs a common object."""
         self._examination_due, self._unreviewed = self._stack is None, self._stack is not None
         if sharing and self._stack and self._stack.has_user_code:
             unaffordable = not self._budget.pay_for_examination()

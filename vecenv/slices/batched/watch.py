@@ -79,6 +79,7 @@ class Watch:
         self._copies.append(dict(vars(cls)))
 
     def intact(self) -> bool:
+        """Whether everything that was read is still the same."""
         try:
             return (
                 all(map(is_, map(getattr, self._holders, self._names), self._values))
@@ -96,13 +97,13 @@ Reader = Callable[[int, Watch], tuple]
 
 
 class Watcher:
-    """What the layers of one stack know about other code that has the envs."""
+    """What the layers of one stack know about other code that can reach the envs."""
 
     def __init__(self, always: bool) -> None:
         self.always = always
         """Whether other code may run within or between any steps, and not only in a call."""
         self.turn = 0
-        """Goes up when other code has run. What was checked in this turn is still true."""
+        """Goes up whenever other code has run. A check holds until then."""
         self.outdated = False
         """Whether something has changed, so that the stack must be built again."""
         self.code = Watch()
@@ -123,7 +124,7 @@ class Snapshot:
         self._checked_in = -1
 
     def add(self, read: Reader) -> list[tuple]:
-        """Returns what `read` gives for each env now."""
+        """Add a reader to the snapshot, and return what it gives for each env now."""
         self._readers.append(read)
         for env, values in self._values.items():
             values.append(read(env, self._all))

@@ -6,9 +6,12 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
+    """The answer to one of `check`'s questions."""
+
     status: Literal["ok", "no", "fault", "unknown"]
-    """ "no" is a limit that vecenv tells of when it matters, and so no fault. "unknown" means that
-    another fault kept the question from being answered."""
+    """One of four. "no" is a limit that vecenv reports when it matters, and so not a fault.
+    "unknown" means that another fault kept the question from being answered.
+    """
     detail: str
     remedy: str = ""
 
@@ -21,13 +24,13 @@ class Findings:
     """One finding for each question. It prints as a report."""
 
     runs: Finding
-    """Can it be built, reset, stepped and closed?"""
+    """Can the env be built, reset, stepped and closed?"""
     seed: Finding
     """Do the same seed and actions give the same results?"""
     sibling: Finding
     """Does it behave the same beside another instance in one process as alone?"""
     observations: Finding
-    """Do they fit its space?"""
+    """Do its observations fit its observation space?"""
     processes: Finding
     """Does `close()` end every process that it started?"""
     path: Finding = NOT_REACHED
@@ -37,10 +40,12 @@ class Findings:
 
     @property
     def faults(self) -> dict[str, Finding]:
+        """By question, the findings that are faults."""
         return {name: finding for name, finding in vars(self).items() if finding.status == "fault"}
 
     @property
     def ok(self) -> bool:
+        """Whether no finding is a fault."""
         return not self.faults
 
     def __repr__(self) -> str:

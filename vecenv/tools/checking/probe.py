@@ -45,9 +45,10 @@ class Event(NamedTuple):
     """One reset or step."""
 
     parts: dict[str, bytes]
-    """Fingerprints of what it returned. Infos are left out: they often hold times."""
+    """Fingerprints of the results. Infos are left out, since they often hold times."""
     ended: bool
     misfit: str | None
+    """What keeps the observation out of its space, if anything does."""
 
 
 class Breakdown(Exception):
@@ -64,17 +65,21 @@ class _Raised(NamedTuple):
 
 
 class Probe:
-    """The parent's handle on one child."""
+    """The parent's handle on one child process, which holds up to two instances of the env."""
 
     def __init__(self, envs: AsyncVectorEnv, timeout: float) -> None:
         self._envs, self._timeout = envs, timeout
 
     def add_instance(self) -> str | None:
-        """Returns its simulator's advice on seeding, if that has any."""
+        """Build one more instance, and return its simulator's advice on seeding, if any."""
         return self.do("construction", self._envs.workers[0].start_method == "fork")
 
     def do(self, operation: str, *arguments: Any) -> Any:
-        """Call a method of `_Stage`."""
+        """Call a method of `_Stage`, or of the `_Player` whose number is the first argument.
+
+        Raises:
+            Breakdown: The env raised, crashed or hung.
+        """
         try:
             self._envs.call_async("attempt", operation, *arguments)
             (result,) = self._envs.call_wait(self._timeout)
@@ -103,6 +108,7 @@ class Probe:
 
 @contextlib.contextmanager
 def probing(env_fn: Callable[[], gymnasium.Env], timeout: float) -> Iterator[Probe]:
+    """Yield a probe in a new process, which ends with the `with` block."""
     stage = functools.partial(_Stage, env_fn)
     envs = AsyncVectorEnv([stage], affinity=None, start_timeout=_START_SECONDS)
     try:
@@ -112,12 +118,13 @@ def probing(env_fn: Callable[[], gymnasium.Env], timeout: float) -> Iterator[Pro
 
 
 def for_real(env_fn: Callable[[], gymnasium.Env], timeout: float, **options: Any) -> AsyncVectorEnv:
+    """An ordinary vector env of this one env, with the check's time limits."""
     options |= {"step_timeout": timeout, "start_timeout": _START_SECONDS, "affinity": None}
     return AsyncVectorEnv([env_fn], autoreset_mode=AutoresetMode.SAME_STEP, **options)
 
 
 def step_for_real(env_fn: Callable[[], gymnasium.Env], steps: int, timeout: float) -> None:
-    """The probes look at an env from inside its process. This shows that its results get out."""
+    """Step the env in an ordinary vector env, to show that its results can leave a worker."""
     try:
         with for_real(env_fn, timeout) as envs:
             envs.reset(seed=0)
@@ -132,7 +139,7 @@ def step_for_real(env_fn: Callable[[], gymnasium.Env], steps: int, timeout: floa
 
 
 class _Stage(gymnasium.Env):
-    """What the worker takes for its env."""
+    """The worker's one env, which only builds and plays the instances under test."""
 
     observation_space = action_space = gymnasium.spaces.Discrete(1)
 
@@ -141,7 +148,7 @@ class _Stage(gymnasium.Env):
         self._players: list[_Player] = []
         unseeded = Randomness(random.SystemRandom().getrandbits(31), {})
         self._generators = Generators(range(2), collections.defaultdict(int), unseeded)
-        """Each player has its own, as each env of a worker has. No seed of the script's counts."""
+        """Each instance's global generators, as in a worker. The script's seeds do not count."""
         self._watch = Watch()
         self._watch.intercept_calls()
 
@@ -195,6 +202,8 @@ def _commands(processes: list[psutil.Process]) -> Iterator[str]:
 
 
 class _Player:
+    """One instance of the env, played with seeded random actions."""
+
     def __init__(self, env: gymnasium.Env) -> None:
         self._env = env
         self._actions = copy.deepcopy(env.action_space)

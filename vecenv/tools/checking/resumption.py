@@ -19,6 +19,7 @@ _OWN_METHODS = (
 
 
 def judge_resumption(env_fn: Callable[[], Env], steps: int, timeout: float) -> Finding:
+    """Whether the env goes on from a checkpoint as it did in the run that saved it."""
     try:
         with probe.for_real(env_fn, timeout, checkpoints=True) as envs:
             envs.action_space.seed(0)

@@ -1,4 +1,4 @@
-"""Looks into what an env returned: fingerprints to compare, and the fit to a space."""
+"""Inspects what an env returned: fingerprints to compare, and the fit to a space."""
 
 import hashlib
 import warnings

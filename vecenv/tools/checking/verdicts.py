@@ -31,12 +31,17 @@ Trace = list[tuple[str, Event]]
 def check(env_fn: Callable[[], Env], *, steps: int = 300, timeout: float = 60.0) -> Findings:
     """Play an env at random in child processes, and report what would go wrong in a vector env.
 
-    Each run has `steps` resets and steps. A call into the env that takes more than `timeout`
-    seconds counts as a hang. Whatever the env does is a finding, and raises nothing here.
-
     Results are observations, rewards and flags, and every tenth frame if the `render_mode` is
     "rgb_array" or "depth_array". Infos are not compared, since they often hold times. Resuming, and
     a run in a real vector env, are tried only if nothing else is wrong.
+
+    Args:
+        env_fn: Builds one Gymnasium or PettingZoo env.
+        steps: The number of resets and steps in each run.
+        timeout: The seconds after which a call into the env counts as a hang.
+
+    Returns:
+        A finding for each question. Whatever the env does is a finding, and raises nothing here.
     """
     if not callable(env_fn):
         raise TypeError(f"env_fn must be a function that builds an env; found {env_fn!r}.")
@@ -63,7 +68,7 @@ class _Check:
                 advice = probe.add_instance()
                 path = Finding("ok", probe.do("path", 0))
                 playing = self._play(probe, 0, _SEED)
-                first, sign = [next(playing)], probe.do("sign")  # Workers look after one reset too.
+                first, sign = [next(playing)], probe.do("sign")  # As in a worker, after one reset.
                 first += playing
                 reseeded = list(self._play(probe, 0, _SEED))
                 probe.do("close", 0)
@@ -80,7 +85,7 @@ class _Check:
         return Findings(runs, seed, sibling, self._judge_observations(), processes, path, resumes)
 
     def _play(self, probe: Probe, player: int, seed: int) -> Iterator[tuple[str, Event]]:
-        """Only the first reset is seeded, as in a vector env."""
+        """Play one instance, and yield each event. As in a vector env, only one reset is seeded."""
         episode = step = 0
         for _ in range(self._steps):
             if step:

@@ -17,7 +17,7 @@ class Config(NamedTuple):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """The arguments after `env_fns`."""
+        """The keywords for `AsyncVectorEnv` or `Pool`."""
         keywords: dict[str, Any] = {"batch_size": self.batch_size} if self.batch_size else {}
         keywords["num_workers"] = self.num_workers
         return keywords if self.affinity else {**keywords, "affinity": None}

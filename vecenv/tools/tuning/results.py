@@ -20,7 +20,7 @@ class Trial(NamedTuple):
     rounds: list[float]
     """Env steps a second, in each round."""
     finalist: bool
-    """The finalists took turns, so their rounds can be compared in pairs."""
+    """Whether it was one of the best few, which took turns and so can be compared in pairs."""
 
     @property
     def steps_per_second(self) -> float:

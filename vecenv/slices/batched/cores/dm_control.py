@@ -135,7 +135,7 @@ class DMControl(Core):
         return True
 
     def _simulate(self, batch: Batch, rows: Any) -> None:
-        """As the suite does, it ends with the first half of the next step, for the sensors."""
+        """Run the physics. As in the suite, half of the next step follows, for the sensors."""
         mujoco, words = self._mujoco, batch.words
         split, whole_steps = self._split, self._whole_steps
         first_half, second_half, whole = mujoco.mj_step1, mujoco.mj_step2, mujoco.mj_step
@@ -152,7 +152,7 @@ class DMControl(Core):
                 batch.errors[env] = error
 
     def _check_warnings(self, batch: Batch, before: ndarray) -> None:
-        """Show each env's own check what its step did. It raises, or logs."""
+        """Have each env's own check of MuJoCo's warnings raise or log for this step."""
         for env, earlier in zip(batch.ids, before, strict=True):
             warnings = self._bodies[env].warnings
             later, warnings[...] = warnings.copy(), earlier

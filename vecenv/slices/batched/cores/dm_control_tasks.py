@@ -37,7 +37,7 @@ def _within(values: ndarray, low: Any, high: Any) -> ndarray:
 
 
 def _bell(distances: ndarray) -> ndarray:
-    """The suite's usual tolerance: 1 at no distance, and a tenth at one margin."""
+    """The suite's default tolerance: 1 at no distance, and a tenth at one margin."""
     scaled = distances * _TENTH_AT_MARGIN
     return np.exp(-0.5 * (scalar_squares(scaled) if scaled.ndim == 1 else scaled * scaled))
 

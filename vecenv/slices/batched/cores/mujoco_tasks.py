@@ -40,7 +40,7 @@ class MujocoTask:
     hidden = 1
     """How many leading positions are left out of observations, unless they are asked for."""
     forces = False
-    """Whether it reads the contact forces, which cost a further call into MuJoCo."""
+    """Whether the task reads the contact forces, which cost a further call into MuJoCo."""
 
     def __init__(self, env: Any, module: ModuleType) -> None:
         """`module` has Gymnasium's class."""
@@ -100,7 +100,7 @@ class MujocoTask:
         return paid * self.given.healthy_reward, ~healthy if ends else None
 
     def as_python(self, alive: np.ndarray) -> Any:
-        """Some tasks compute that reward without NumPy, which shows in an env's own info."""
+        """The reward for being healthy as the env's info has it: some compute it without NumPy."""
         return alive if self._numpy_reward else alive.tolist()
 
 
