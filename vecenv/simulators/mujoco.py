@@ -57,7 +57,7 @@ class MuJoCo(Simulator):
         return isinstance(decoded, _Model)
 
     def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
-        """The env's model or data if the state fits it, and else a new one, as after a recompile."""
+        """The env's model or data if the state fits it, or after a recompile a new one."""
         if isinstance(decoded, _Model):
             fits = own is not None and _shape_of(own) == decoded.shape
             return own if fits else _unpickled(decoded.cls, decoded.state)
