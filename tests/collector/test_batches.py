@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import vecenv
 from tests.collector.oracle import MEMORY, Loop, Walk, assert_equal, remember, steer, walks
 from tests.support.compare import assert_same
+from tests.support.fronts import output_of, script
 
 WAYS = {
     "in process": {"num_workers": 0},
@@ -239,3 +240,24 @@ def test_an_atari_game_counts_whole_and_unclipped_as_in_evaluate():
         batch = collector.collect()
     assert batch.terminated.sum() > len(batch.episodes) == 2
     assert_same(batch.episodes.returns[batch.episodes.env_ids.argsort()], expected.returns)
+
+
+def test_the_scripts_classes_and_globals_count_as_they_are_at_each_call():
+    code = """
+        import gymnasium as gym, numpy as np, vecenv
+
+        class Policy:
+            def __call__(self, params, obs):
+                noise = rng.random(len(obs))
+                return np.zeros(len(obs), int), {"level": np.full(len(obs), level), "noise": noise}
+
+        level, rng = 1, np.random.default_rng(0)
+        env_fns = [lambda: gym.make("CartPole-v1")] * 2
+        with vecenv.Collector(env_fns, Policy(), 1, num_workers=2) as collector:
+            batches = []
+            for level in (2, 3):
+                batches.append(collector.collect())
+        print([batch.extras["level"].tolist() for batch in batches])
+        print(len({value for batch in batches for value in batch.extras["noise"].flat}))
+    """
+    assert output_of(script(code)).splitlines() == ["[[[2, 2]], [[3, 3]]]", "4"]

@@ -112,7 +112,8 @@ def test_a_bad_argument_is_named_and_changes_nothing():
             "needs a function": (None, [1]),
             "items must be": (play, 3),
             "progress must be": (play, [1], "no"),
-            "an item cannot be pickled": (play, [threading.Lock()]),
+            "An item cannot be pickled": (play, [threading.Lock()]),
+            "The function cannot be pickled": (partial(play, threading.Lock()), [1]),
         }.items():
             with pytest.raises(TypeError, match=text):
                 envs.map(*arguments)

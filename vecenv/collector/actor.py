@@ -1,12 +1,17 @@
 """A policy with its `params`: how the two are checked, and copied for a rollout."""
 
+import contextlib
+import enum
+import functools
 import io
 import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 
 from vecenv.collector.nests import leaves, name_of
@@ -14,6 +19,8 @@ from vecenv.pickling import Pickler, singleton_name
 
 Structure = dict[str, str]
 """The dtype and shape of each array in `params`, or what else is there, by its name."""
+
+_find_submodules = cloudpickle.cloudpickle._find_imported_submodules
 
 
 class Actor(NamedTuple):
@@ -27,7 +34,8 @@ class Actor(NamedTuple):
         file = io.BytesIO()
         pickler = _Pickler(file)
         try:
-            pickler.dump((self, pickler.generators))  # The list is full by the time it is reached.
+            with _remembering_submodules():
+                pickler.dump((self, pickler.generators))  # The list is full once it is reached.
         except Exception as error:
             raise TypeError(
                 f"The policy and its params cannot be pickled: {error}. Leave that object out of "
@@ -67,7 +75,17 @@ class _Pickler(Pickler):
                 return torch.device, ("cpu",)
         if isinstance(value, self._generator_types) and not singleton_name(value):
             self.generators.append(value)
+        if isinstance(value, type) and not issubclass(value, BaseException | enum.Enum):
+            return self._reduce_class(value)
         return super().reducer_override(value)
+
+    def _reduce_class(self, cls: type) -> Any:
+        """A class of the script's arrives as a new one, whose methods see the present globals."""
+        reduced = cloudpickle.Pickler.reducer_override(self, cls)
+        if reduced is NotImplemented or len(reduced) == 2:  # It travels by name.
+            return super().reducer_override(cls)
+        make, (*arguments, _identity, extra), *rest = reduced
+        return make, (*arguments, None, extra), *rest
 
     @staticmethod
     def _reduce_tensor(tensor: Any, torch: Any) -> Any:
@@ -81,6 +99,26 @@ class _Pickler(Pickler):
         form = values.dtype, tuple(values.shape), strides
         is_parameter = type(tensor) is torch.nn.Parameter
         return _tensor, (data, *form, is_parameter, tensor.requires_grad), vars(tensor) or None
+
+
+@contextlib.contextmanager
+def _remembering_submodules() -> Iterator[None]:
+    """Spare cloudpickle its search of all modules for each function: a millisecond beside torch."""
+
+    def find(code: CodeType, values: Iterable[object]) -> list[ModuleType]:
+        modules = tuple(value for value in values if isinstance(value, ModuleType))
+        return _submodules(code, modules, len(sys.modules))
+
+    try:
+        cloudpickle.cloudpickle._find_imported_submodules = find
+        yield
+    finally:
+        cloudpickle.cloudpickle._find_imported_submodules = _find_submodules
+
+
+@functools.lru_cache(256)
+def _submodules(code: CodeType, modules: tuple[ModuleType, ...], _loaded: int) -> list[ModuleType]:
+    return _find_submodules(code, modules)
 
 
 def _tensor(

@@ -166,7 +166,9 @@ class Collector(GymnasiumFront):
         engine, (seed, number) = self._engine, self._entropy
         engine.refuse_broken()
         reads_scores = bool(self._tally.scores_in_info.any())
-        task = Task(self.steps, self.num_envs, self._entropy, self._state, reads_scores)
+        task = Task(
+            self.steps, self.num_envs, self._entropy, self._state, reads_scores, self._in_workers
+        )
         if packed and not self._in_workers:
             actor = unpacked(packed, task.seed(0, 0))
         with deferred_interrupts():

@@ -35,7 +35,10 @@ class InCaller:
         )
         self._engine, self._steps = engine, task.steps
         self._rollout = Rollout(task, actor, trees, envs, observations, _allocate)
-        self._generators = PolicyGenerators(task.seed(0, 0))
+        # Swapping the generators takes a tenth of a millisecond. Only envs in this process need it
+        # to be done round each call of the policy.
+        own, nothing = PolicyGenerators(task.seed(0, 0)), contextlib.nullcontext()
+        self._round_all, self._round_each = (own, nothing) if engine.workers else (nothing, own)
         self._groups: list[tuple[slice, np.ndarray | None]] = [(slice(None), None)]
         if in_halves:
             self._groups = [(slice(k, None, 2), engine.everyone[k::2].copy()) for k in (0, 1)]
@@ -46,7 +49,7 @@ class InCaller:
 
     def wait(self) -> None:
         """Run the rollout to its end. After an interrupt, call it again if it `can_go_on`."""
-        with _held_interrupt() as interrupted:
+        with _held_interrupt() as interrupted, self._round_all:
             while self._turn < (self._steps + 1) * len(self._groups) and not interrupted:
                 self.can_go_on = False
                 step, group = divmod(self._turn, len(self._groups))
@@ -57,7 +60,7 @@ class InCaller:
         if step:
             self._rollout.store(step - 1, rows, receive(self._engine, envs))
         if step < self._steps:
-            with self._generators:
+            with self._round_each:
                 actions = self._rollout.act(step, rows)
             self._engine.step(actions, envs)
 

@@ -35,6 +35,8 @@ class Task(NamedTuple):
     """The policy's recurrent state at the start, with a row for each env."""
     reads_scores: bool
     """Whether to keep `info["reward"]`, where an `AtariEnv` has its unclipped reward."""
+    in_workers: bool
+    """Whether the policy runs in the workers, and not in the caller's process."""
 
     def seed(self, first_env: int, first_step: int) -> np.random.SeedSequence:
         """The seed of the policy that acts for the envs from `first_env` on."""
@@ -92,7 +94,7 @@ class Rollout:
         # The policy gets copies, which it may change or keep.
         seen = [(arrays[p][step] if step else self._first[p])[rows].copy() for p in self._observed]
         state = (self._state_at(step, rows),) if self._initial else ()
-        returned = _without_gradients(self._actor, self._tree.join(seen, ()), *state)
+        returned = self._call_policy(self._tree.join(seen, ()), *state)
         actions, outputs = self._taken_apart(returned)
         if not arrays:
             self._begin(outputs, count)
@@ -108,6 +110,14 @@ class Rollout:
                 )
             row[...] = value
         return actions
+
+    def _call_policy(self, *arguments: Any) -> Any:
+        policy, params, _ = self._actor
+        if (torch := sys.modules.get("torch")) is None:
+            return policy(params, *arguments)
+        # Inference mode is a tenth faster, but a learner could use no tensor that it leaves behind.
+        with torch.inference_mode() if self._task.in_workers else torch.set_grad_enabled(False):
+            return policy(params, *arguments)
 
     def _state_at(self, step: int, rows: slice) -> Any:
         """The recurrent state, with tensors where `initial_state` has tensors."""
@@ -217,13 +227,6 @@ class Rollout:
                 fits = type(value) is np.ndarray and value.shape == leaf.shape
                 array[k] = value if fits else conformed(leaf, value)
         return Ends(steps, columns + self._envs.start, infos, finals)
-
-
-def _without_gradients(actor: Actor, *arguments: Any) -> Any:
-    if (torch := sys.modules.get("torch")) is None:
-        return actor.policy(actor.params, *arguments)
-    with torch.set_grad_enabled(False):
-        return actor.policy(actor.params, *arguments)
 
 
 def _action_leaf(leaf: Leaf, actions: Any) -> Any:

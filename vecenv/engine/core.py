@@ -167,7 +167,7 @@ class Engine:
     def start_item(self, env: int, function: Callable, item: Any) -> int:
         """Have an env run `function(env, item)` beside other items. Returns the item's number."""
         number = self._slots.new_ticket()
-        sealed = sealer("The function or an item", self._backend.in_process)((function, (item,)))
+        sealed = sealer("An item", self._backend.in_process)((function, (item,)))
         self._catch_up()
         if env not in self.broken:  # All, since which of them get items is a matter of chance.
             self.require_reset("was lent to map(), and has not been reset since")

@@ -1,14 +1,27 @@
 """`envs.map`: hands items out one at a time, each to the first env of a worker that is free."""
 
 import operator
+import pickle
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from vecenv.engine.core import Engine
 from vecenv.engine.ledger import values_of
+from vecenv.engine.orders import sealer
 from vecenv.errors import WorkerLost
+from vecenv.pickling import Sealed
 from vecenv.shm.failures import annotate
 from vecenv.validation import flag
+
+
+class _Pickled:
+    """Arrives as a function that is pickled only once, which takes longer than many an item."""
+
+    def __init__(self, function: Callable) -> None:
+        self._pickled = sealer("The function")(function)
+
+    def __reduce__(self) -> tuple[Callable, tuple[Sealed]]:
+        return pickle.loads, (self._pickled,)
 
 
 def map_items(
@@ -21,6 +34,8 @@ def map_items(
         total, numbered = operator.length_hint(items), enumerate(items)
     except TypeError:
         raise TypeError(f"items must be a list or another iterable; found {items!r}.") from None
+    if engine.workers:
+        function = cast(Callable, _Pickled(function))
     results: Iterable[tuple[int, Any]] = _as_they_finish(engine, function, numbered)
     if flag("progress", progress):
         from rich.console import Console  # It takes longer to import than all the engine.

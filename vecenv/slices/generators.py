@@ -93,7 +93,9 @@ class Generators:
         self._trial_steps = _TRIAL_STEPS
         self._env: int | None = None
         self._wrappers = contextlib.ExitStack()
-        self.one_by_one = randomness is not None and len(ids) > 1
+        self._is_shared = len(ids) > 1
+        """Whether the generators have several users: envs, or an env and a policy."""
+        self.one_by_one = randomness is not None and self._is_shared
         """Whether steps must go through `step_each`."""
         if randomness is not None:
             self._add(random, _pythons())
@@ -198,6 +200,8 @@ class Generators:
     def seed_policy(self, seed: np.random.SeedSequence) -> None:
         """Start the streams of a collector's policy again."""
         self._find_torch()
+        if not self._is_shared:
+            self._is_shared = self.one_by_one = True
         self._seeds[_POLICY] = seed.generate_state(1).item()
         for generator in self._all.values():
             generator.forget(_POLICY)
@@ -211,13 +215,14 @@ class Generators:
 
     def leave_policy(self) -> None:
         """Call this after the policy has acted, and before a step."""
-        if len(self._ids) == 1:
-            self.enter(self._ids.start)
+        if len(self._ids) == 1 and "torch" in self._all:  # Nothing has read a lone env's code.
+            self._hand(self._all["torch"], self._ids.start)
 
     def step_each(self, step: Step, ids: Sequence[int], actions: Sequence[Any]) -> None:
-        for k, env in enumerate(ids):
-            self.enter(env)
-            step(ids[k : k + 1], actions[k : k + 1])
+        size = len(ids) if len(self._ids) == 1 else 1  # A hosted simulator is one user.
+        for k in range(0, len(ids), size):
+            self.enter(ids[k])
+            step(ids[k : k + size], actions[k : k + size])
         if self._trial_steps:
             self.review()
             self._trial_steps -= 1
@@ -233,13 +238,14 @@ class Generators:
         self.one_by_one |= self._any_in_use()
 
     def _notice_first_use(self, generator: _Generator) -> None:
-        if len(self._ids) == 1 or (generator.in_use and generator.owner != _POLICY):
+        if not self._is_shared or (generator.in_use and generator.owner != _POLICY):
             return
         was_in_use = generator.in_use
         generator.take_back()
         if generator.in_use and not was_in_use:
             self.one_by_one = True
-            if not (generator.was_called or self._trial_steps):
+            was_its_own = generator.name == "torch" and len(self._ids) == 1
+            if not (generator.was_called or self._trial_steps or was_its_own):
                 warnings.warn(
                     f"One of envs {self._ids[0]}-{self._ids[-1]} has begun to draw from the global "
                     f"generator of {generator.name}. Each has its own from now on, but the draws "
@@ -249,7 +255,7 @@ class Generators:
                 )
 
     def _any_in_use(self) -> bool:
-        return len(self._ids) > 1 and any(each.in_use for each in self._all.values())
+        return self._is_shared and any(each.in_use for each in self._all.values())
 
     def save(self, env: int) -> dict[str, Any]:
         """All that an env's later draws depend on."""
@@ -274,7 +280,7 @@ class Generators:
             if name in saved["states"]:
                 generator.states[env] = saved["states"][name]
         if saved["states"] and self._all:  # Otherwise a planner's every rollout would be on trial.
-            self._trial_steps, self.one_by_one = _TRIAL_STEPS, len(self._ids) > 1
+            self._trial_steps, self.one_by_one = _TRIAL_STEPS, self._is_shared
         self.enter(env)
 
 
