@@ -102,6 +102,14 @@ def test_workers_whose_policies_disagree_are_not_merged():
         collector.collect()
 
 
+def test_rewards_of_several_numbers_are_refused():
+    def make():
+        return gym.wrappers.TransformReward(Walk(), lambda reward: np.array([reward, 1.0]))
+
+    with vecenv.Collector([make], steer, 3) as collector, pytest.raises(ValueError, match="reward"):
+        collector.collect()
+
+
 def test_a_policys_exception_has_its_type_and_traceback():
     def policy(params, obs):
         return params["weights"]

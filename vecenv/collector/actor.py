@@ -7,6 +7,7 @@ import io
 import pickle
 import random
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -68,6 +69,8 @@ class _Pickler(Pickler):
         self._generator_types += (torch.Generator,) if torch else ()  # type: ignore[assignment]
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is OrderedDict:  # Each layer of a module has a dozen.
+            return NotImplemented
         if torch := self._torch:
             if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
                 return self._reduce_tensor(value, torch)

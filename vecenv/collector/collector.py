@@ -131,7 +131,8 @@ class Collector(GymnasiumFront):
             raise ValueError(
                 f"A Collector needs same-step autoreset; the simulator's mode is {mode.value!r}."
             )
-        require_room(known_forms(self._trees[0], self.steps, 1, False), self.steps, self.num_envs)
+        forms = known_forms(self._trees[0], self.steps, 1, reads_scores=False)
+        require_room(forms, self.steps, self.num_envs, copies=2 if self._in_workers else 1)
         self._is_hosted, self._rules = hosted, [Rule()] * self.num_envs
         if not hosted:
             self._rules = self._run("get_attr", dict.fromkeys(range(self.num_envs), (rule_of, ())))

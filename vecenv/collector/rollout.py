@@ -15,7 +15,7 @@ from vecenv.shm.checks import conformed, picked
 from vecenv.shm.results import Results
 from vecenv.shm.rollouts import Arrays, Forms
 from vecenv.shm.spaces import Leaf, SpaceTree, from_tensor, same_but_for_unit_axes
-from vecenv.system.limits import spare_memory
+from vecenv.system.limits import spare_address_space, spare_memory
 
 REWARDS, TERMINATED, TRUNCATED, SCORES = ("rewards",), ("terminated",), ("truncated",), ("scores",)
 _SMALL_BYTES = 1 << 24  # A batch of this size is not worth asking the system about.
@@ -281,10 +281,11 @@ def known_forms(tree: SpaceTree, steps: int, size: int, reads_scores: bool) -> F
     return forms | dict.fromkeys([TERMINATED, TRUNCATED], ((steps, size), np.dtype(bool)))
 
 
-def require_room(forms: Forms, steps: int, num_envs: int) -> None:
-    """Raise unless there is memory for such arrays of all the envs."""
+def require_room(forms: Forms, steps: int, num_envs: int, copies: int = 1) -> None:
+    """Raise unless there is memory for `copies` of such arrays of all the envs."""
     per_env = sum(math.prod(shape) // shape[1] * dtype.itemsize for shape, dtype in forms.values())
-    if (needed := per_env * num_envs) > _SMALL_BYTES and needed > (spare := spare_memory()):
+    needed = copies * per_env * num_envs
+    if needed > _SMALL_BYTES and needed > (spare := min(spare_memory(), spare_address_space())):
         raise VecEnvError(
             f"A batch of steps={steps:,} for {num_envs:,} envs needs {needed:,} bytes of shared "
             f"memory, and {spare:,} can be had. Lower steps, or use fewer envs."

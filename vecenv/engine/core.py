@@ -169,8 +169,6 @@ class Engine:
         number = self._slots.new_ticket()
         sealed = sealer("An item", self._backend.in_process)((function, (item,)))
         self._catch_up()
-        if env not in self.broken:  # All, since which of them get items is a matter of chance.
-            self.require_reset("was lent to map(), and has not been reset since")
         try:
             self._submit(Submission("call", number, Call({env: sealed}, None, "item", number)))
         finally:  # No batch or call is pending, even if an exception has broken in.
@@ -187,7 +185,7 @@ class Engine:
 
     def require_reset(self, why: str) -> None:
         """Refuse to step any env until it has been reset. `why` follows "env 3" in the error."""
-        self.broken.update(dict.fromkeys(self._slots.all_envs, why))
+        self._ledger.break_all(why)
 
     def refuse_broken(self) -> None:
         """Raise the error that a step of all the envs would."""

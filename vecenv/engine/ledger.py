@@ -63,6 +63,9 @@ class Ledger:
             self.slots.claim(submission.envs, submission.ticket)
         elif submission.kind == "step":
             self.unseen_step = True
+        elif submission.kind == "call" and submission.content.purpose == "item":
+            # All of them, since which envs get items is up to chance.
+            self.break_all("was lent to map(), and has not been reset since")
         if submission.kind == "reset":
             if len(submission.content) == len(self.slots.everyone):
                 self.slots.restart_rotation()
@@ -78,6 +81,11 @@ class Ledger:
         if ticket is None or ticket >= self._reset_tickets.get(failure.env, 0):
             self.broken[failure.env] = "raised an exception and has not been reset since"
             self.failures[failure.env] = failure
+
+    def break_all(self, why: str) -> None:
+        """Require a reset of every env. `why` follows "env 3" in the error."""
+        if len(self.broken) < len(self.slots.all_envs):
+            self.broken.update(dict.fromkeys(self.slots.all_envs, why))
 
     def note_missed_ends(self, ended: np.ndarray) -> None:
         """Require a reset of envs whose episode ended in a step that the caller never saw."""

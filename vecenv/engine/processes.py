@@ -58,6 +58,7 @@ class Processes:
         self._workers: dict[int, launch.WorkerProcess] = {}
         self._watched: dict[int, tuple[tuple[int, ...], float]] = {}
         """Each busy worker's latest `progress`, and when the parent first saw it."""
+        self._steps_seen: dict[int, int] = {}
         self._held = contextlib.ExitStack()
         self._rollout_files: dict[int, RolloutFile] = {}
         self._wake: Semaphore | None = None
@@ -141,6 +142,9 @@ class Processes:
     def inspect(self, link: ProcessLink) -> WorkerLost | None:
         """The error, if this worker is dead or has spent too long on one piece of work."""
         worker, words = self._workers[link.index], link.words
+        steps, self._steps_seen[link.index] = self._steps_seen.get(link.index, 0), words[ch.STEPS]
+        if steps < self._steps_seen[link.index]:  # Its rollout goes on, so spare asking the system.
+            return None
         if worker.has_ended():
             return reports.crash(link, worker, self.site)
         if (progress := link.progress()) is None:
