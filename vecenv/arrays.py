@@ -45,7 +45,7 @@ def span_of(array: np.ndarray) -> Span:
     return Span(start, start + sum(map(abs, reaches)) + array.itemsize)
 
 
-def bytes_of(value: Any) -> np.ndarray | None:
+def bytes_of(value: object) -> np.ndarray | None:
     """All the memory that an array, a tensor or a buffer reaches. None for anything else."""
     if isinstance(value, np.ndarray):
         if value.dtype.hasobject or not value.size:
@@ -109,7 +109,7 @@ def dtype_of(storage: Any) -> object:
     return None if untyped(storage) is storage else storage.dtype
 
 
-def storage_over(memory: np.ndarray, dtype: Any) -> object:
+def storage_over(memory: np.ndarray, dtype: object) -> object:
     """A torch storage that shares these bytes. It is untyped if `dtype` is None."""
     import torch
 

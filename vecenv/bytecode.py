@@ -51,6 +51,8 @@ Change = Literal["name", "item"] | None
 
 
 class Operation(NamedTuple):
+    """One instruction, in a form that does not depend on the version of Python."""
+
     kind: str
     """A key of `_KINDS`, or "other"."""
     value: Any

@@ -31,9 +31,9 @@ class WorkerCrashed(WorkerLost):
     """A worker process died."""
 
     signal: str | None = None
-    """The name of the signal that ended it, such as "SIGSEGV"."""
+    """The name of the signal that ended the worker, such as "SIGSEGV"."""
     exit_code: int | None = None
-    """Its exit code, if no signal ended it."""
+    """The worker's exit code, if no signal ended it."""
 
 
 class StepTimeout(WorkerLost):

@@ -60,14 +60,14 @@ class Call(NamedTuple):
         return self.function, self.arguments
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     """Pickle anything, lambdas and the script's own classes included."""
     file = io.BytesIO()
     Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 
-def seal(value: Any) -> Sealed:
+def seal(value: object) -> Sealed:
     """Pickle a worker's value for the parent, with plain pickle where that will do, for speed.
 
     A worker's `__main__` stands for the parent's, so the script's classes can go by name.
@@ -79,7 +79,7 @@ def seal(value: Any) -> Sealed:
     return pickled if parent_has_the_script or b"_main__" not in pickled else dumps(value)
 
 
-def seal_or_keep(value: Any) -> Sealed:
+def seal_or_keep(value: object) -> Sealed:
     """Freeze a value for later use in this process. One that cannot be pickled is kept as it is."""
     try:
         return seal(value)
@@ -117,13 +117,13 @@ def _imported(module: str, qualified_name: str) -> object:
 class Pickler(cloudpickle.Pickler):
     """cloudpickle's pickler, which also keeps the identity of classes and of global generators."""
 
-    def is_unimportable(self, value: Any) -> bool:
+    def is_unimportable(self, value: object) -> bool:
         """Whether a function or class must go by value, since no other process can import it."""
         # The second is the script, in a process that multiprocessing spawned.
         name = value.__module__
         return name in ("__main__", "__mp_main__") or (type(name) is str and has_no_source(name))
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if type(value) is types.CodeType:  # cloudpickle drops the file name, which stacks need.
             return marshal.loads, (marshal.dumps(value),)
         if name := singleton_name(value):

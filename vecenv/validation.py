@@ -26,7 +26,7 @@ def whole_number(name: str, value: Any, lowest: int, highest: float = math.inf) 
     return int(value)
 
 
-def env_count(name: str, value: Any, lowest: int = 1) -> int:
+def env_count(name: str, value: object, lowest: int = 1) -> int:
     """The argument `name` as a number of envs. Raises `ValueError` if memory cannot hold them."""
     count = whole_number(name, value, lowest, MOST_ENVS)
     if count > MOST_IN_A_SIZE:
@@ -59,7 +59,7 @@ def wait_seconds(value: Any) -> float:
     return max(0.0, float(min(value, MOST_SECONDS)))
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """The argument `name` as a bool. Raises `TypeError` for others, such as the string "false"."""
     if value not in (True, False, None):
         raise TypeError(f"{name} must be True or False; found {value!r}.")

@@ -124,7 +124,7 @@ class WorkerProcess:
         origin: Origin,
         name: str,
         settings: WorkerSettings,
-        shared: tuple[Semaphore | None, Semaphore | None],
+        shared: tuple[Semaphore, Semaphore | None],
     ) -> None:
         """Make the channel and start the process. `shared` has the semaphores `wake` and `gate`."""
         files = [self._held.enter_context(contextlib.closing(ScratchFile())) for _ in range(3)]

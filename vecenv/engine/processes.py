@@ -96,6 +96,7 @@ class Processes:
     def start_worker(self, link: ProcessLink) -> None:
         worker = launch.WorkerProcess(new_marker(self._marker), self._guardian)
         self._workers[link.index] = worker
+        assert self._wake is not None
         name, shared = f"vecenv-worker-{link.index}", (self._wake, self._gate)
         try:
             worker.start(self.origin, name, self._settings[link.index], shared)

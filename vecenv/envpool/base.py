@@ -16,7 +16,7 @@ from vecenv.envpool.evaluating import EnvPoolStack
 from vecenv.envpool.settings import PoolSettings
 from vecenv.envpool.spec import EnvSpec, unpack_action
 from vecenv.errors import SlotOwnershipError, VecEnvError
-from vecenv.fronts.arguments import EnvIds, reset_arguments
+from vecenv.fronts.arguments import EnvChoice, EnvIds, reset_arguments
 from vecenv.fronts.base import Front
 from vecenv.fronts.infos import bare_columns, vector_info
 from vecenv.shm.widths import ENV_ID
@@ -83,7 +83,7 @@ class EnvPool(Front):
         self._sent = [] if self.is_async else [self._all]
         self._reset_envs(self._all)
 
-    def reset(self, env_id: Any = None) -> Any:
+    def reset(self, env_id: EnvChoice = None) -> Any:
         """Reset these envs, or all, and return their rows; if asynchronous, the next batch."""
         return self._as_reset(self._reset(self._chosen(env_id)), self._settings.reset_returns_info)
 
@@ -99,7 +99,7 @@ class EnvPool(Front):
         del self._sent[-1:]
         return batch
 
-    def send(self, action: Any, env_id: Any = None) -> None:
+    def send(self, action: Any, env_id: EnvChoice = None) -> None:
         """Start a step. An env that was never reset is reset instead.
 
         Args:
@@ -155,12 +155,12 @@ class EnvPool(Front):
         self._sent = []
         return batch
 
-    def step(self, action: Any, env_id: Any = None) -> Any:
+    def step(self, action: Any, env_id: EnvChoice = None) -> Any:
         """`send`, then `recv`."""
         self.send(action, env_id)
         return self.recv()
 
-    def render(self, env_ids: Any = None, camera_id: int | None = None) -> Any:
+    def render(self, env_ids: EnvChoice = None, camera_id: int | None = None) -> Any:
         """The screens of these envs, or of env `render_env_id`, as (envs, height, width, 3)."""
         if self.render_mode is None:
             raise RuntimeError("render() needs a pool made with render_mode='rgb_array'.")
@@ -170,7 +170,7 @@ class EnvPool(Front):
         call: Any = call_or_read, ("render", (), {})
         return np.stack(self._run("render", dict.fromkeys(self._chosen(chosen).tolist(), call)))
 
-    def seed(self, seed: Any = None) -> None:
+    def seed(self, seed: object = None) -> None:
         """Only warn, as EnvPool does: seeds are given to `make`."""
         warnings.warn("seed() is ignored, as in EnvPool; pass seed to make.", stacklevel=2)
 
@@ -236,7 +236,7 @@ class EnvPool(Front):
         self._unstarted, self._next_step, self._sent = own["steps"]
         return self._task.observations(super()._resume(own, observations))
 
-    def _chosen(self, env_id: Any) -> np.ndarray:
+    def _chosen(self, env_id: EnvChoice) -> np.ndarray:
         return self._all if env_id is None else self._ids.check(env_id)
 
     def _cast(self, action: Any, count: int) -> Any:

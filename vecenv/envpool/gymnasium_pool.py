@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecenv.envpool.base import EnvPool, Rows
 from vecenv.envpool.settings import PoolSettings
+from vecenv.fronts.arguments import EnvChoice
 
 
 class GymnasiumEnvPool(EnvPool, VectorEnv, gym.Env):  # type: ignore[misc]
@@ -30,7 +31,11 @@ class GymnasiumEnvPool(EnvPool, VectorEnv, gym.Env):  # type: ignore[misc]
         self.action_space = self.single_action_space = self.spec.action_space
 
     def reset(
-        self, env_id: Any = None, *, seed: Any = None, options: dict[str, Any] | None = None
+        self,
+        env_id: EnvChoice = None,
+        *,
+        seed: object = None,
+        options: dict[str, Any] | None = None,
     ) -> Any:
         """Reset the envs in `env_id` or `options["reset_mask"]`, or all; return their rows."""
         if seed is not None:

@@ -1,6 +1,7 @@
 """The gym flavour of EnvPool 0.8 and earlier, as it was beside a gym older than 0.26."""
 
 import sys
+from types import ModuleType
 from typing import Any
 
 from gymnasium import Space, spaces
@@ -36,7 +37,7 @@ class LegacyEnvPool(GymnasiumEnvPool):
         return (presented[0], presented[-1]) if return_info else presented[0]
 
 
-def _converted(space: Space, theirs: Any) -> Any:
+def _converted(space: Space, theirs: ModuleType) -> Space:
     """The same space as a class of old gym's module `theirs`, if EnvPool 0.8 had that kind."""
     if isinstance(space, spaces.Box):
         return theirs.Box(space.low, space.high, space.shape, space.dtype)

@@ -90,7 +90,7 @@ class PoolSettings:
         """The factory of env `index`."""
         return self.task.env_fn(index, **self._render)
 
-    def _set_engine_option(self, name: str, value: Any, envpool_name: str) -> None:
+    def _set_engine_option(self, name: str, value: object, envpool_name: str) -> None:
         if name in self.engine_options:
             raise ValueError(f"{envpool_name} and {name} set the same thing; pass only one.")
         self.engine_options[name] = value

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import DTypeLike
 
 from vecenv.envpool.settings import PoolSettings
 from vecenv.validation import require
@@ -130,7 +131,7 @@ def _space_spec(name: str, space: gym.Space, is_envpools: bool) -> Any:
     return specs.Array(space.shape, space.dtype, name)
 
 
-def _array_spec(name: str, dtype: Any, shape: tuple[int, ...]) -> Any:
+def _array_spec(name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> Any:
     specs = require("dm_env.specs", "dm-control")
     if dtype is bool:
         return specs.Array(shape, dtype, name)

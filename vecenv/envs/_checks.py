@@ -1,11 +1,9 @@
 """Checks of constructor arguments that the envs share."""
 
-from typing import Any
-
 from vecenv.validation import MOST_IN_A_SIZE, whole_number
 
 
-def check_positive(**values: Any) -> None:
+def check_positive(**values: object) -> None:
     """Refuse any of the named values that is not an integer of at least 1, or is absurd."""
     for name, value in values.items():
         if name == "max_episode_steps":  # A huge one stands for none.

@@ -70,7 +70,7 @@ class Stack:
         """For each env, how its episodes are counted."""
         return self.run(scoring.rule_of, range(self.num_envs), self._key)
 
-    def run(self, function: Callable, envs: Sequence[int], *args: Any) -> list[Any]:
+    def run(self, function: Callable, envs: Sequence[int], *args: object) -> list[Any]:
         """`function(env, *args)` on these envs. Unlike `apply`, a restart does not repeat it."""
         if not isinstance(self.base, Front):
             return [function(self.base.envs[env], *args) for env in envs]
@@ -129,7 +129,7 @@ class HostedStack(Stack):
     def rules(self) -> list[scoring.Rule]:
         return [scoring.Rule(self._key)] * self.num_envs
 
-    def run(self, function: Callable, envs: Sequence[int], *args: Any) -> list[Any]:
+    def run(self, function: Callable, envs: Sequence[int], *args: object) -> list[Any]:
         return []
 
 

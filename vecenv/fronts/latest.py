@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.introspection import global_generators
 from vecenv.slices.replaying import same
 from vecenv.storage import refilling
 from vecenv.storage.attributes import few_children, fields_of, set_fields
@@ -77,7 +78,7 @@ def _trial_steps(
     wrapper: Any, inner: Any, reload: Callable[[], object]
 ) -> Iterator[Callable[[Any], Any]]:
     """Gives a function from the observations of `inner` to those of the wrapper's step."""
-    generators = refilling.global_states(refilling.global_generators())
+    generators = refilling.global_states(global_generators())
     fields = fields_of(wrapper)
     names = [name for name, value in fields.items() if value is inner]
     stand_in, actions = _StandIn(inner), copy.deepcopy(wrapper.action_space).sample()

@@ -128,7 +128,7 @@ class _Pickler(pickle.Pickler):
         self.dump(factory)
         return _Pickled(self._output.getvalue(), min(self._start, self._stop), self._stop)
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: object) -> int | None:
         """The id of an object that is not copied, and 0 for the env's window on the arrays."""
         copies = self._copies
         copies.spare_objects -= self._count
@@ -159,7 +159,7 @@ class _Pickler(pickle.Pickler):
             return storage_over, (memory, dtype_of(value))
         return self._as_its_class_says(value)
 
-    def _as_its_class_says(self, value: Any) -> Any:
+    def _as_its_class_says(self, value: object) -> Any:
         """Reduce an object as pickle would, or refer to the original if it cannot be pickled."""
         kind, strict = type(value), self._copies.strict
         if strict and issubclass(kind, gymnasium.Env):  # Many envs pickle only their arguments.

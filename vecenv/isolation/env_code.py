@@ -189,7 +189,7 @@ class EnvCode:
                 if (use := access.counting_mutators()).change and "metadata" not in use.path:
                     self._changed_through_self.append((use, first_argument))
 
-    def _follow(self, access: Access, value: Any, shared: bool) -> None:
+    def _follow(self, access: Access, value: object, shared: bool) -> None:
         """Look up each part of a dotted name in turn, from the value of the first."""
         whole = ".".join(access.path)
         path = access.path[:-1] if access.change == "name" else access.path
@@ -282,7 +282,7 @@ def _is_set_on_instances(cls: type, key: str) -> bool:
     )
 
 
-def _is_library(value: Any, packages: Collection[str]) -> bool:
+def _is_library(value: object, packages: Collection[str]) -> bool:
     if issubclass(type(value), types.ModuleType):
         return not is_users(namespace(value).get("__name__"), packages)
     return issubclass(type(value), type) and not is_users(value.__module__, packages)

@@ -13,7 +13,7 @@ from vecenv import pickling
 from vecenv.arrays import is_storage, untyped
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     """`pickling.dumps`, with a warning or an error where Gymnasium would have shared an object."""
     file = io.BytesIO()
     _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
@@ -21,7 +21,7 @@ def dumps(value: Any) -> bytes:
 
 
 class _Pickler(pickling.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if type(value) is multiprocessing.connection.Connection:
             raise pickle.PicklingError("a Connection reaches an env only through its factory")
         if is_storage(value) and untyped(value).device.type == "cpu" and untyped(value).is_shared():

@@ -27,7 +27,7 @@ class Absent:
     def __init__(self, message: str) -> None:
         vars(self)["_message"] = message
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise VecEnvError(self._message)
 
     def __getattr__(self, name: str) -> NoReturn:

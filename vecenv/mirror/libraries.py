@@ -5,6 +5,7 @@ import functools
 import pickle
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from vecenv.errors import VecEnvError
@@ -52,19 +53,19 @@ def _load(name: str, pickled: bytes | str) -> Any:
     return pickle.loads(pickled)
 
 
-def _read_numpy(numpy: Any, pack: Pack) -> Any:
+def _read_numpy(numpy: ModuleType, pack: Pack) -> Any:
     printing = {k: v for k, v in numpy.get_printoptions().items() if not callable(v)}
     return numpy.geterr(), pack((numpy.geterrcall(), printing))
 
 
-def _apply_numpy(numpy: Any, settings: Any) -> None:
+def _apply_numpy(numpy: ModuleType, settings: Any) -> None:
     numpy.seterr(**settings[0])
     call, printing = _load("NumPy's error callback", settings[1])
     numpy.seterrcall(call)
     numpy.set_printoptions(**printing)
 
 
-def _read_torch(torch: Any, _: Pack) -> Any:
+def _read_torch(torch: ModuleType, _: Pack) -> Any:
     return (
         str(torch.get_default_dtype()).removeprefix("torch."),
         torch.is_grad_enabled(),
@@ -73,7 +74,7 @@ def _read_torch(torch: Any, _: Pack) -> Any:
     )
 
 
-def _apply_torch(torch: Any, settings: Any) -> None:
+def _apply_torch(torch: ModuleType, settings: Any) -> None:
     dtype, gradients, deterministic, warn_only = settings
     torch.set_default_dtype(getattr(torch, dtype))
     torch.set_grad_enabled(gradients)
@@ -81,11 +82,11 @@ def _apply_torch(torch: Any, settings: Any) -> None:
         torch.use_deterministic_algorithms(True, warn_only=warn_only)
 
 
-def _read_decimal(decimal: Any, _: Pack) -> Any:
+def _read_decimal(decimal: ModuleType, _: Pack) -> Any:
     return decimal.getcontext().prec, decimal.getcontext().rounding
 
 
-def _apply_decimal(decimal: Any, settings: Any) -> None:
+def _apply_decimal(decimal: ModuleType, settings: Any) -> None:
     decimal.getcontext().prec, decimal.getcontext().rounding = settings
 
 
@@ -115,11 +116,11 @@ def _apply_flags(flags: Any, settings: Any) -> None:
     flags.FLAGS.mark_as_parsed()
 
 
-def _read_gin(gin: Any, pack: Pack) -> Any:
+def _read_gin(gin: ModuleType, pack: Pack) -> Any:
     return gin.config._CONFIG and pack((gin.config._CONFIG, gin.config._CONSTANTS._selector_map))
 
 
-def _apply_gin(gin: Any, settings: Any) -> None:
+def _apply_gin(gin: ModuleType, settings: Any) -> None:
     bindings, constants = _load("gin's configuration", settings)
     gin.config._CONFIG.update(bindings)
     for name, value in constants.items():
@@ -127,24 +128,24 @@ def _apply_gin(gin: Any, settings: Any) -> None:
             gin.constant(name, value)
 
 
-def _read_resolvers(omegaconf: Any, pack: Pack) -> Any:
+def _read_resolvers(omegaconf: ModuleType, pack: Pack) -> Any:
     resolvers = omegaconf.basecontainer.BaseContainer._resolvers
     return {name: pack(each) for name, each in resolvers.items() if not name.startswith("oc.")}
 
 
-def _apply_resolvers(omegaconf: Any, settings: Any) -> None:
-    def resolve(name: str, *arguments: Any) -> Any:
+def _apply_resolvers(omegaconf: ModuleType, settings: Any) -> None:
+    def resolve(name: str, *arguments: object) -> Any:
         return _load(f"The resolver {name}", settings[name])(*arguments)
 
     resolvers = omegaconf.basecontainer.BaseContainer._resolvers
     resolvers.update({name: functools.partial(resolve, name) for name in settings})
 
 
-def _read_hydra(module: Any, pack: Pack) -> Any:
+def _read_hydra(module: ModuleType, pack: Pack) -> Any:
     return module.HydraConfig.initialized() and pack(module.HydraConfig.instance().cfg)
 
 
-def _apply_hydra(module: Any, settings: Any) -> None:
+def _apply_hydra(module: ModuleType, settings: Any) -> None:
     module.HydraConfig.instance().cfg = _load("Hydra's configuration", settings)
 
 

@@ -164,7 +164,7 @@ class Updater:
                 present = values(module)
         return complete
 
-    def _assign(self, module: object, path: Path, fresh: Any, new: Any) -> None:
+    def _assign(self, module: object, path: Path, fresh: object, new: object) -> None:
         owner = module
         with contextlib.suppress(AttributeError):  # The owner was replaced by what cannot be sent.
             for key in path[:-1]:

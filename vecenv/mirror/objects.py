@@ -127,7 +127,7 @@ def load(data: bytes | Span, spans: Sequence[Span]) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, substitute: Any) -> Any:
+    def persistent_load(self, substitute: object) -> Any:
         return substitute
 
 
@@ -234,7 +234,7 @@ class _Pickler(pickling.Pickler):
 
 
 class _SetPickler(_Pickler):
-    """Also keeps the order of sets of strings. Only the slow `persistent_id` is shown a set."""
+    """A pickler that keeps the order of sets of strings, by the slow `persistent_id` hook."""
 
     def __init__(self, packer: Packer, **options: Any) -> None:
         super().__init__(packer, **options)

@@ -23,7 +23,7 @@ import gymnasium
 from vecenv.bytecode import mentions
 from vecenv.introspection import namespace, package_of
 from vecenv.mirror.catalogue import FOUNDATIONS, Catalogue, globals_of
-from vecenv.mirror.reading import Reads, reads
+from vecenv.mirror.reading import COMPUTING_NAMES, Reads, reads
 from vecenv.mirror.redaction import holds_settings, settings_of
 from vecenv.mirror.sets import is_set_of_strings
 from vecenv.pickling import singleton_name
@@ -190,7 +190,7 @@ class Reach:
         if module in self._followed:
             code = reads(function.__code__)
             self._code(code, module, found, code.globals)
-            if not code.globals.isdisjoint(("globals", "eval", "exec")):
+            if not code.globals.isdisjoint(COMPUTING_NAMES):
                 self._hold(module)
         elif not self._is_skipped(module):
             self._name(mentions(function.__code__))

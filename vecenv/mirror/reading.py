@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from vecenv.bytecode import Operation, nested, operations, uses
 
+COMPUTING_NAMES = ("globals", "eval", "exec")
+"""The built-in functions by which code can reach a global without naming it."""
 _READERS_OF_ALL = {"vars", "asdict", "astuple"}
 
 
@@ -23,11 +25,12 @@ class GlobalsUsage(NamedTuple):
     @property
     def computes_names(self) -> bool:
         """Whether the function may reach a global by a name that its code does not show."""
-        return not self.names.isdisjoint(("globals", "eval", "exec"))
+        return not self.names.isdisjoint(COMPUTING_NAMES)
 
 
 @functools.lru_cache(1024)
 def usage(code: types.CodeType) -> GlobalsUsage:
+    """What the function with this code does with globals."""
     cached = set()
     for inner in nested(code):
         read = set()

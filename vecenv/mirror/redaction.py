@@ -35,7 +35,7 @@ def holds_settings(cls: type, users: Collection[str]) -> bool:
     return not any("self" in code.unpacked | code.searched for code in codes)
 
 
-def settings_of(value: Any) -> dict[str, Any]:
+def settings_of(value: object) -> dict[str, Any]:
     """The data of an instance, or that of a class, with the defaults of its fields."""
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     if not issubclass(type(value), type):
@@ -82,7 +82,7 @@ def _without_defaults(cls: Any, absent: dict[str, Absent]) -> dict[str, Any]:
     return {"__dataclass_fields__": fields, "__init__": init, "__doc__": None}
 
 
-def _blank(cls: Any) -> object:
+def _blank(cls: type[object]) -> object:
     return cls.__new__(cls)
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 
-def can_reopen(value: Any) -> bool:
+def can_reopen(value: object) -> bool:
     """Whether a value is a file open for reading, an sqlite connection or a thread pool."""
     if type(value) is io.BufferedReader:
         return not value.closed and isinstance(value.name, str) and os.path.isfile(value.name)

@@ -27,10 +27,10 @@ class Outline(NamedTuple):
     """A module that cannot be imported, without its values."""
 
     about: dict[str, Any]
-    """Its `__name__`, `__file__` and the like."""
+    """The module's `__name__`, `__file__` and the like."""
     names: frozenset[str]
     simple: tuple[str, ...]
-    """The names of its classes, functions, modules and constants, which are cheap to load."""
+    """The names of the module's classes, functions, modules and constants: all cheap to load."""
 
     @classmethod
     def of(cls, module: object) -> Outline:

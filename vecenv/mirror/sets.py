@@ -35,6 +35,7 @@ class _FrozenSet(_InOrder, frozenset):
 
 
 def is_set_of_strings(value: Any) -> bool:
+    """Whether a value is a set of several strings, whose order depends on the hash seed."""
     is_set = type(value) in (set, frozenset, _Set, _FrozenSet)
     return is_set and len(value) > 1 and all(type(member) is str for member in value)
 

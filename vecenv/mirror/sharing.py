@@ -138,7 +138,7 @@ class Sharing:
         self._kept.append(value)
         return region, address - mapping.start
 
-    def _primitive(self, value: Any) -> Any:
+    def _primitive(self, value: object) -> Any:
         """Reduce one of multiprocessing's locks, queues or shared values."""
         if self._remote or not POSIX:
             raise _refusal(value, "it is shared with this process, and would be a copy")

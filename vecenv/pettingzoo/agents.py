@@ -5,7 +5,7 @@ whose observation also holds all its agents' rewards and flags.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,9 @@ from vecenv.shm.records import Infos
 from vecenv.shm.spaces import SpaceTree, from_tensor
 from vecenv.slices.foreign import info_row
 from vecenv.slices.joint import ACTIVE, FLAGS, PRESENT, REWARDS, TERMINATED, TRUNCATED, make_joint
+
+AgentId = Hashable
+"""An entry of an env's `possible_agents`. Most are strings."""
 
 
 class Outcome(NamedTuple):
@@ -43,7 +46,7 @@ def agent_spaces(joint: Any) -> spaces.Dict:
     return spaces.Dict([item for item in joint.items() if item[0] not in (REWARDS, FLAGS)])
 
 
-def by_agent(agents: list[Any], result: StepResult) -> Outcome:
+def by_agent(agents: list[AgentId], result: StepResult) -> Outcome:
     """Take a batch of joint envs' results apart by agent."""
     joint, _, _, lost, info = result
     rewards, flags = joint[REWARDS].T.copy(), joint[FLAGS].transpose(1, 2, 0).copy()
@@ -66,7 +69,7 @@ def by_agent(agents: list[Any], result: StepResult) -> Outcome:
     return Outcome(observations, rewards, flags[TERMINATED], flags[TRUNCATED], info, active)
 
 
-def _mark_agents(info: dict[Any, Any], agents: list[Any], present: np.ndarray) -> None:
+def _mark_agents(info: dict[Any, Any], agents: list[AgentId], present: np.ndarray) -> None:
     """Give each agent an info, with a mask of the envs in which it has an observation."""
     for agent, mask in zip(agents, present.copy(), strict=True):
         info.setdefault(agent, {})
@@ -105,7 +108,7 @@ class Rows:
             for k, agent in enumerate(self.agents)
         }
 
-    def observations(self, by_agent: Mapping[Any, Any]) -> Any:
+    def observations(self, by_agent: Mapping[AgentId, Any]) -> Any:
         """One batch with a row per agent, from a batch for each agent."""
 
         def interleaved(leaf: Any) -> Any:

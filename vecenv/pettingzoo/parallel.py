@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, create_empty_array
 
 from vecenv.engine.options import EngineKeywords
+from vecenv.fronts.arguments import EnvChoice
 from vecenv.fronts.base import StepResult
 from vecenv.pettingzoo.agents import Outcome, agent_spaces, by_agent, joint_factories
 from vecenv.vector import AsyncVectorEnv
@@ -107,7 +108,7 @@ class ParallelVectorEnv(AsyncVectorEnv):
         """Each env's `state()`, for a centralised critic."""
         return np.stack(self.call("state"))
 
-    def apply(self, function: Callable, /, *args: Any, env_id: Any = None) -> tuple[Any, ...]:
+    def apply(self, function: Callable, /, *args: Any, env_id: EnvChoice = None) -> tuple[Any, ...]:
         """`function(env, *args)` in the workers, where `env` is the PettingZoo env."""
         return super().apply(functools.partial(apply_beneath, function), *args, env_id=env_id)
 

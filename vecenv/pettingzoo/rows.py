@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from vecenv.fronts.arguments import Seeds
 from vecenv.fronts.base import StepResult
 from vecenv.fronts.stack import SavesItsStack
 from vecenv.pettingzoo.agents import Rows, by_agent, joint_factories
@@ -44,7 +45,9 @@ class AgentVectorEnv(SavesItsStack, VectorEnv):
         self.metadata, self.render_mode = dict(envs.metadata), envs.render_mode
         self._same_step = envs.autoreset_mode is AutoresetMode.SAME_STEP
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+    def reset(
+        self, *, seed: Seeds = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict]:
         """Reset the envs. A `reset_mask` in `options` must choose all an env's rows, or none."""
         if options and "reset_mask" in options:
             options = {**options, "reset_mask": self._env_mask(options["reset_mask"])}

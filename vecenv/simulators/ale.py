@@ -85,7 +85,7 @@ def _find_last_action(ale: Any) -> bytes:
     return b""
 
 
-def _restore(ale: Any, state: Any, last_action: int) -> None:
+def _restore(ale: Any, state: object, last_action: int) -> None:
     # Enough frames for the action to stick, and then one to leave the sprites nearly as they were.
     for frames in (_frames_to_stick(ale), 1):
         ale.restoreState(state)

@@ -58,7 +58,7 @@ class Simulator:
         """By name, the other natives that a native refers to."""
         return {}
 
-    def decode(self, cls: type, state: Any) -> Any:
+    def decode(self, cls: type, state: object) -> Any:
         """What `save_native` gave, in a form that any number of envs can then be loaded from."""
         return state
 
@@ -77,7 +77,7 @@ class Simulator:
         """By attribute, the arrays of a native, of which an env may hold views."""
         return {}
 
-    def drawing_attributes(self, layer: Any) -> list[str]:
+    def drawing_attributes(self, layer: object) -> list[str]:
         """The attributes of an env that only `render` needs, and makes when they are None."""
         return []
 

@@ -62,7 +62,7 @@ class _FolderMaker:
     """An import hook that finds nothing, and only makes the folder."""
 
     @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
         if name == "vizdoom":
             with contextlib.suppress(OSError):
                 os.makedirs("_vizdoom", exist_ok=True)

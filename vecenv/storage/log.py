@@ -95,7 +95,7 @@ class Recorder:
         self._append(entry(RESET, dumps({"arguments": arguments, **state})))
         return self._env.reset(**arguments)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         self.note_action(action)
         return self._env.step(action)
 

@@ -116,6 +116,6 @@ def _view(cls: type[np.ndarray], owner: object, offset: int, *layout: Any) -> np
     return view
 
 
-def _storage(owner: object, offset: int, size: int, dtype: Any) -> object:
+def _storage(owner: object, offset: int, size: int, dtype: object) -> object:
     memory: Any = bytes_of(owner)
     return storage_over(memory[offset : offset + size], dtype)

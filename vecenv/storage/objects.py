@@ -132,7 +132,7 @@ class _Pickler(Pickler):
         self._open.add(id(value))
         return Parts.rebind, (function_key(value), sys.version_info[:2], _Reduced(reduced))
 
-    def _reduce_part(self, part: Any) -> Any:
+    def _reduce_part(self, part: object) -> Any:
         """A tensor that has become a view of shared memory is rebuilt from its storage."""
         if type(part).__module__ == "torch" and id(part) not in self._given:
             held = bytes_of(part)
@@ -154,7 +154,7 @@ class _Pickler(Pickler):
             return memory.reduce_to_view(array, block, block.span.start)
         return _quick_to_load(array) or NotImplemented
 
-    def _reduce_for_torch(self, value: Any) -> Any:
+    def _reduce_for_torch(self, value: object) -> Any:
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
             return _with_gradient, (_Reduced(value.__reduce_ex__(5)), value.grad)
@@ -208,7 +208,7 @@ class _Pickler(Pickler):
 
 
 class _RefillingPickler(_Pickler):
-    """Also refers to shared lists and dicts, which only the slower `persistent_id` is shown."""
+    """A pickler that refers to shared lists and dicts, by the slow `persistent_id` hook."""
 
     @functools.cached_property
     def _paths(self) -> dict[int, str]:
@@ -258,7 +258,7 @@ def _stays_in_band(buffers: list[pickle.PickleBuffer], buffer: pickle.PickleBuff
 
 
 class _NoSeed(np.random.bit_generator.ISeedSequence):
-    """For a bit generator that is about to be given its state."""
+    """A seed that costs nothing, for a bit generator that is about to be given its state."""
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
         return np.zeros(n_words, dtype)

@@ -84,7 +84,7 @@ def arguments_of(layers: Sequence[object], depths: Iterable[int]) -> Iterator[tu
                     yield from _plain_parts(place, held[name], holder, _DEPTH)
 
 
-def _plain_parts(place: str, value: Any, cls: type, depth: int) -> Iterator[tuple[str, str]]:
+def _plain_parts(place: str, value: object, cls: type, depth: int) -> Iterator[tuple[str, str]]:
     """The place and text of the numbers, strings and small arrays in an argument of `cls`."""
     if type(value) in ATOMS or isinstance(value, np.number):
         if not is_path(place, value):

@@ -56,7 +56,7 @@ class Parts:
         """Whether the part is free: one object must not take the place of two saved ones."""
         return part is not None and self._claims.setdefault(id(part), paths) == paths
 
-    def native(self, paths: list[str], cls: type, state: Any, held: dict[str, Any]) -> Any:
+    def native(self, paths: list[str], cls: type, state: object, held: dict[str, Any]) -> Any:
         """A simulator's object: the env's present one if the state fits it, or else a new one."""
         simulator, present = simulator_of(cls), self._present_native(paths, cls)
         decoded = self._decode(simulator, cls, state)
@@ -77,7 +77,7 @@ class Parts:
                 return part
         return None
 
-    def adopt(self, native: Any, state: Any) -> None:
+    def adopt(self, native: Any, state: object) -> None:
         """Note a simulator's object for loading, as version 1 needs: it stored states apart."""
         simulator = simulator_of(type(native))
         decoded = self._decode(simulator, type(native), state)

@@ -33,7 +33,7 @@ def paths_of(layers: Sequence[object]) -> Paths:
     found: Paths = {}
     seen = set(map(id, layers))
 
-    def visit(place: str, value: Any, depth: int) -> None:
+    def visit(place: str, value: object, depth: int) -> None:
         if isinstance(value, str | pathlib.PurePath):
             if len(text := os.fspath(value)) < _LONGEST:
                 found[place] = text, is_path(place, value)
@@ -92,7 +92,7 @@ def relocate(
                 return moves[start]
         return text
 
-    def visit(place: str, value: Any, depth: int) -> Any:
+    def visit(place: str, value: object, depth: int) -> Any:
         if value is None or type(value) is str or isinstance(value, pathlib.PurePath):
             before = None if value is None else os.fspath(value)
             if (text := moved(place, before)) == before:

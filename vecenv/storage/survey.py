@@ -148,7 +148,7 @@ class Survey:
                 self.refillable[path] = value
                 pending += ((f"{path}.{k}", part) for k, part in refilling.lasting_parts(value))
 
-    def is_outside(self, value: Any) -> bool:
+    def is_outside(self, value: object) -> bool:
         """Whether a value is a log, compiled code, or something that another process uses too."""
         cls = type(value)
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):

@@ -201,7 +201,7 @@ def _has_changed(variable: Variable) -> bool:
     return known is not None and known[1] != _fingerprint(variable.get())
 
 
-def _fingerprint(value: Any, depth: int = _DEPTH) -> object:
+def _fingerprint(value: object, depth: int = _DEPTH) -> object:
     """A summary that changes when `value` does. Of large data, only the first items count."""
     if isinstance(value, np.ndarray):
         return None if value.dtype.hasobject else value.flat[:_MOST_NUMBERS].tobytes()

@@ -32,7 +32,7 @@ class _BareLoop(gymnasium.Env):
     def __init__(self, pickled_env_fn: bytes, share: range) -> None:
         self._seeds, self._envs = share, [pickle.loads(pickled_env_fn)() for _ in share]
 
-    def reset(self, **_: Any) -> tuple[int, dict]:
+    def reset(self, **_: object) -> tuple[int, dict]:
         self.run = bare_loop(self._envs, self._seeds)
         return 0, {}
 

@@ -53,7 +53,7 @@ class Factories(Sequence[Callable]):
         vars(factory)["__wrapped__"] = self._script and self._script.env_fns[env]
         return factory
 
-    def _build(self, env: int, *arguments: Any, **keywords: Any) -> Any:
+    def _build(self, env: int, *arguments: object, **keywords: object) -> Any:
         job, is_first = self._job, env == self._ids.start + self._built
         # The previous env is checked only now, when the slice holds it and so will close it.
         if is_first and (self._has_new_code or _is_check_due(self._built)):

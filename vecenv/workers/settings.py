@@ -31,7 +31,7 @@ class Handles(NamedTuple):
     """Names the channel's segment, and marks the worker's descendants."""
     go: Semaphore
     done: Semaphore
-    wake: Semaphore | None
+    wake: Semaphore
     """Posted when a pool's batch is complete. All workers share it."""
     gate: Semaphore | None
     """The permits of `max_concurrency`. All workers share it."""

@@ -11,13 +11,13 @@ from types import FrameType
 
 from vecenv.isolation.interception import intercepted
 from vecenv.mirror import arrival
-from vecenv.shm.channel import TIMERS
+from vecenv.shm.channel import TIMERS, Words
 
 Handler = Callable[[int, FrameType | None], object]
 
 
 @contextlib.contextmanager
-def running_handlers(handlers: Mapping[int, object], words: memoryview) -> Iterator[None]:
+def running_handlers(handlers: Mapping[int, object], words: Words) -> Iterator[None]:
     """Run the script's handlers for the envs' timers, inside the `with` block.
 
     Args:

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
+from vecenv.fronts.arguments import EnvChoice
 from vecenv.fronts.base import StepResult
 from vecenv.fronts.infos import batched
 from vecenv.fronts.stack import SavesItsStack
@@ -97,7 +98,7 @@ class LegacyAutoreset(SavesItsStack, VectorWrapper):
         info["final_info"], info["_final_info"] = final_infos, ended.copy()
         return observations, rewards, terminated, truncated, info
 
-    def set_state(self, state: Mapping[str, Any], env_id: Any = None) -> Any:
+    def set_state(self, state: Mapping[str, Any], env_id: EnvChoice = None) -> Any:
         return self.env.set_state(state, env_id)  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from vecenv.fronts.arguments import reset_arguments
+from vecenv.fronts.arguments import EnvChoice, Seeds, reset_arguments
 from vecenv.fronts.base import StepResult
 from vecenv.fronts.stack import SavesItsStack
 from vecenv.pool import Pool
@@ -38,7 +38,7 @@ class PoolWrapper(SavesItsStack):
         """Whether each env's next result comes from a reset, and not from an action."""
 
     def async_reset(
-        self, seed: Any = None, options: dict[str, Any] | None = None, env_id: Any = None
+        self, seed: Seeds = None, options: dict[str, Any] | None = None, env_id: EnvChoice = None
     ) -> None:
         self.pool.async_reset(seed, options, env_id)
         chosen = None if env_id is None else np.ravel(env_id).tolist()

@@ -42,6 +42,8 @@ class MetaWorldTask(PackagedTask):
 
 
 class Sawyer(Conversion):
+    """One Meta-World task, whose every reset draws new places for the object and the goal."""
+
     metadata = {"render_modes": ["rgb_array"], "render_fps": 80}  # noqa: RUF012
 
     def __init__(self, name: str, partially_observable: bool = True, **arguments: Any) -> None:

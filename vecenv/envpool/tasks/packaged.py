@@ -75,6 +75,7 @@ class Conversion(gym.Wrapper):
 
 
 def unbounded(space: gym.Space) -> gym.spaces.Box:
+    """A `Box` of the same shape and dtype, with no bounds."""
     assert isinstance(space, gym.spaces.Box)
     return gym.spaces.Box(-np.inf, np.inf, space.shape, space.dtype.type)
 

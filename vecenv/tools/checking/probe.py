@@ -74,7 +74,7 @@ class Probe:
         """Build one more instance, and return its simulator's advice on seeding, if any."""
         return self.do("construction", self._envs.workers[0].start_method == "fork")
 
-    def do(self, operation: str, *arguments: Any) -> Any:
+    def do(self, operation: str, *arguments: object) -> Any:
         """Call a method of `_Stage`, or of the `_Player` whose number is the first argument.
 
         Raises:

@@ -13,7 +13,7 @@ from vecenv.shm.spaces import from_tensor
 _DEEPEST = 8  # An object of a custom space may refer to itself.
 
 
-def fingerprints(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, bytes]]:
+def fingerprints(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, bytes]]:
     """A hash of each part, under a name such as "observation['map']"."""
     value = from_tensor(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
