@@ -146,7 +146,7 @@ class Pickler(cloudpickle.Pickler):
         identity = (value.__bases__[0], value.__name__, _origins.get(value, id(value)))
         return _find_or_make, (*identity, make, arguments), (fill, state), None, None, _fill_once
 
-    def _wrapper(self, wrapper: Any) -> Any:
+    def _wrapper(self, wrapper: Any) -> object:
         """Reduce by value a decorated function that pickles as a name which leads nowhere."""
         state = getattr(wrapper, "__dict__", None)
         if type(state) is not dict or "__qualname__" not in state:

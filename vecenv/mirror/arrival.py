@@ -190,10 +190,10 @@ class _Watched:
     def __init__(self, loader: Any, execute: Callable[..., None]) -> None:
         self._loader, self._execute = loader, execute
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
-    def create_module(self, spec: ModuleSpec) -> Any:
+    def create_module(self, spec: ModuleSpec) -> types.ModuleType | None:
         return self._loader.create_module(spec)
 
     def exec_module(self, module: types.ModuleType) -> None:

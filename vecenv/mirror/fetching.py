@@ -104,7 +104,7 @@ class _Deferred:
         self.homes: dict[str, Home] = {}
         self._module = module
 
-    def __call__(self, name: str) -> Any:
+    def __call__(self, name: str) -> object:
         module = self._module
         if name == "__all__":
             return [each for each in (*vars(module), *self.homes) if each[0] != "_"]

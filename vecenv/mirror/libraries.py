@@ -53,7 +53,7 @@ def _load(name: str, pickled: bytes | str) -> Any:
     return pickle.loads(pickled)
 
 
-def _read_numpy(numpy: ModuleType, pack: Pack) -> Any:
+def _read_numpy(numpy: ModuleType, pack: Pack) -> object:
     printing = {k: v for k, v in numpy.get_printoptions().items() if not callable(v)}
     return numpy.geterr(), pack((numpy.geterrcall(), printing))
 
@@ -65,7 +65,7 @@ def _apply_numpy(numpy: ModuleType, settings: Any) -> None:
     numpy.set_printoptions(**printing)
 
 
-def _read_torch(torch: ModuleType, _: Pack) -> Any:
+def _read_torch(torch: ModuleType, _: Pack) -> object:
     return (
         str(torch.get_default_dtype()).removeprefix("torch."),
         torch.is_grad_enabled(),
@@ -82,7 +82,7 @@ def _apply_torch(torch: ModuleType, settings: Any) -> None:
         torch.use_deterministic_algorithms(True, warn_only=warn_only)
 
 
-def _read_decimal(decimal: ModuleType, _: Pack) -> Any:
+def _read_decimal(decimal: ModuleType, _: Pack) -> object:
     return decimal.getcontext().prec, decimal.getcontext().rounding
 
 
@@ -90,7 +90,7 @@ def _apply_decimal(decimal: ModuleType, settings: Any) -> None:
     decimal.getcontext().prec, decimal.getcontext().rounding = settings
 
 
-def _read_flags(flags: Any, pack: Pack) -> Any:
+def _read_flags(flags: Any, pack: Pack) -> object:
     if not flags.FLAGS.is_parsed():
         return None
     by_module = flags.FLAGS.flags_by_module_dict()
@@ -116,7 +116,7 @@ def _apply_flags(flags: Any, settings: Any) -> None:
     flags.FLAGS.mark_as_parsed()
 
 
-def _read_gin(gin: ModuleType, pack: Pack) -> Any:
+def _read_gin(gin: ModuleType, pack: Pack) -> object:
     return gin.config._CONFIG and pack((gin.config._CONFIG, gin.config._CONSTANTS._selector_map))
 
 
@@ -128,7 +128,7 @@ def _apply_gin(gin: ModuleType, settings: Any) -> None:
             gin.constant(name, value)
 
 
-def _read_resolvers(omegaconf: ModuleType, pack: Pack) -> Any:
+def _read_resolvers(omegaconf: ModuleType, pack: Pack) -> object:
     resolvers = omegaconf.basecontainer.BaseContainer._resolvers
     return {name: pack(each) for name, each in resolvers.items() if not name.startswith("oc.")}
 
@@ -141,7 +141,7 @@ def _apply_resolvers(omegaconf: ModuleType, settings: Any) -> None:
     resolvers.update({name: functools.partial(resolve, name) for name in settings})
 
 
-def _read_hydra(module: ModuleType, pack: Pack) -> Any:
+def _read_hydra(module: ModuleType, pack: Pack) -> object:
     return module.HydraConfig.initialized() and pack(module.HydraConfig.instance().cfg)
 
 

@@ -127,7 +127,7 @@ def load(data: bytes | Span, spans: Sequence[Span]) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, substitute: object) -> Any:
+    def persistent_load(self, substitute: object) -> object:
         return substitute
 
 
@@ -260,7 +260,7 @@ def _may_be_costly(value: object) -> bool:
     )
 
 
-def _find(module: str, name: str) -> Any:
+def _find(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
 
 

@@ -99,7 +99,7 @@ def install(outline: Outline) -> None:
 
 def make_function(
     make: Callable, arguments: tuple, qualified_name: str, usage: GlobalsUsage, in_factory: bool
-) -> Any:
+) -> object:
     """Unpickle a function of the script, with `__main__`'s globals or with its factory's."""
     code, own_globals, *rest = arguments
     if in_factory and _script.first is None:

@@ -13,7 +13,7 @@ import os
 import pickle
 import socket
 import sys
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -94,7 +94,7 @@ class Sharing:
         about.pop("_mmap", None)
         return _array, (type(array), *place, *layout, about)
 
-    def _c_data(self, value: Any) -> Any:
+    def _c_data(self, value: Any) -> object:
         place = None if value._b_needsfree_ else self._place(value, ctypes.addressof(value))
         if place is None:
             return NotImplemented
@@ -102,7 +102,7 @@ class Sharing:
             return _c_data, (value._type_, len(value), *place)
         return _c_data, (type(value), None, *place)
 
-    def _storage(self, storage: Any) -> Any:
+    def _storage(self, storage: Any) -> object:
         """Reduce a torch storage to an array. torch's own pickles are always in-band copies."""
         memory = bytes_of(untyped(storage))
         if memory is None:
@@ -138,7 +138,7 @@ class Sharing:
         self._kept.append(value)
         return region, address - mapping.start
 
-    def _primitive(self, value: object) -> Any:
+    def _primitive(self, value: object) -> object:
         """Reduce one of multiprocessing's locks, queues or shared values."""
         if self._remote or not POSIX:
             raise _refusal(value, "it is shared with this process, and would be a copy")
@@ -206,7 +206,7 @@ def _array(kind: Any, region: SharedSpan, offset: int, *layout: Any) -> np.ndarr
     return array
 
 
-def _c_data(kind: Any, length: int | None, region: SharedSpan, offset: int) -> Any:
+def _c_data(kind: Any, length: int | None, region: SharedSpan, offset: int) -> object:
     return (kind if length is None else kind * length).from_buffer(_attach(region), offset)
 
 
@@ -222,11 +222,13 @@ def _socket(descriptor: int) -> socket.socket:
     return socket.socket(fileno=os.dup(_inherited(descriptor)))
 
 
-def _connection(descriptor: int, readable: bool, writable: bool) -> Any:
+def _connection(
+    descriptor: int, readable: bool, writable: bool
+) -> multiprocessing.connection.Connection:
     return multiprocessing.connection.Connection(os.dup(_inherited(descriptor)), readable, writable)
 
 
-def _file(descriptor: int, encoding: str | None) -> Any:
+def _file(descriptor: int, encoding: str | None) -> IO:
     # Not buffered beyond a line, so that a crash loses nothing and envs' lines stay whole.
     mode, buffering = ("w", 1) if encoding else ("r+b", 0)
     return open(_inherited(descriptor), mode, buffering, encoding, closefd=False)

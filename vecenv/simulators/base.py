@@ -58,7 +58,7 @@ class Simulator:
         """By name, the other natives that a native refers to."""
         return {}
 
-    def decode(self, cls: type, state: object) -> Any:
+    def decode(self, cls: type, state: object) -> object:
         """What `save_native` gave, in a form that any number of envs can then be loaded from."""
         return state
 
@@ -66,7 +66,7 @@ class Simulator:
         """Whether a decoded state is a model's, which no env of Gymnasium's own ever changes."""
         return False
 
-    def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
+    def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> object:
         """The native to load into: the new env's `own`, which may be None, or else a new one."""
         return own
 

@@ -36,7 +36,7 @@ class DMControl(Simulator):
     def decode(self, cls: type, state: Any) -> tuple[type, dict[str, Any]]:
         return cls, state
 
-    def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
+    def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> object:
         if "ptr" in held and (own is None or own.ptr is not held["ptr"]):
             return decoded[0](held["ptr"])
         return own

@@ -42,7 +42,7 @@ class MuJoCo(Simulator):
         is_holder = isinstance(native, sys.modules["mujoco"].MjData) or len(names) > 1
         return {name: getattr(native, name) for name in names if is_holder}
 
-    def decode(self, cls: Any, state: Any) -> Any:
+    def decode(self, cls: Any, state: Any) -> object:
         """Unpickle an `MjData`. A model stays in bytes: the env's is nearly always the same."""
         if isinstance(state, tuple):
             return _Model(cls, state[0], bytes(state[1]))
@@ -56,7 +56,7 @@ class MuJoCo(Simulator):
     def is_model(self, decoded: Any) -> bool:
         return isinstance(decoded, _Model)
 
-    def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> Any:
+    def native_for(self, own: Any, decoded: Any, held: dict[str, Any]) -> object:
         """The env's model or data if the state fits it, or after a recompile a new one."""
         if isinstance(decoded, _Model):
             fits = own is not None and _shape_of(own) == decoded.shape
@@ -86,7 +86,7 @@ class _Model(NamedTuple):
     state: bytes
 
 
-def _unpickled(cls: Any, state: bytes) -> Any:
+def _unpickled(cls: Any, state: bytes) -> object:
     struct = cls.__new__(cls)
     struct.__setstate__(state)
     return struct
@@ -167,7 +167,7 @@ def _mend_viewer() -> None:
     render = viewer.render
 
     @functools.wraps(render)
-    def render_in_own_context(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def render_in_own_context(self: Any, *args: Any, **kwargs: Any) -> object:
         self.make_context_current()
         return render(self, *args, **kwargs)
 

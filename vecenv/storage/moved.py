@@ -29,5 +29,5 @@ class _SliceFactory:
 
     factory: Any
 
-    def __call__(self) -> Any:
+    def __call__(self) -> object:
         return self.factory()

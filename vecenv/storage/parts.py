@@ -45,7 +45,7 @@ class Parts:
         """The new env's layer at this depth, counted from the outermost wrapper."""
         return self._layers[depth]
 
-    def find(self, paths: list[str]) -> Any:
+    def find(self, paths: list[str]) -> object:
         """The new env's object at one of the places where the saved env had one."""
         for path in paths:
             if self._claim(part := self.survey.by_path.get(path), paths):
@@ -67,7 +67,7 @@ class Parts:
         self.natives.append((simulator, native, decoded, held))
         return native
 
-    def _present_native(self, paths: list[str], cls: type) -> Any:
+    def _present_native(self, paths: list[str], cls: type) -> object:
         if place := _attribute_of_a_layer(*paths[:1]):  # That needs no survey.
             part = getattr(self._layers[place[0]], "__dict__", {}).get(place[1])
             if type(part) is cls and self._claim(part, paths):
@@ -86,7 +86,7 @@ class Parts:
             raise LookupError(f"its {type(native).__name__} has other parts than the saved one")
         self.natives.append((simulator, native, decoded, held))
 
-    def refillable(self, path: str, form: refilling.Form) -> Any:
+    def refillable(self, path: str, form: refilling.Form) -> object:
         """The object that others hold too, or an empty one if the new run has none like it."""
         if path not in self._refilled:
             present = self.survey.refillable.get(path)

@@ -92,7 +92,7 @@ def relocate(
                 return moves[start]
         return text
 
-    def visit(place: str, value: object, depth: int) -> Any:
+    def visit(place: str, value: object, depth: int) -> object:
         if value is None or type(value) is str or isinstance(value, pathlib.PurePath):
             before = None if value is None else os.fspath(value)
             if (text := moved(place, before)) == before:

@@ -82,7 +82,7 @@ class _Unpickler(pickle.Unpickler):
     parts: Parts
     known: dict[tuple[str, str], object]
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) in self.known:
             return self.known[module, name]
         if module == Parts.__module__ and name.startswith("Parts."):

@@ -152,7 +152,7 @@ class _Stage(gymnasium.Env):
         self._watch = Watch()
         self._watch.intercept_calls()
 
-    def attempt(self, operation: str, *arguments: Any) -> Any:
+    def attempt(self, operation: str, *arguments: Any) -> object:
         try:
             if operation in ("construction", "sign", "survey"):
                 return getattr(self, operation)(*arguments)

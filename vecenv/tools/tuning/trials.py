@@ -94,7 +94,7 @@ def running(
 
 
 def _busy_policy(actions: Iterator[Any], seconds: float) -> Policy:
-    def think(_: object) -> Any:
+    def think(_: object) -> object:
         # Not a sleep: a policy on the CPU holds a core, which the workers then lack.
         end = perf_counter() + seconds
         while perf_counter() < end:
