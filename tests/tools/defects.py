@@ -1,6 +1,5 @@
 """A sound env, and one for each defect that `check` looks for."""
 
-import collections
 import ctypes
 import os
 import subprocess
@@ -140,12 +139,12 @@ class Elsewhere(gym.Env):
     """Keeps its state outside itself, as the client of a physics server does."""
 
     observation_space = action_space = gym.spaces.Discrete(2)
-    steps = collections.Counter()  # noqa: RUF012
 
     def reset(self, *, seed=None, options=None):
-        self.steps[id(self)] = 0
+        os.environ[f"STEPS_{id(self)}"] = "0"  # A checkpoint would save a class attribute.
         return 0, {}
 
     def step(self, action):
-        self.steps[id(self)] += 1
-        return 0, float(self.steps[id(self)]), False, False, {}
+        steps = int(os.environ.get(f"STEPS_{id(self)}", 0)) + 1
+        os.environ[f"STEPS_{id(self)}"] = str(steps)
+        return 0, float(steps), False, False, {}
