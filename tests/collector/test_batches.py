@@ -147,10 +147,11 @@ def test_the_policys_draws_repeat_differ_everywhere_and_leave_the_envs_alone(way
             return [collector.collect(params) for _ in range(2)]
 
     first, again, other = run(noisy), run(noisy), run(noisy, seed=1)
-    silent = run(lambda _, obs: np.zeros((len(obs), 1)))
-    for batch, same, quiet in zip(first, again, silent, strict=True):
-        assert_equal(batch, same)
-        assert_same(batch.rewards, quiet.rewards)
+    with vecenv.AsyncVectorEnv([Gambler] * 4, autoreset_mode="SameStep", num_workers=1) as envs:
+        envs.reset(seed=0)
+        for batch, same in zip(first, again, strict=True):
+            assert_equal(batch, same)
+            assert_same(batch.rewards, np.array([envs.step(row)[1] for row in batch.actions]))
     draws = np.array([[each.extras["np"], each.extras["py"]] for each in first + other])
     own = np.array([batch.extras["own"] for batch in first])
     assert len({*draws.flat, *own.flat}) == draws.size + own.size

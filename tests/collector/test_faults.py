@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import vecenv
 from tests.collector.oracle import (
@@ -121,6 +122,16 @@ def test_a_worker_that_dies_between_rollouts_marks_the_first_row():
         assert_consistent(batch := collector.collect())
         assert marked(batch) == [[0, 2], [0, 3]]
         assert_same(batch.obs[0], before.obs[-1])
+
+
+def test_a_hosted_simulator_that_crashes_costs_one_marked_row():
+    def simulator(num_envs):
+        env_fns = walks(num_envs, culprit=2, fault="kill", at=5)
+        return SyncVectorEnv(env_fns, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    with vecenv.Collector(simulator, steer, 12, num_envs=5, **RESTARTING) as collector:
+        assert_consistent(batch := collector.collect())
+    assert marked(batch) == [[5, 0], [5, 1], [5, 2]]
 
 
 def test_far_more_episodes_than_a_ring_holds_may_end_while_the_caller_is_away():

@@ -1,5 +1,7 @@
 """Torch modules as params, and tensors as actions, extras and state."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -73,6 +75,24 @@ def test_a_recurrent_state_of_tensors_reaches_the_policy_as_tensors(torch):
     with vecenv.Collector(walks(5), policy, 7, initial_state=initial, num_workers=2) as collector:
         for _ in range(2):
             assert_equal(collector.collect(cell), loop.collect(cell))
+
+
+def test_odd_tensors_and_layers_arrive_as_they_are(torch):
+    nn, Pair = torch.nn, collections.namedtuple("Pair", "first second")
+    images = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3).eval())
+    layers = Pair(images.to(memory_format=torch.channels_last), nn.LSTM(2, 2))
+    odd = [torch.empty(0, 3), torch.tensor(True), torch.arange(9.0)[4::9], torch.ones(1).expand(3)]
+
+    def policy(params, obs):
+        (images, lstm), odd = params
+        x = torch.as_tensor(obs, dtype=torch.float32)
+        features = images(x[:, :, None, None].expand(-1, 2, 2, 2)).flatten(1)
+        rest = torch.cat([each.flatten().float() for each in odd]).expand(len(x), -1)
+        return features[:, :1], {"lstm": lstm(x[None])[0][0], "rest": rest}
+
+    with torch.no_grad(), vecenv.Collector(walks(2), policy, 3, num_workers=1) as collector:
+        expected = Loop(walks(2), policy, 3).collect((layers, odd))
+        assert_equal(collector.collect((layers, odd)), expected)
 
 
 def test_what_names_a_gpu_reaches_the_workers_naming_the_cpu(torch):

@@ -96,7 +96,7 @@ class _Pickler(Pickler):
         if tensor.is_quantized:
             return NotImplemented
         values = tensor.detach().cpu().resolve_conj().resolve_neg()
-        data = values.contiguous().view(-1).view(torch.uint8).numpy()
+        data = values.contiguous().as_strided([values.numel()], [1]).view(torch.uint8).numpy()
         # The order in memory decides the order of sums, and so the last bits of a result.
         strides = None if values.is_contiguous() else torch.empty_like(values).stride()
         form = values.dtype, tuple(values.shape), strides

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AutoresetMode
 
-from vecenv.collector.actor import Actor, Structure, require_structure, structure_of, unpacked
+from vecenv.collector.actor import Actor, Structure, require_structure, structure_of
 from vecenv.collector.batch import Batch, make_batch
 from vecenv.collector.in_caller import InCaller, receive
 from vecenv.collector.in_workers import InWorkers
@@ -96,7 +96,7 @@ class Collector(GymnasiumFront):
 
         options = Options.from_keywords(engine_options, context=context)
         hosted = num_envs is not None
-        listed = _hosted_factories(env_fns, num_envs, options) if hosted else factories(env_fns)  # type: ignore[arg-type]
+        listed = _listed(env_fns, num_envs, options)
         self._in_workers = policy_in == "workers" and options.num_workers != 0
         self._in_halves = (
             policy_in == "caller" and options.num_workers != 0 and len(listed) > 1 and not hosted
@@ -151,11 +151,11 @@ class Collector(GymnasiumFront):
         structure = structure_of(params)
         require_structure(self._structure or structure, structure)
         actor = Actor(self.policy, params, self._initial_state)
-        packed = actor.packed() if self.policy_in == "workers" else None
+        given = actor.packed() if self.policy_in == "workers" else actor
         self._structure = structure
         while len(self._finished) + bool(self._running) <= self.lag:
             self._finish_rollout()
-            self._start_rollout(actor, packed)
+            self._start_rollout(given)
         if not (self._finished and self._in_workers):  # Only workers go on while the caller learns.
             self._finish_rollout()
         batch = self._finished[0]
@@ -163,19 +163,17 @@ class Collector(GymnasiumFront):
         self._version += 1
         return batch
 
-    def _start_rollout(self, actor: Actor, packed: bytes | None) -> None:
+    def _start_rollout(self, actor: Actor | bytes) -> None:
         engine, (seed, number) = self._engine, self._entropy
         engine.refuse_broken()
         reads_scores = bool(self._tally.scores_in_info.any())
         task = Task(
             self.steps, self.num_envs, self._entropy, self._state, reads_scores, self._in_workers
         )
-        if packed and not self._in_workers:
-            actor = unpacked(packed, task.seed(0, 0))
         with deferred_interrupts():
             rollout: InWorkers | InCaller
-            if packed and self._in_workers:
-                rollout = InWorkers(engine, task, packed)
+            if self._in_workers and isinstance(actor, bytes):
+                rollout = InWorkers(engine, task, actor)
             else:
                 rollout = InCaller(engine, task, actor, self._observations, self._in_halves)
             self._running, self._entropy = (rollout, self._version), (seed, number + 1)
@@ -224,15 +222,22 @@ class Collector(GymnasiumFront):
                 for path, value in self._initial_arrays.items()
             }
             engine.reset(arguments)
-            # Until a first result is read, the engine may yet start other workers for the policy.
-            if not (self._in_workers and engine.wait() and not (self._version or engine.broken)):
-                envs = engine.everyone if self._in_halves else None
-                self._observations = copy.deepcopy(receive(engine, envs).observations)
+            self._await_reset()
             if seed is not None:
                 self._entropy = seed, 0
         except BaseException:
             engine.require_reset(_FAILED)
             raise
+
+    def _await_reset(self) -> None:
+        engine = self._engine
+        if self._in_workers and not self._version:
+            # Until a result is read, the engine may yet start other workers, as a policy may need.
+            engine.wait()
+            if not engine.broken:
+                return
+        results = receive(engine, engine.everyone if self._in_halves else None)
+        self._observations = copy.deepcopy(results.observations)
 
     def set_state(self, state: Mapping[str, Any], env_id: EnvChoice = None) -> Any:
         """As for `AsyncVectorEnv`. Those envs' returns and recurrent states start afresh."""
@@ -266,14 +271,17 @@ class Collector(GymnasiumFront):
         return f"Collector(num_envs={self.num_envs}, steps={self.steps}, lag={self.lag})"
 
 
-def _hosted_factories(vector_fn: object, num_envs: object, options: Options) -> list[Callable]:
-    if not callable(vector_fn):
+def _listed(env_fns: Any, num_envs: int | None, options: Options) -> list[Callable]:
+    """A factory for each env. Those of a batched simulator are all the same."""
+    if num_envs is None:
+        return factories(env_fns)
+    if not callable(env_fns):
         raise TypeError(
             "With num_envs, env_fns must be one function that builds a batched simulator; found "
-            f"{vector_fn!r:.80}. For a list of functions, leave num_envs out."
+            f"{env_fns!r:.80}. For a list of functions, leave num_envs out."
         )
     if options.record_dir is not None or options.checkpoints:
         raise ValueError(
             "A batched simulator runs only as a whole: drop record_dir and checkpoints."
         )
-    return [vector_fn] * env_count("num_envs", num_envs)
+    return [env_fns] * env_count("num_envs", num_envs)

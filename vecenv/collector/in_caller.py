@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.collector.actor import Actor
+from vecenv.collector.actor import Actor, unpacked
 from vecenv.collector.rollout import Ends, Rollout, Task
 from vecenv.engine.core import Engine
 from vecenv.shm.results import Results
@@ -19,26 +19,28 @@ from vecenv.slices.generators import PolicyGenerators
 
 
 class InCaller:
-    """One rollout, which runs during `wait`.
+    """One rollout, which runs during `wait`. `actor` may be packed.
 
     With `in_halves` the engine is a stream. The policy then acts for the even envs while the odd
     ones step, and the other way round, so every worker with two envs has one in each half.
     """
 
     def __init__(
-        self, engine: Engine, task: Task, actor: Actor, observations: Any, in_halves: bool
+        self, engine: Engine, task: Task, actor: Actor | bytes, observations: Any, in_halves: bool
     ) -> None:
-        described, envs = engine.description, range(task.num_envs)
-        trees = (
-            SpaceTree(described.single_observation_space),
-            SpaceTree(described.single_action_space),
-        )
-        self._engine, self._steps = engine, task.steps
-        self._rollout = Rollout(task, actor, trees, envs, observations, _allocate)
         # Swapping the generators takes a tenth of a millisecond. Only envs in this process need it
         # to be done round each call of the policy.
         own, nothing = PolicyGenerators(task.seed(0, 0)), contextlib.nullcontext()
+        self._round_all: contextlib.AbstractContextManager
+        self._round_each: contextlib.AbstractContextManager
         self._round_all, self._round_each = (own, nothing) if engine.workers else (nothing, own)
+        if isinstance(actor, bytes):
+            with own:
+                actor = unpacked(actor, task.seed(0, 0))
+        spaces = engine.description.single_observation_space, engine.description.single_action_space
+        trees, envs = (SpaceTree(spaces[0]), SpaceTree(spaces[1])), range(task.num_envs)
+        self._engine, self._steps = engine, task.steps
+        self._rollout = Rollout(task, actor, trees, envs, observations, _allocate)
         self._groups: list[tuple[slice, np.ndarray | None]] = [(slice(None), None)]
         if in_halves:
             self._groups = [(slice(k, None, 2), engine.everyone[k::2].copy()) for k in (0, 1)]

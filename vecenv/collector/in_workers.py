@@ -75,8 +75,9 @@ def _roll_out(task: Task, packed_actor: bytes, stepper: Stepper, ticket: int) ->
     progress = file.progress if notes else 0
 
     seed = task.seed(context.ids.start, progress)
-    actor = unpacked(packed_actor, seed)
     generators.seed_policy(seed)
+    generators.enter_policy()  # Unpickling may draw, and must leave the envs' streams alone.
+    actor = unpacked(packed_actor, seed)
     trees = SpaceTree(stepper.plan.observation_space), SpaceTree(stepper.plan.action_space)
     allocate = functools.partial(_allocate, stepper, ticket)
     rollout = Rollout(task, actor, trees, context.ids, stepper.observations(), allocate)

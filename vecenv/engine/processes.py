@@ -40,7 +40,10 @@ _SHORT_TIMEOUT = 5.0  # A deadlock is reported at once, unless a timeout will do
 
 
 class Processes:
-    """No process or file exists until `start`, and `close` clears up however far `start` got."""
+    """The workers of one engine on this machine, with their links and shared files.
+
+    No process or file exists until `start`, and `close` clears up however far `start` got.
+    """
 
     def __init__(
         self, site: Site, options: Options, origin: Origin, surroundings: launch.Surroundings

@@ -24,7 +24,7 @@ from vecenv.system.signals import deferred_interrupts
 
 
 class Supervisor:
-    """It has no thread: the dispatcher calls `check_workers` while it waits."""
+    """Watches one machine's workers. It has no thread: the dispatcher calls it while waiting."""
 
     def __init__(
         self, group: Processes, replies: Replies, config: EngineConfig, ledger: Ledger

@@ -19,7 +19,10 @@ CUT = 4  # A checkpoint could not bring its episode back, and the caller has yet
 
 
 class Episodes:
-    """An env that is not in `due` has both its flags clear, so most steps need not write them."""
+    """Stores the starts, ends and losses of a slice's episodes, and knows what each env is due for.
+
+    An env that is not in `due` has both its flags clear, so most steps need not write them.
+    """
 
     def __init__(self, context: Context, out: ResultWriter, mode: AutoresetMode) -> None:
         self.same_step = mode is AutoresetMode.SAME_STEP

@@ -23,7 +23,10 @@ _SPARE_REPLIES = 4  # What the ring of replies can always take beside the result
 
 
 class FailureHandler:
-    """Each env has its own allowance, or one outage would cost as many restarts as it hit envs."""
+    """Reports the exceptions of a slice's envs, and grants those envs restarts.
+
+    Each env has its own allowance, or one outage would cost as many restarts as it hit envs.
+    """
 
     def __init__(self, context: Context, seal: Callable[[Any], Sealed]) -> None:
         self.restarts = context.job.restarts
@@ -44,8 +47,6 @@ class FailureHandler:
             return failure
         # An env that failed in construction has no log.
         entries = runner.entries() if isinstance(runner, log.Recorder) else b""
-        if entries is None:
-            return failure
         try:
             path = recording.save(job.record_dir, job.recipe, env, str(failure), entries)
         except OSError as cause:

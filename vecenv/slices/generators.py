@@ -208,6 +208,8 @@ class Generators:
 
     def enter_policy(self) -> None:
         """Call this before the policy acts."""
+        if "torch" not in self._all:
+            self._find_torch()
         for k, generator in enumerate(self._all.values()):
             if generator.owner != _POLICY:
                 self._notice_first_use(generator)

@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium import Env
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from vecenv.slices.scoring import layers_of
+from vecenv.slices.scoring import inside_out
 
 _SAVED = "_before_evaluation"
 
@@ -32,12 +32,12 @@ def freeze_env(env: Env) -> bool:
 
     Such statistics cannot be given to new envs, so scripts such as CleanRL's let them learn anew.
     """
-    wrappers = layers_of(env)[1:]
+    wrappers = inside_out(env)[1:]
     return freeze(w for w in wrappers if getattr(vars(w).get("obs_rms"), "count", 1) >= 1)
 
 
 def thaw_env(env: Env) -> None:
-    thaw(layers_of(env)[1:])
+    thaw(inside_out(env)[1:])
 
 
 def _changes(wrapper: Any) -> dict[str, Any]:

@@ -134,14 +134,14 @@ def record_in(info: dict[str, Any], rule: Rule) -> tuple[Any, int] | None:
     return None
 
 
-def layers_of(env: Env) -> list[Any]:
+def inside_out(env: Env) -> list[Any]:
     """An env and its wrappers, innermost first."""
-    return [*layers_of(env.env), env] if isinstance(env, Wrapper) else [env]
+    return [*inside_out(env.env), env] if isinstance(env, Wrapper) else [env]
 
 
 def rule_of(env: Env, key: str = "episode") -> Rule:
     """`key` is where a record is looked for if none of the env's own wrappers makes one."""
-    layers = layers_of(env)
+    layers = inside_out(env)
     core, own_key = layers[0], record_key(layers)
     return Rule(
         key=own_key or key,
@@ -160,7 +160,7 @@ def record_key(layers: Iterable[Any]) -> str | None:
 
 def record_so_far(env: Env) -> tuple[Any, int]:
     """The return and the length that the env's recording wrapper has for an unfinished episode."""
-    recorder = _recorder(layers_of(env))
+    recorder = _recorder(inside_out(env))
     if "rewards" in vars(recorder):  # SB3's Monitor
         return sum(recorder.rewards), len(recorder.rewards)
     return recorder.episode_returns, recorder.episode_lengths
@@ -168,7 +168,7 @@ def record_so_far(env: Env) -> tuple[Any, int]:
 
 def abandon_game(env: Env) -> None:
     """Make the next reset begin a new game, though the running one has lives left."""
-    for layer in layers_of(env):
+    for layer in inside_out(env):
         if hasattr(layer, _GAME_WAS_OVER):
             setattr(layer, _GAME_WAS_OVER, True)
 
