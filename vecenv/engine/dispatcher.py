@@ -177,10 +177,10 @@ class Dispatcher:
         if start > meter.next_review:
             self._review()
         try:
-            if (
-                broadcast
-                and timeout is None
-                and broadcast.receive(self._process_links, self._slots, _CHECK_SECONDS)
+            if broadcast is None:  # With no workers, each command ran when it was posted.
+                return self._links[0].receive(self._absorb, 0.0)
+            if timeout is None and broadcast.receive(
+                self._process_links, self._slots, _CHECK_SECONDS
             ):
                 return True
             return self._wait([link for link, _ in call.posts] if call else self._links, timeout)

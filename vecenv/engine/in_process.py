@@ -10,6 +10,7 @@ from time import perf_counter
 from vecenv.engine.guardian import guarding
 from vecenv.engine.link import Absorb, Command, Link
 from vecenv.engine.placement import Site
+from vecenv.engine.protocol import EngineConfig
 from vecenv.shm import channel as ch
 from vecenv.shm.channel import FINISHED, SERVED
 from vecenv.shm.messages import Recipe, Reply
@@ -23,8 +24,9 @@ from vecenv.workers.script import Script
 class DirectLink(Link):
     """Calls a `Runner` with each command, and keeps its replies until they are received."""
 
-    def __init__(self, env_fns: Sequence[Callable]) -> None:
+    def __init__(self, env_fns: Sequence[Callable], is_stream: bool) -> None:
         super().__init__(0, range(len(env_fns)))
+        self._is_stream = is_stream
         self.pid, self.words = os.getpid(), [0] * ch.WORD_COUNT
         self._runner = Runner(self.envs, self.words, self._keep, Script(env_fns))
         self._replies: deque[tuple[Command, Reply | None, int, int, bool, float]] = deque()
@@ -41,9 +43,10 @@ class DirectLink(Link):
         self._is_complete = True
 
     def _keep(self, reply: Reply | None, start: int, stop: int, last: bool) -> None:
-        self._replies.append((self._command, reply, start, stop, last, stop and perf_counter()))
+        if reply is not None or stop or self._is_stream:  # A batch needs no word that all is well.
+            self._replies.append((self._command, reply, start, stop, last, stop and perf_counter()))
+            self.words[FINISHED] += stop - start
         self.words[SERVED] += last
-        self.words[FINISHED] += stop - start
 
     def receive(self, absorb: Absorb, timeout: float) -> bool:
         replies = self._replies
@@ -69,14 +72,14 @@ class InProcess:
 
     recipe = Recipe({}, {})
 
-    def __init__(self, env_fns: Sequence[Callable], checkpoints: bool) -> None:
-        self.log_dir = log.new_folder(None, required=True) if checkpoints else None
+    def __init__(self, env_fns: Sequence[Callable], config: EngineConfig) -> None:
+        self.log_dir = log.new_folder(None, required=True) if config.options.checkpoints else None
         self._held = contextlib.ExitStack()
         if self.log_dir:
             self._held.enter_context(guarding([self.log_dir]))
             self._held.callback(shutil.rmtree, self.log_dir, ignore_errors=True)
         self.site = Site(range(len(env_fns)))
-        self.links = [DirectLink(env_fns)]
+        self.links = [DirectLink(env_fns, config.batch_size is not None)]
         self.waiter = Waiter(spin=False)
 
     def new_segment(self, size: int) -> Segment:

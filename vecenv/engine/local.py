@@ -18,7 +18,7 @@ from vecenv.isolation.randomness import Randomness
 def open_backend(env_fns: Sequence[Callable], config: EngineConfig, ledger: Ledger) -> Backend:
     """The backend for these envs: in this process, or in workers that begin on trial."""
     if config.options.num_workers == 0:
-        return Dispatcher(InProcess(env_fns, config.options.checkpoints), config, ledger)
+        return Dispatcher(InProcess(env_fns, config), config, ledger)
     config = config._replace(randomness=Randomness.of_the_script(env_fns))
     return Trial(_Launcher(env_fns, config.options), len(env_fns), config, ledger)
 

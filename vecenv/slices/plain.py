@@ -137,7 +137,7 @@ class PlainSlice:
     def start_episode(self, env: int, reset: Reset | None = None) -> None:
         """Reset an env, with its arguments in `reset` or automatically. Rebuild it if need be."""
         arguments: dict[str, Any] = {}
-        options, settings = None, self._context.job.settings.get(env, {})
+        options, settings = None, self._context.job.settings.get(env)
         if reset is not None:
             arguments["seed"], options = reset[env]
         while True:
@@ -148,7 +148,7 @@ class PlainSlice:
                 # `evaluate` asks for the automatic resets' options by their setting's name.
                 if reset is None or (isinstance(given, dict) and AUTORESET_OPTIONS in given):
                     arguments.pop("options", None)
-                    if automatic := noted(settings, AUTORESET_OPTIONS):
+                    if settings and (automatic := noted(settings, AUTORESET_OPTIONS)):
                         arguments["options"] = automatic
                 start = perf_counter()
                 observation, info = self.envs.reset(env, **arguments)

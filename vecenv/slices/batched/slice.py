@@ -181,7 +181,9 @@ class BatchedSlice:
         return None
 
     def step(self, ids: Sequence[int], actions: Column) -> None:
-        stack = self._stack_for(ids)
+        # Envs that cannot be batched do without the budget, which costs 2% with a few CartPoles.
+        settled = not self._examination_due and self._examined_at == self._envs.changes
+        stack = None if settled and self._stack is None else self._stack_for(ids)
         if stack is None:
             self._plain.step(ids, actions)
         elif stack.why_in_turn and len(ids) > 1:
