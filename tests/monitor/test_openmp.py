@@ -49,18 +49,75 @@ with vecenv.make_vec("CartPole-v1", 2, wrappers=[slow], num_workers=2) as envs:
 assert parked() == 0 and torch.get_num_threads() == 2
 """
 
+CHOICES = """
+import os, threading, time
+import torch
+from vecenv.monitor import openmp
+from vecenv.shm.waiting import Waiter
+
+torch.set_num_threads(2)
+numbers, waiter = torch.zeros(1 << 17), Waiter(spin=True)
+openmp._VERDICT_SECONDS, openmp.queued_seconds = 0.05, lambda: 0.0
+threads = openmp.OpenMPThreads(2, waiter, paused=lambda: False)
+
+def way(policy):
+    "What is chosen after a few short steps."
+    threads.review(1e-4, 0.0)
+    deadline = time.monotonic() + openmp.PROBE_SECONDS
+    while time.monotonic() < deadline:
+        policy()
+        waiter.yield_cpu()
+    threads.end_probe()
+    if any(thread.name == "vecenv" for thread in threading.enumerate()):
+        return "parking"
+    return "none" if waiter.yield_cpu is os.sched_yield else "yielding"
+
+def expect(wanted, policy=lambda: numbers.add_(1)):
+    deadline = time.monotonic() + 30
+    while way(policy) != wanted:
+        assert time.monotonic() < deadline, wanted
+
+expect("yielding")
+tasks = os.listdir("/proc/self/task")
+waiter.yield_cpu()
+assert os.listdir("/proc/self/task") == tasks
+expect("none", policy=lambda: None)
+openmp.queued_seconds = time.monotonic  # As on a crowded machine.
+expect("parking")
+openmp.queued_seconds = lambda: 0.0
+expect("yielding")
+threads.end()
+
+assert not openmp.is_a_fork()
+if not os.fork():
+    os._exit(openmp.is_a_fork())
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 1
+"""
+
 
 @pytest.mark.alone
 def test_torchs_idle_threads_sleep_while_envs_step_and_spin_in_a_pause():
+    run_on_two_cpus(SCRIPT)
+
+
+@pytest.mark.alone
+def test_threads_yield_only_while_the_policy_uses_them_and_are_parked_in_a_crowd():
+    run_on_two_cpus(CHOICES)
+
+
+def run_on_two_cpus(script):
     pytest.importorskip("torch")
     cpus = sorted(os.sched_getaffinity(0))[:2]
     if len(cpus) < 2:
         pytest.skip("On one CPU, OpenMP doesn't spin.")
-    code = f"import os; os.sched_setaffinity(0, {cpus})\n{SCRIPT}"
+    code = f"import os; os.sched_setaffinity(0, {cpus})\n{script}"
     unset = ("OMP_", "GOMP_", "MKL_")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(unset)}
     run = subprocess.run(
-        [sys.executable, "-c", code], env=variables, capture_output=True, text=True
+        [sys.executable, "-Wignore::DeprecationWarning", "-c", code],
+        env=variables,
+        capture_output=True,
+        text=True,
     )
     assert (run.returncode, run.stderr) == (0, "")
 

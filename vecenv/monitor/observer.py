@@ -6,7 +6,7 @@ from time import monotonic
 
 import numpy as np
 
-from vecenv.monitor.openmp import OpenMPParking
+from vecenv.monitor.openmp import PROBE_SECONDS, OpenMPThreads
 from vecenv.monitor.readings import Readings, WorkerReading
 from vecenv.monitor.stalls import StallMonitor
 from vecenv.monitor.stats import Stats, summarise
@@ -61,18 +61,25 @@ class Observer:
         self._meter, self._waiter = meter, waiter
         self._monitor = StallMonitor(meter.read, node)
         processes = 0 if meter.in_process else len(meter.read_workers())
-        self._parking = OpenMPParking(processes, meter.has_paused)
+        self._openmp = OpenMPThreads(processes, waiter, meter.has_paused)
         self._busy, self._served = 0.0, 0
+        self._next_review = 0.0
 
     def review(self) -> None:
         """Adapt the waiting to the length of recent steps, and warn of any stall."""
-        self._meter.next_review = monotonic() + _REVIEW_SECONDS
+        if self._openmp.probing_since:  # This call is only for the probe.
+            self._meter.next_review = self._next_review
+            self._openmp.end_probe()
+            return
+        self._meter.next_review = self._next_review = monotonic() + _REVIEW_SECONDS
         workers = self._meter.read_workers()
         busy, served = max(worker.busy_seconds for worker in workers), workers[0].served
         if served > self._served:
             each = max(0, busy - self._busy) / (served - self._served)
             self._waiter.expect(each)
-            self._parking.review(each)
+            self._openmp.review(each, self._meter.waited)
+            if self._openmp.probing_since:
+                self._meter.next_review = self._openmp.probing_since + PROBE_SECONDS
         self._busy, self._served = busy, served
         self._monitor.check()
 
@@ -81,5 +88,5 @@ class Observer:
         return summarise(self._meter.read(), origins)
 
     def close(self) -> None:
-        self._parking.end()
+        self._openmp.end()
         self._meter.timings = np.empty((0, 4))  # Lets the shared mapping go.

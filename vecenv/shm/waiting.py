@@ -19,6 +19,8 @@ class Waiter:
     """
 
     def __init__(self, spin: bool) -> None:
+        self.yield_cpu = yield_cpu
+        """What is done between two tries. `monitor/openmp.py` has more threads join in."""
         self._spin = spin
         self._penalty = 0.0
         self._skips = 0
@@ -38,7 +40,7 @@ class Waiter:
         elif self._spin and timeout > self._budget:
             deadline = perf_counter() + self._budget
             while True:
-                yield_cpu()
+                self.yield_cpu()
                 if perf_counter() > deadline:
                     break
                 if count() > used:
