@@ -97,7 +97,8 @@ def test_each_factory_runs_once_and_never_in_the_parent(tmp_path):
         assert built == sorted(worker.pid for worker in envs.workers)
 
 
-def test_metadata_belongs_to_the_instance():
+def test_metadata_belongs_to_the_instance(monkeypatch):
+    monkeypatch.setattr(Echo, "metadata", {})  # Gymnasium 1.2's own classes write into it.
     with (
         vecenv.AsyncVectorEnv(echoes(1), num_workers=0, autoreset_mode="SameStep") as one,
         vecenv.AsyncVectorEnv(echoes(1), num_workers=0) as other,

@@ -59,7 +59,10 @@ def test_a_stranger_that_gets_a_crashed_workers_pid_is_left_alone_and_so_is_its_
 
 class Server(Probe):
     def start_server(self):
-        """A daemon, as adb starts one, and an ordinary child that has no marker."""
+        """A daemon, as adb starts one, and an ordinary child that has no marker.
+
+        The tests run this by `get_attr`, which a restart does not repeat.
+        """
         shell = ["sh", "-c", "sleep 600 >/dev/null 2>&1 & echo $!"]
         self._child = subprocess.Popen(["sleep", "600"], env={})
         return int(subprocess.check_output(shell, start_new_session=True)), self._child.pid
@@ -72,7 +75,7 @@ def test_a_restart_spares_a_daemon_and_so_does_close_if_asked(front, fault, keep
     options = {"on_failure": "restart", "step_timeout": 1.2 if fault == "hang" else None}
     with front([Server], keep_daemons=keep, **options) as envs:
         envs.reset(seed=0)
-        ((daemon, child),) = envs.call("start_server")
+        ((daemon, child),) = envs.get_attr("start_server")
         assert envs.step(poisoned(fault, 0, 1))[3][0]
         assert (is_running(daemon), is_running(child)) == (True, False)
     assert is_running(daemon) == keep
@@ -89,7 +92,7 @@ def test_the_guardian_treats_the_daemon_of_a_replaced_worker_as_close_does(keep)
         options = dict(context="fork", on_failure="restart", keep_daemons={keep})
         envs = vecenv.AsyncVectorEnv([Server], **options)
         envs.reset(seed=0)
-        ((daemon, _),) = envs.call("start_server")
+        ((daemon, _),) = envs.get_attr("start_server")
         envs.step([100])
         print(daemon, *(child.pid for child in psutil.Process().children()), flush=True)
         os.kill(os.getpid(), 9)

@@ -99,6 +99,7 @@ def test_vizdoom_that_was_never_closed_goes_with_the_parent(killed):
 def test_nethacks_folder_goes_when_its_worker_is_killed(tmp_path, monkeypatch):
     pytest.importorskip("nle")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)  # A fork inherits the folder that was found.
     with vecenv.AsyncVectorEnv([lambda: gym.make("nle:NetHackScore-v0")]) as envs:
         envs.reset()
         assert list(tmp_path.glob("nle*"))
