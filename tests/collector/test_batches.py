@@ -157,6 +157,17 @@ def test_the_policys_draws_repeat_differ_everywhere_and_leave_the_envs_alone(way
     assert len({*draws.flat, *own.flat}) == draws.size + own.size
 
 
+def test_every_kind_of_generator_in_params_differs_between_workers_and_rollouts():
+    def policy(generators, obs):
+        draws = [[each.random() for each in generators] for _ in obs]
+        return np.zeros((len(obs), 1)), {"draws": draws}
+
+    params = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+    with vecenv.Collector(walks(2), policy, 2, num_workers=2) as collector:
+        draws = np.array([collector.collect(params).extras["draws"] for _ in range(2)])
+    assert len(set(draws.flat)) == draws.size
+
+
 def test_in_process_the_envs_keep_the_scripts_generators():
     np.random.seed(5), random.seed(5)
     with vecenv.Collector([Gambler] * 2, noisy, 6, num_workers=0) as collector:

@@ -21,6 +21,7 @@ from vecenv.pickling import Pickler, singleton_name
 Structure = dict[str, str]
 """The dtype and shape of each array in `params`, or what else is there, by its name."""
 
+_NUMPY_GENERATORS = np.random.Generator, np.random.RandomState
 _find_submodules = cloudpickle.cloudpickle._find_imported_submodules
 
 
@@ -52,8 +53,9 @@ def unpacked(packed: bytes, seed: np.random.SeedSequence) -> Actor:
     """
     actor, generators = pickle.loads(packed)
     for generator, own in zip(generators, seed.spawn(len(generators)), strict=True):
-        if isinstance(generator, np.random.BitGenerator):
-            generator.state = type(generator)(own).state
+        if isinstance(generator, _NUMPY_GENERATORS):
+            bits = generator._bit_generator  # type: ignore[union-attr]
+            bits.state = type(bits)(own).state
         else:
             reseed = getattr(generator, "manual_seed", generator.seed)
             reseed(own.generate_state(1).item())
@@ -65,7 +67,7 @@ class _Pickler(Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.generators: list[object] = []
         self._torch = torch = sys.modules.get("torch")
-        self._generator_types = (np.random.BitGenerator, random.Random)
+        self._generator_types = (*_NUMPY_GENERATORS, random.Random)
         self._generator_types += (torch.Generator,) if torch else ()  # type: ignore[assignment]
 
     def reducer_override(self, value: Any) -> Any:

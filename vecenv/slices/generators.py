@@ -34,6 +34,7 @@ Step = Callable[[Sequence[int], Sequence[Any]], None]
 
 _TRIAL_ENVS = 32
 _TRIAL_STEPS = 3
+_REVIEWS_PER_LOAN = 10  # Taking a generator from the policy costs as much as a cheap step.
 _POLICY = -1  # In place of an env's id.
 
 
@@ -90,7 +91,7 @@ class Generators:
         self._first_seeds = self._start.first_seeds()
         self._expected: set[str] = set()
         self._building = False
-        self._trial_steps = _TRIAL_STEPS
+        self._trial_steps, self._reviews = _TRIAL_STEPS, 0
         self._env: int | None = None
         self._wrappers = contextlib.ExitStack()
         self._is_shared = len(ids) > 1
@@ -233,18 +234,20 @@ class Generators:
     def review(self) -> None:
         """Look for a first use."""
         self._find_torch()
+        self._reviews += 1
         for generator in self._all.values():
-            self._notice_first_use(generator)
-            if generator.owner == _POLICY:  # So that a draw in the next step counts as an env's.
-                generator.owner = None
+            if generator.owner != _POLICY:
+                self._notice_first_use(generator)
+            elif self._reviews % _REVIEWS_PER_LOAN == 0:
+                generator.take_back()
+                generator.owner = None  # So that a draw in the next step counts as an env's.
         self.one_by_one |= self._any_in_use()
 
     def _notice_first_use(self, generator: _Generator) -> None:
-        if not self._is_shared or (generator.in_use and generator.owner != _POLICY):
+        if generator.in_use or not self._is_shared:
             return
-        was_in_use = generator.in_use
         generator.take_back()
-        if generator.in_use and not was_in_use:
+        if generator.in_use:
             self.one_by_one = True
             was_its_own = generator.name == "torch" and len(self._ids) == 1
             if not (generator.was_called or self._trial_steps or was_its_own):

@@ -52,7 +52,6 @@ class Stepper:
         except Exception as error:
             context.outbox.open().failures.append(capture(first, "policy", error, seal))
         self.is_running = False
-        context.generators.review()
         context.outbox.open().overflow = self.overflow
 
     @property
