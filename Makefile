@@ -117,7 +117,8 @@ $(NEWEST)/installed: PACKAGES = -e ".[$(EXTRAS),box2d,minigrid,pettingzoo,sb3]" 
 
 $(NEWEST)/installed-full: $(NEWEST)/installed
 	$(NEWEST)/bin/pip install --quiet --no-compile -e ".[dm-control,examples,lint,ray,vizdoom-maps]" \
-		"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client supersuit
+		"envpool==1.2.5; python_version >= '3.11'" ipykernel jupyter_client supersuit \
+		"minari[hdf5]==0.6.*; python_version >= '3.11'"
 	touch $@
 
 # Layers over NEWEST. Meta-World and Gymnasium-Robotics need an older MuJoCo, EnvPool imports JAX

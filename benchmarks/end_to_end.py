@@ -1,6 +1,6 @@
-"""Wall time of the PPO examples on vecenv, and on Gymnasium's Sync and Async.
+"""Wall time of the PPO examples in a step loop, on vecenv and on Gymnasium's Sync and Async.
 
-python benchmarks/end_to_end.py {cartpole,halfcheetah,cleanrl,atari} [--steps N] [--rounds 3]
+python -m benchmarks.end_to_end {cartpole,halfcheetah,atari} [--steps N] [--rounds 3]
 
 A round builds the envs, trains from the same seed, and closes them. All of that is timed.
 """
@@ -19,6 +19,7 @@ from time import perf_counter
 import gymnasium as gym
 
 import vecenv
+from benchmarks.step_loop import StepLoop
 from vecenv.envs import AtariEnv
 from vecenv.tools.bench import machine, measure, summarise
 
@@ -30,37 +31,20 @@ TASKS = {
         "--env HalfCheetah-v5 --num-envs 16 --normalize --rollout 128 --learning-rate 6e-4",
         100_000,
     ),
-    "cleanrl": (
-        "ppo.py",
-        "--env HalfCheetah-v4 --num-envs 16 --rollout 128 --learning-rate 6e-4",
-        100_000,
-    ),
     "atari": ("ppo_pixels.py", "--game breakout --num-envs 8", 20_000),
+}
+CLASSES = {
+    "vecenv": vecenv.AsyncVectorEnv,
+    "Gymnasium Sync": gym.vector.SyncVectorEnv,
+    "Gymnasium Async": gym.vector.AsyncVectorEnv,
 }
 
 
-def factory(task, args):
+def build_envs(cls, task, example, args):
     if task == "atari":
-        return partial(AtariEnv, args.game)
-    workloads = runpy.run_path(str(Path(__file__).with_name("workloads.py")))
-    # The example keeps statistics of its own under "episode".
-    return partial(workloads["cleanrl_mujoco"], args.env, stats_key="unscaled_episode")
-
-
-def builders(task, args):
-    """Each library's usual way to build the same envs."""
-    if task in ("atari", "cleanrl"):
-        env_fns = [factory(task, args)] * args.num_envs
-        return {
-            "vecenv": partial(vecenv.AsyncVectorEnv, env_fns),
-            "Gymnasium Sync": partial(gym.vector.SyncVectorEnv, env_fns),
-            "Gymnasium Async": partial(gym.vector.AsyncVectorEnv, env_fns),
-        }
-    return {
-        "vecenv": partial(vecenv.make_vec, args.env, args.num_envs, "async"),
-        "Gymnasium Sync": partial(gym.make_vec, args.env, args.num_envs, "sync"),
-        "Gymnasium Async": partial(gym.make_vec, args.env, args.num_envs, "async"),
-    }
+        return cls([partial(AtariEnv, args.game)] * args.num_envs)
+    env_fns = [partial(example["make_env"], args)] * args.num_envs
+    return StepLoop(cls, env_fns, example["act"], args.rollout, args.seed)
 
 
 @contextlib.contextmanager
@@ -97,7 +81,9 @@ def main():
     line += f" --num-envs {options.num_envs}" if options.num_envs else ""
     example = runpy.run_path(str(EXAMPLES / script))
     args = example["parse_arguments"](line.split())
-    builds = builders(options.task, args)
+    builds = {
+        name: partial(build_envs, cls, options.task, example, args) for name, cls in CLASSES.items()
+    }
     if options.no_async:
         del builds["Gymnasium Async"]
     logs = {name: [] for name in builds}

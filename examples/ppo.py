@@ -1,13 +1,13 @@
-"""PPO on vecenv's drop-in vector env, for discrete and continuous actions.
+"""PPO on a Collector, for discrete and continuous actions. The policy acts inside the workers.
 
 python examples/ppo.py
-python examples/ppo.py --env HalfCheetah-v5 --num-envs 16 --steps 500000 --normalize \
-    --rollout 128 --minibatch 256 --epochs 8 --learning-rate 6e-4
+python examples/ppo.py --env HalfCheetah-v5 --num-envs 16 --steps 500000 --normalize --lag 1 \
+    --rollout 128 --learning-rate 6e-4
 """
 
 import argparse
 import os
-import pickle
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -26,10 +26,11 @@ def parse_arguments(argv=None):
     )
     option = parser.add_argument
     option("--env", default="CartPole-v1", help="a Gymnasium id with vector observations")
-    option("--num-envs", type=int, default=8, help="envs stepped together")
+    option("--num-envs", type=int, default=8, help="envs that collect each rollout")
     option("--seed", type=int, default=0, help="for the envs, the weights and the actions")
     option("--steps", type=int, default=100_000, help="env steps in all")
     option("--rollout", type=int, default=64, help="steps of each env between updates")
+    option("--lag", type=int, choices=(0, 1), default=0, help="1 collects during each update")
     option("--epochs", type=int, default=8, help="passes over each rollout")
     option("--minibatch", type=int, default=256, help="steps in a gradient step")
     option("--learning-rate", type=float, default=2e-3, help="at the start; it falls to 0")
@@ -45,6 +46,21 @@ def parse_arguments(argv=None):
     if args.steps < args.num_envs * args.rollout:
         parser.error("--steps must cover one rollout: at least --num-envs times --rollout")
     return args
+
+
+def make_env(args):
+    # The returns that are reported come from this wrapper, so they are not scaled.
+    env = gym.wrappers.RecordEpisodeStatistics(gym.make(args.env))
+    if isinstance(env.action_space, gym.spaces.Box):
+        env = gym.wrappers.ClipAction(env)
+    if args.normalize:
+        env = gym.wrappers.NormalizeObservation(env)
+        env = gym.wrappers.TransformObservation(
+            env, lambda observation: np.clip(observation, -10, 10), env.observation_space
+        )
+        env = gym.wrappers.NormalizeReward(env, args.gamma)
+        env = gym.wrappers.ClipReward(env, -10, 10)
+    return env
 
 
 def mlp(inputs, outputs, last_gain):
@@ -75,22 +91,49 @@ class Agent(nn.Module):
         return self.critic(observations).squeeze(-1)
 
 
-def estimate_advantages(rewards, values, terminated, truncated, gamma, lam):
-    """Row t holds the results of action t. `values` has one more row, for the last observation.
+def tensor(array):
+    return torch.as_tensor(array, dtype=torch.float32)
 
-    Under next-step autoreset, an ending step returns the episode's own last observation. So
-    `values[t + 1]` is what a truncated episode would have gone on to earn.
+
+def act(agent, observations):
+    """Runs in each worker, on its own envs, with a copy of the agent that `collect` was given."""
+    policy = agent.policy(tensor(observations))
+    actions = policy.sample()
+    return actions, {"log_probs": policy.log_prob(actions)}
+
+
+def estimate_advantages(batch, values, next_values, gamma, lam):
+    """`next_values` are those of `batch.next_obs()`, which has each episode's last observation.
+
+    So a truncated episode is credited with what it would have gone on to earn.
     """
-    errors = rewards + gamma * values[1:] * ~terminated - values[:-1]
-    carried = gamma * lam * ~(terminated | truncated)
+    errors = batch.rewards + gamma * next_values * ~batch.terminated - values
+    carried = gamma * lam * ~(batch.terminated | batch.truncated)
     advantages, later = np.zeros_like(errors), 0.0
     for t in reversed(range(len(errors))):
         advantages[t] = later = errors[t] + carried[t] * later
     return advantages
 
 
-def update(agent, optimizer, args, observations, actions, old_log_probs, advantages, targets):
+@torch.no_grad()
+def prepare(agent, batch, args):
+    """The observations, actions, log-probabilities, advantages and value targets, as flat rows."""
+    observations, actions = tensor(batch.obs[:-1]), torch.from_numpy(batch.actions)
+    values, next_values = agent.value(observations), agent.value(tensor(batch.next_obs()))
+    advantages = tensor(
+        estimate_advantages(batch, values.numpy(), next_values.numpy(), args.gamma, args.lam)
+    )
+    targets = values + advantages
     advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+    # With --lag 1, the agent that acted is one update old. Clipping round that agent would undo the
+    # last update, so clip round this one, and weight each action by how much likelier it has become
+    # (Hilton et al., "Batch size-invariance for policy optimization"). With no lag, weights are 1.
+    log_probs = agent.policy(observations).log_prob(actions)
+    advantages *= (log_probs - tensor(batch.extras["log_probs"])).exp().clamp(max=2)
+    return [part.flatten(0, 1) for part in (observations, actions, log_probs, advantages, targets)]
+
+
+def update(agent, optimizer, args, observations, actions, old_log_probs, advantages, targets):
     parts = -(-len(actions) // args.minibatch)
     for _ in range(args.epochs):
         for rows in torch.randperm(len(actions)).chunk(parts):
@@ -107,82 +150,48 @@ def update(agent, optimizer, args, observations, actions, old_log_probs, advanta
             optimizer.step()
 
 
-def save_checkpoint(path, envs, agent, optimizer, progress):
+def save_checkpoint(path, collector, agent, optimizer, progress):
     state = {
-        "envs": vecenv.state_dict(envs),
+        "collector": vecenv.state_dict(collector),  # With the envs, and any batch collected ahead.
         "agent": agent.state_dict(),
         "optimizer": optimizer.state_dict(),
         "torch": torch.get_rng_state(),
-        "progress": pickle.dumps(progress),
+        "progress": progress,
     }
     torch.save(state, f"{path}.new")
     os.replace(f"{path}.new", path)  # A kill leaves the old file or the new one, never half.
 
 
-def load_checkpoint(path, envs, agent, optimizer):
+def load_checkpoint(path, collector, agent, optimizer):
     state = torch.load(path)
+    vecenv.load_state_dict(collector, state["collector"])
     agent.load_state_dict(state["agent"])
     optimizer.load_state_dict(state["optimizer"])
     torch.set_rng_state(state["torch"])
-    return vecenv.load_state_dict(envs, state["envs"]), pickle.loads(state["progress"])
+    return state["progress"]
 
 
-def train(envs, args):
-    """Train on any Gymnasium vector env in next-step mode. Returns (step, return) by episode."""
+def train(collector, args):
+    """Returns (step, return) by episode."""
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # These networks are too small to gain from more.
-    space = envs.single_action_space
-    agent = Agent(envs.single_observation_space, space)
+    agent = Agent(collector.single_observation_space, collector.single_action_space)
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-    envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)
-    if args.normalize:
-        envs = gym.wrappers.vector.NormalizeObservation(envs)
-        envs = gym.wrappers.vector.NormalizeReward(envs, args.gamma)
-
-    shape = (args.rollout, envs.num_envs)
-    observations = np.zeros((args.rollout + 1, *envs.observation_space.shape), np.float32)
-    rewards = np.zeros(shape, np.float32)
-    terminated, truncated, real = (np.zeros(shape, bool) for _ in range(3))
-    observations[-1], _ = envs.reset(seed=args.seed)
-    ended = np.zeros(envs.num_envs, bool)
-    seen, episodes, step = torch.from_numpy(observations), [], 0
+    episodes, step, batch_size = [], 0, args.rollout * collector.num_envs
     if args.checkpoint and os.path.exists(args.checkpoint):
-        observations[-1], reached = load_checkpoint(args.checkpoint, envs, agent, optimizer)
-        ended, episodes, step = reached
+        episodes, step = load_checkpoint(args.checkpoint, collector, agent, optimizer)
 
     with Progress() as progress:
-        bar = progress.add_task(args.env, total=args.steps // rewards.size * rewards.size)
-        for _ in range((args.steps - step) // rewards.size):
+        bar = progress.add_task(args.env, total=args.steps // batch_size * batch_size)
+        while step + batch_size <= args.steps:
+            batch = collector.collect(agent)
             optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - step / args.steps)
-            observations[0], chosen = observations[-1], []
-            for t in range(args.rollout):
-                with torch.no_grad():
-                    chosen.append(agent.policy(seen[t]).sample())
-                action = chosen[t].numpy()
-                if not agent.discrete:
-                    action = action.clip(space.low, space.high)
-                observations[t + 1], rewards[t], terminated[t], truncated[t], info = envs.step(
-                    action
-                )
-                # The step after an end only resets the env, and ignores its action.
-                real[t], ended = ~ended, terminated[t] | truncated[t]
-                step += envs.num_envs
-                if "episode" in info:
-                    episodes += [(step, total) for total in info["episode"]["r"][ended]]
+            update(agent, optimizer, args, *prepare(agent, batch, args))
 
-            actions = torch.stack(chosen)
-            with torch.no_grad():
-                values, log_probs = agent.value(seen), agent.policy(seen[:-1]).log_prob(actions)
-            advantages = torch.from_numpy(
-                estimate_advantages(
-                    rewards, values.numpy(), terminated, truncated, args.gamma, args.lam
-                )
-            )
-            batch = seen[:-1], actions, log_probs, advantages, advantages + values[:-1]
-            if real.any():
-                update(agent, optimizer, args, *(part[torch.from_numpy(real)] for part in batch))
+            step += batch_size
+            episodes += [(step, total) for total in batch.episodes.returns.tolist()]
             if args.checkpoint:
-                save_checkpoint(args.checkpoint, envs, agent, optimizer, (ended, episodes, step))
+                save_checkpoint(args.checkpoint, collector, agent, optimizer, (episodes, step))
             progress.update(bar, completed=step, description=f"{args.env}: {report(episodes)}")
     return episodes
 
@@ -205,8 +214,9 @@ def save_curve(episodes, title, path):
 
 def main(argv=None):
     args = parse_arguments(argv)
-    with vecenv.make_vec(args.env, args.num_envs, "async") as envs:
-        episodes = train(envs, args)
+    env_fns = [partial(make_env, args)] * args.num_envs
+    with vecenv.Collector(env_fns, act, args.rollout, seed=args.seed, lag=args.lag) as collector:
+        episodes = train(collector, args)
     save_curve(episodes, f"PPO on {args.env}", args.curve)
     print(f"{args.env}: {report(episodes)}. The curve is in {args.curve}.")
     return episodes

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import zlib
 from functools import partial
 
 import gymnasium as gym
@@ -28,15 +29,16 @@ class Solved(Exception):
     pass
 
 
-def test_ppo_learns_cartpole(monkeypatch):
+@pytest.mark.parametrize(("lag", "goal"), [("0", 475), ("1", 200)])
+def test_ppo_learns_cartpole(lag, goal, monkeypatch):
     def stop_when_solved(episodes):
-        if len(episodes) >= 20 and best_mean(episodes, 20) >= 475:
+        if len(episodes) >= 20 and best_mean(episodes, 20) >= goal:
             raise Solved(episodes)
 
-    # It is called after each update. Two thirds of the run come after the goal.
+    # It is called after each update. Most of the run comes after the goal.
     monkeypatch.setattr(ppo, "report", stop_when_solved)
     with pytest.raises(Solved) as solved:
-        ppo.main([])
+        ppo.main(["--lag", lag])
     assert np.mean([total for _, total in solved.value.args[0][:20]]) < 50
 
 
@@ -47,17 +49,28 @@ def test_ppo_saves_its_curve():
 
 @pytest.mark.parametrize("line", ["--env CartPole-v1", "--env Pendulum-v1 --normalize"])
 def test_ppo_plays_the_same_episodes_as_on_gymnasium(line):
-    args = ppo.parse_arguments(f"{line} --num-envs 2 --steps 1024 --epochs 2".split())
-    with vecenv.make_vec(args.env, 2) as envs:
-        episodes = ppo.train(envs, args)
-    assert len(episodes) >= 4
-    assert episodes == ppo.train(gym.make_vec(args.env, 2, "sync"), args)
-
-
-def test_ppo_killed_and_resumed_ends_with_the_weights_of_an_unbroken_run():
     import torch
 
-    line = "--env Pendulum-v1 --normalize --num-envs 2 --steps 1024 --epochs 1 --checkpoint"
+    from benchmarks.step_loop import StepLoop
+
+    def act(agent, observations):
+        """A worker has its own random numbers, so these depend only on what is seen."""
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(zlib.crc32(observations))
+            return ppo.act(agent, observations)
+
+    args = ppo.parse_arguments(f"{line} --num-envs 2 --steps 1024 --epochs 2".split())
+    arguments = [partial(ppo.make_env, args)] * 2, act, args.rollout
+    with vecenv.Collector(*arguments, num_workers=1) as collector:
+        episodes = ppo.train(collector, args)
+    assert len(episodes) >= 4
+    assert episodes == ppo.train(StepLoop(gym.vector.SyncVectorEnv, *arguments, seed=0), args)
+
+
+def test_ppo_killed_and_resumed_ends_with_the_weights_of_an_unbroken_run(monkeypatch):
+    import torch
+
+    line = "--env Pendulum-v1 --normalize --num-envs 2 --steps 1024 --epochs 1 --lag 1 --checkpoint"
     # `report` is called after each checkpoint. The third call kills the trainer.
     killer = f"""
         import itertools, os, signal, sys
@@ -70,29 +83,14 @@ def test_ppo_killed_and_resumed_ends_with_the_weights_of_an_unbroken_run():
     code, _, errors = finish(start(script(killer), *line.split(), "killed.pt"))
     assert code == -signal.SIGKILL, errors
     early, runs = torch.load("killed.pt")["agent"], []
+    monkeypatch.setattr(ppo, "save_curve", lambda *_: None)
     for path in ("killed.pt", "unbroken.pt"):
-        args = ppo.parse_arguments([*line.split(), path])
-        args.seed += path == "killed.pt"  # So that only the checkpoint can lead to those weights.
-        with vecenv.make_vec(args.env, 2, num_workers=0) as envs:
-            runs.append((ppo.train(envs, args), torch.load(path)["agent"]))
+        seed = str(int(path == "killed.pt"))  # So only the checkpoint can lead to those weights.
+        runs.append((ppo.main([*line.split(), path, "--seed", seed]), torch.load(path)["agent"]))
     (episodes, resumed), (expected, unbroken) = runs
     assert episodes == expected
     assert all(torch.equal(resumed[name], unbroken[name]) for name in unbroken)
     assert not torch.equal(early["log_std"], unbroken["log_std"])
-
-
-def test_ppo_with_a_pool_learns():
-    episodes = load("ppo_pool").main(["--steps", "15000", "--ordered"])
-    assert np.mean([total for _, total in episodes[:20]]) < 50
-    assert best_mean(episodes, 20) > 100
-    assert_has_a_curve("curve-pool.png")
-
-
-def test_ppo_with_a_pool_takes_continuous_actions():
-    line = "--env Pendulum-v1 --num-envs 4 --batch-size 2 --steps 2048 --epochs 1"
-    episodes = load("ppo_pool").main(line.split())
-    # A Pendulum episode costs between 0 and 16.3 in each of its 200 steps.
-    assert len(episodes) >= 6 and all(-16.3 * 200 < total < 0 for _, total in episodes)
 
 
 @pytest.fixture
@@ -103,9 +101,9 @@ def multi_agent(monkeypatch):
 
 
 def test_the_multi_agent_example_plays_whole_episodes_for_each_agent(multi_agent):
-    episodes = multi_agent.main(["--num-envs", "4", "--steps", "1248"])
-    # 104 steps of 12 rows. An episode has 25 steps, and its reset takes one more.
-    assert [step // 12 for step, _ in episodes] == np.repeat([25, 51, 77, 103], 12).tolist()
+    episodes = multi_agent.main(["--num-envs", "12", "--steps", "1200"])
+    # Two rollouts of 50 steps of 12 agents. An episode has 25 steps.
+    assert [step for step, _ in episodes] == [600] * 24 + [1200] * 24
     assert_has_a_curve("curve-multi-agent.png")
 
 
@@ -185,7 +183,7 @@ def test_the_nethack_agent_sees_its_hero_in_the_middle():
     assert [monster.mname for monster in monsters] == ["monk"] * 3
 
 
-@pytest.mark.parametrize("name", ["ppo", "ppo_pool", "ppo_pixels", "ppo_nethack", "custom_env"])
+@pytest.mark.parametrize("name", ["ppo", "ppo_pixels", "ppo_nethack", "custom_env"])
 def test_too_few_steps_are_refused(name, capsys):
     with pytest.raises(SystemExit):
         load(name).main(["--steps", "5"])
