@@ -79,6 +79,13 @@ def looping(env_fn, count, agent, **options):
         yield torch.inference_mode()(run)
 
 
+@contextlib.contextmanager
+def filling(env_fn, count, agent):
+    loop = StepLoop(vecenv.AsyncVectorEnv, [env_fn] * count, act, STEPS, seed=0)
+    with contextlib.closing(loop):
+        yield timed(lambda: loop.collect(agent), count * STEPS)
+
+
 class LoopHolder(gym.Env):
     """Makes its worker the pinned process of one step loop."""
 
@@ -112,7 +119,8 @@ def compare(lineup, rounds, seconds):
 
 def against_limit(env_fn, count, options):
     agent = Agent(env_fn)
-    starts = {"collector": collecting, "limit": limit, "step loop": looping}
+    starts = {"collector": collecting, "limit": limit, "step loop that fills a batch": filling}
+    starts["step loop that stores nothing"] = looping
     lineup = {name: partial(start, env_fn, count, agent) for name, start in starts.items()}
     compare(lineup, options.rounds, 0.4)
 
@@ -127,10 +135,10 @@ def torchrl_collecting(agent, kind, workers, inner):
         count = 16 // workers
         if inner == "SerialEnv":
             return envs.SerialEnv(count, lambda: envs.GymWrapper(cheetah()))
-        if inner == "SyncVectorEnv":
-            vector = gym.vector.SyncVectorEnv([cheetah] * count, autoreset_mode="SameStep")
-            return envs.GymWrapper(vector)
-        return envs.GymWrapper(cheetah())
+        if inner == "one env":
+            return envs.GymWrapper(cheetah())
+        mode = inner.removeprefix("SyncVectorEnv, autoreset ")
+        return envs.GymWrapper(gym.vector.SyncVectorEnv([cheetah] * count, autoreset_mode=mode))
 
     torch.multiprocessing.set_start_method("fork", force=True)
     overlaps = kind == "MultiAsyncCollector"
@@ -163,9 +171,10 @@ def against_torchrl(options):
     agent = Agent(cheetah)
     lineup = {"collector": partial(collecting, cheetah, 16, agent)}
     for kind, workers, inner in [
-        ("MultiSyncCollector", 2, "SyncVectorEnv"),
-        ("MultiAsyncCollector", 2, "SyncVectorEnv"),
-        ("MultiSyncCollector", 4, "SyncVectorEnv"),
+        ("MultiSyncCollector", 2, "SyncVectorEnv, autoreset Disabled"),
+        ("MultiAsyncCollector", 2, "SyncVectorEnv, autoreset Disabled"),
+        ("MultiAsyncCollector", 2, "SyncVectorEnv, autoreset SameStep"),
+        ("MultiSyncCollector", 4, "SyncVectorEnv, autoreset Disabled"),
         ("MultiSyncCollector", 2, "SerialEnv"),
         ("MultiSyncCollector", 16, "one env"),
     ]:
@@ -195,26 +204,35 @@ class Uneven(gym.Wrapper):
 
 
 def uneven_steps(options):
+    """With 32 workers on few cores, the torch agent's CPU time hides the waiting, so try both."""
+
     def uneven():
         return Uneven(cartpole())
 
+    def at_random(_, observations):
+        return np.random.randint(2, size=len(observations))
+
     @contextlib.contextmanager
-    def noting_cpu():
-        with collecting(uneven, 32, agent, steps=200, num_workers=32) as run:
+    def noting_cpu(policy, notes):
+        with collecting(uneven, 32, agent, policy, steps=200, num_workers=32) as run:
 
             def one_rollout(_seconds):
                 began, rate = time.process_time(), run(0)
-                cpu.append(time.process_time() - began)
+                notes.append(time.process_time() - began)
                 return rate
 
             yield one_rollout
 
-    agent, cpu = Agent(cartpole), []
-    lockstep = partial(looping, uneven, 32, agent, num_workers=32)
-    rates = measure({"collector": noting_cpu, "step loop": lockstep}, options.rounds, 1)
-    for name, own in rates.items():
-        print(f"  {name}: {32_000 / statistics.median(own):.1f} ms a step")
-    print(f"  the collector's caller: {statistics.median(cpu[1:]):.3f} s of CPU per 200 steps")
+    agent, cpu = Agent(cartpole), {"torch agent": [], "random actions": []}
+    lineup = {
+        "torch agent": partial(noting_cpu, act, cpu["torch agent"]),
+        "random actions": partial(noting_cpu, at_random, cpu["random actions"]),
+        "step loop, torch agent": partial(looping, uneven, 32, agent, num_workers=32),
+    }
+    for name, rates in measure(lineup, options.rounds, 1).items():
+        print(f"  {name}: {32_000 / statistics.median(rates):.1f} ms a step")
+    for name, notes in cpu.items():
+        print(f"  {name}: {statistics.median(notes[1:]):.3f} s of the caller's CPU per 200 steps")
 
 
 def growth(options):

@@ -7,7 +7,7 @@ import torch
 
 
 class StepLoop:
-    """Builds `vector_class(env_fns)`. The envs need `RecordEpisodeStatistics`, for the returns."""
+    """Builds `vector_class(env_fns)`. Returns are those of `RecordEpisodeStatistics`, if any."""
 
     def __init__(self, vector_class, env_fns, policy, steps, seed):
         envs = vector_class(env_fns, autoreset_mode="SameStep")
@@ -29,7 +29,8 @@ class StepLoop:
             if "final_obs" in info:
                 for env in np.flatnonzero(info["_final_obs"]):
                     finals[step, env] = info["final_obs"][env]
-                    returns.append(info["final_info"]["episode"]["r"][env])
+                    if "episode" in info["final_info"]:
+                        returns.append(info["final_info"]["episode"]["r"][env])
 
         batch = SimpleNamespace(obs=np.array(observations))
         columns = map(np.array, zip(*rows, strict=True))
