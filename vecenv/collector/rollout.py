@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,19 +132,21 @@ class Rollout:
         """The actions with arrays for their tensors, and all that the policy returned by path."""
         if not isinstance(returned, tuple):
             returned = returned, {}
-        if len(returned) != 2 + bool(self._initial) or not isinstance(returned[1], Mapping):
+        if len(returned) != 2 + bool(self._initial) or not isinstance(returned[1], dict):
             wanted = "(actions, extras, state)" if self._initial else "(actions, extras)"
             hint = "" if self._initial or len(returned) != 3 else " A state needs initial_state=."
             raise InvalidResult(
                 f"The policy must return {wanted}, where extras is a dict that may be empty; found "
                 f"({', '.join(type(each).__name__ for each in returned)}).{hint}"
             )
-        actions = [_action_leaf(leaf, returned[0]) for leaf in self._actions.values()]
-        found = [*zip(self._actions, actions, strict=True)]
-        found += [(("extras", name), value) for name, value in returned[1].items()]
-        if self._initial:
-            found += leaves(returned[2], ("state",))
-        outputs = {path: _numbers(path, value, "The policy's ") for path, value in found}
+        actions, outputs = [], {}
+        for path, leaf in self._actions.items():
+            actions.append(_action_leaf(leaf, returned[0]))
+            outputs[path] = _numbers(path, actions[-1])
+        for name, value in returned[1].items():
+            outputs["extras", name] = _numbers(("extras", name), value)
+        for path, value in leaves(returned[2], ("state",)) if self._initial else ():
+            outputs[path] = _numbers(path, value)
         return self._action_tree.join(actions, ()), outputs
 
     def _begin(self, outputs: Arrays, count: int) -> None:
@@ -239,7 +241,7 @@ def _action_leaf(leaf: Leaf, actions: Any) -> Any:
         ) from None
 
 
-def _numbers(path: Path, value: Any, whose: str) -> np.ndarray:
+def _numbers(path: Path, value: Any, whose: str = "The policy's ") -> np.ndarray:
     try:
         array = np.asarray(from_tensor(value))
         if array.dtype.kind in "biufc":

@@ -1,11 +1,13 @@
 """A nested space as a flat list of leaves."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+_NUMPY_TYPES = np.ndarray, np.generic
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -89,13 +91,13 @@ def _matches(skeleton: Any, value: Any) -> bool:
 
 def from_tensor(value: Any) -> Any:
     """Turn a torch, JAX or other tensor into NumPy, and leave anything else as it is."""
-    if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__array__"):
+    if isinstance(value, _NUMPY_TYPES) or not hasattr(value, "__array__"):
         return value
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        # NumPy has no bfloat16, and float32 holds it exactly.
+        return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
     if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":  # NumPy has none; float32 holds it exactly.
-            value = value.float()
-        return value.numpy()
+        return value.detach().cpu().numpy()
     return np.asarray(value) if hasattr(value, "__dlpack__") else value
 
 
