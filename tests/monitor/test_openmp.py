@@ -50,13 +50,13 @@ assert parked() == 0 and torch.get_num_threads() == 2
 """
 
 CHOICES = """
-import os, threading, time
-import torch
+import ctypes, os, threading, time
+import numpy, torch
 from vecenv.monitor import openmp
 from vecenv.shm.waiting import Waiter
 
 torch.set_num_threads(2)
-numbers, waiter = torch.zeros(1 << 17), Waiter(spin=True)
+numbers, waiter = torch.from_numpy(numpy.zeros(1 << 17)), Waiter(spin=True)
 openmp._VERDICT_SECONDS, openmp.queued_seconds = 0.05, lambda: 0.0
 threads = openmp.OpenMPThreads(2, waiter, paused=lambda: False)
 
@@ -76,6 +76,18 @@ def expect(wanted, policy=lambda: numbers.add_(1)):
     deadline = time.monotonic() + 30
     while way(policy) != wanted:
         assert time.monotonic() < deadline, wanted
+
+# A native thread of another library spins, and torch has yet to start any of its own.
+libc, lock, other = ctypes.CDLL(None), ctypes.c_int(), ctypes.c_ulong()
+libc.pthread_spin_init(ctypes.byref(lock), 0)
+libc.pthread_spin_lock(ctypes.byref(lock))
+libc.pthread_create(ctypes.byref(other), None, libc.pthread_spin_lock, ctypes.byref(lock))
+tasks = os.listdir("/proc/self/task")
+assert {way(lambda: None) for _ in range(15)} == {"none"}
+while os.listdir("/proc/self/task") != tasks:
+    assert time.thread_time() < 30
+libc.pthread_spin_unlock(ctypes.byref(lock))
+libc.pthread_join(other, None)
 
 expect("yielding")
 tasks = os.listdir("/proc/self/task")

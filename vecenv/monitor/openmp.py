@@ -6,6 +6,7 @@ time slice for its core. `OMP_WAIT_POLICY` is read only when the runtime loads, 
 before vecenv. `omp_pause_resource_all` would end and restart every thread in each step.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -18,7 +19,8 @@ from typing import NamedTuple
 
 from vecenv.shm.waiting import Waiter
 from vecenv.system.scheduling import yield_cpu
-from vecenv.system.threads import count_runnable_native_threads, is_a_fork, queued_seconds
+from vecenv.system.signals import deferred_interrupts
+from vecenv.system.threads import is_a_fork, native_threads, queued_seconds
 
 PROBE_SECONDS = 0.02
 """Longer than an OpenMP thread spins. One that is awake after this has been given more work."""
@@ -29,6 +31,7 @@ _LONG_STEP = 7e-4  # From about here, parking gains more than yielding.
 _VERDICT_SECONDS = 5.0  # How long it is believed that threads spin, or that the machine is crowded.
 _SECONDS_BETWEEN_SEARCHES = 10.0  # Listing the loaded libraries takes milliseconds.
 _PAUSE_SECONDS = 0.05  # This long without a step, and the caller is learning.
+_OMP_PAUSE_SOFT = 1
 
 
 class _Clocks(NamedTuple):
@@ -101,8 +104,7 @@ class OpenMPThreads:
         self._wish.to_park = False
         if now.wall >= self._next_probe:
             self._waiter.yield_cpu = yield_cpu  # Yielding would itself keep the threads awake.
-            # Of several runtimes, nothing tells which one's threads are spinning.
-            self.probing_since = monotonic() if busy and len(self._runtimes) == 1 else None
+            self.probing_since = monotonic() if busy and self._runtimes else None
 
     def end_probe(self) -> None:
         """Begin to yield, if the code between steps keeps a whole team of threads spinning."""
@@ -110,13 +112,10 @@ class OpenMPThreads:
         if began is None or monotonic() - began > 1.5 * PROBE_SECONDS:
             return  # The caller has done something else meanwhile, such as learning.
         self._next_probe = monotonic() + _VERDICT_SECONDS
-        runtime, _ = self._runtimes[0]
-        # A region of another size would start or end threads. In a fork, it might wait for ever
-        # for the original's.
-        team = 1 + count_runnable_native_threads()
-        if 1 < team == runtime.omp_get_max_threads() and not is_a_fork():
-            work = ctypes.CDLL(None).sched_yield
-            self._waiter.yield_cpu = functools.partial(runtime.GOMP_parallel, work, None, 0, 0)
+        for runtime, _ in self._runtimes:
+            if _team_is_awake(runtime):
+                work = ctypes.CDLL(None).sched_yield
+                self._waiter.yield_cpu = functools.partial(runtime.GOMP_parallel, work, None, 0, 0)
 
     def _search(self) -> None:
         import threadpoolctl  # Most programs never get here.
@@ -138,6 +137,27 @@ class OpenMPThreads:
         self._over.set()
         if self._parked:
             self._parked.join()
+
+
+@deferred_interrupts()  # ctypes would drop an exception that was raised in the callback.
+def _team_is_awake(runtime: ctypes.CDLL) -> bool:
+    """Whether the native threads that are awake are just the calling thread's team.
+
+    They might be another library's, such as OpenBLAS's. Only a parallel region can tell.
+    """
+    threads = native_threads()
+    awake = {thread for thread, is_awake in threads.items() if is_awake}
+    # In a fork, a region might wait for ever for the original's threads.
+    if not awake or len(awake) + 1 != runtime.omp_get_max_threads() or is_a_fork():
+        return False
+    team: set[int] = set()
+    sign_in = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: team.add(threading.get_native_id()))
+    runtime.GOMP_parallel(sign_in, None, 0, 0)
+    team.discard(threading.get_native_id())
+    if team.isdisjoint(threads):  # The region has started a team, which could hang a later fork.
+        with contextlib.suppress(AttributeError):  # From before OpenMP 5.
+            runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    return team == awake
 
 
 def _hold_teams(

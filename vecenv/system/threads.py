@@ -1,4 +1,4 @@
-"""What Linux says about this process's own threads. Elsewhere the answers are zero or False."""
+"""What Linux says about this process's own threads. Elsewhere the answers are empty or zero."""
 
 import threading
 from pathlib import Path
@@ -17,11 +17,11 @@ def queued_seconds() -> float:
 
 
 @deferred_interrupts()
-def count_runnable_native_threads() -> int:
-    """How many threads that Python did not start are on a CPU, or ready for one."""
+def native_threads() -> dict[int, bool]:
+    """For each thread that Python did not start, by its id: whether it is awake."""
     pythons = {str(thread.native_id) for thread in threading.enumerate()}
     tasks = [task for task in Path("/proc/self/task").glob("*") if task.name not in pythons]
-    return sum(_fields(task / "stat")[:1] == ["R"] for task in tasks)
+    return {int(task.name): _fields(task / "stat")[:1] == ["R"] for task in tasks}
 
 
 @deferred_interrupts()
