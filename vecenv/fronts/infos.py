@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.shm.records import Field, Infos
+from vecenv.shm.records import Field, Group, Infos
 from vecenv.shm.results import Results
 
 
@@ -40,7 +40,7 @@ def bare_columns(infos: Infos) -> dict[str, Any]:
         schema, rows, columns = infos.groups[0]
         if rows is None and schema.names:
             return dict(zip(schema.names, columns))  # noqa: B905
-    return batched(infos) if infos.groups or infos.overflow else {}
+    return batched(infos)
 
 
 def _any(mask: Any, stop: int) -> bool:
@@ -49,7 +49,10 @@ def _any(mask: Any, stop: int) -> bool:
 
 def spread(infos: Infos, rows: np.ndarray, size: int) -> Infos:
     """Put a batch of infos at these rows of a larger one."""
-    groups = [g._replace(rows=rows if g.rows is None else rows[g.rows]) for g in infos.groups]
+    groups = [
+        Group(schema, rows if own is None else rows[own], columns)
+        for schema, own, columns in infos.groups
+    ]
     return Infos(size, groups, {rows.item(row): info for row, info in infos.overflow.items()})
 
 
@@ -84,6 +87,8 @@ def _values(field: Field, column: np.ndarray) -> list[Any]:
 def batched(infos: Infos) -> dict[str, Any]:
     """One array per key, each followed by its mask, `_key`."""
     size, groups, overflow = infos
+    if not (groups or overflow):
+        return {}
     if len(groups) == 1:
         schema, rows, columns = groups[0]
         if rows is None and schema.keys:  # Most often, every env has the same flat info.

@@ -59,9 +59,7 @@ class ResultReader:
         self._backup_ended = buffers.backup_ended.view(memory)
         self._large: set[int] = set()
         """The envs that may have a large part in `overflow`."""
-        self._simple = self._tree.is_leaf and not (
-            self._tree.opaque or buffers.same_step or buffers.plan.keep_backup
-        )
+        self._simple = self._tree.is_leaf and not (self._tree.opaque or buffers.plan.keep_backup)
 
     def absorb(self, overflow: Overflow) -> None:
         """Keep the parts of results that came by mailbox, until their rows are read."""
@@ -92,13 +90,14 @@ class ResultReader:
         if self._simple and envs is None and bank == HOME and not self.overflow.reward_shapes:
             # A shortcut for a whole batch of single arrays, in a third of the time.
             observations = self._home[0]
+            terminated, truncated = self._terminated.copy(), self._truncated.copy()
             fields = (
                 observations.copy() if copy else observations,
                 self._rewards.copy(),
-                self._terminated.copy(),
-                self._truncated.copy(),
+                terminated,
+                truncated,
                 self._infos.read(None),
-                None,
+                self._read_final(None, terminated | truncated) if self.buffers.same_step else None,
             )
             return tuple.__new__(Results, fields)
         if envs is not None:

@@ -72,15 +72,16 @@ class LegacyAutoreset(SavesItsStack, VectorWrapper):
         self, observations: Any, rewards: Any, terminated: Any, truncated: Any, info: dict[str, Any]
     ) -> StepResult:
         ended = terminated | truncated
-        if not ended.any():
+        envs = np.asarray(ended).nonzero()[0].tolist()  # After a policy, `any` takes longer.
+        if not envs:
             return observations, rewards, terminated, truncated, info
-        envs = np.flatnonzero(ended).tolist()
-        final_observations = np.full(self.num_envs, None, object)
+        final_infos = np.empty(self.num_envs, object)  # Of None.
         if self._same_step:
             info = dict(info)
             final_observations, ending = info.pop("final_obs"), info["final_info"]
             del info["_final_obs"]
         else:
+            final_observations = final_infos.copy()
             for env, observation in enumerate(iterate(self.observation_space, observations)):
                 if ended[env]:
                     final_observations[env] = deepcopy(observation)
@@ -91,7 +92,6 @@ class LegacyAutoreset(SavesItsStack, VectorWrapper):
                 for env, end in enumerate(ended)
             }
             info = batched(Infos(self.num_envs, [], each))
-        final_infos = np.full(self.num_envs, None, object)
         for env in envs:
             final_infos[env] = info_row(ending, env, self.num_envs)
         info["final_observation"], info["_final_observation"] = final_observations, ended

@@ -28,6 +28,10 @@ _WATCHING = 1.5  # For each layer, and again for each env, to see that nothing h
 _REVIEW, _REVIEW_OF_AN_OBJECT = 80.0, 1.0  # To check the envs after a call, with cold caches.
 _FALLBACK = 4.0  # For each env whose core takes the step by itself after all.
 
+# The caller's policy and a batch's NumPy calls drive each other out of the caches. Without this
+# factor on the cost, 5 CartPoles or 2 HalfCheetahs lose 4 to 6% beside a torch policy.
+_IN_THE_CALLER = 1.5
+
 Chains = dict[int, list[Part]]
 """Some objects of each env, from the core up."""
 
@@ -113,6 +117,7 @@ class Stack:
         """The microseconds that the layers so far add to a step, and that they save for an env."""
         watching = _WATCHING if self.watcher.always else 0.0
         cost = _COST + sum(layer.cost + watching for layer in self._layers)
+        cost *= _IN_THE_CALLER if self._exposed else 1.0
         return cost, self._idle_saving + sum(layer.saving - watching for layer in self._layers)
 
     def ready(self, ids: Sequence[int]) -> bool:
