@@ -50,7 +50,7 @@ assert parked() == 0 and torch.get_num_threads() == 2
 """
 
 CHOICES = """
-import ctypes, os, threading, time
+import ctypes, itertools, os, threading, time
 import numpy, torch
 from vecenv.monitor import openmp
 from vecenv.shm.waiting import Waiter
@@ -77,6 +77,10 @@ def expect(wanted, policy=lambda: numbers.add_(1)):
     while way(policy) != wanted:
         assert time.monotonic() < deadline, wanted
 
+openmp.queued_seconds = lambda: 0.004  # One lost time slice is no crowd.
+threads.review(1e-4, 0.0)
+assert not threads._wish.to_park
+
 # A native thread of another library spins, and torch has yet to start any of its own.
 libc, lock, other = ctypes.CDLL(None), ctypes.c_int(), ctypes.c_ulong()
 libc.pthread_spin_init(ctypes.byref(lock), 0)
@@ -94,7 +98,7 @@ tasks = os.listdir("/proc/self/task")
 waiter.yield_cpu()
 assert os.listdir("/proc/self/task") == tasks
 expect("none", policy=lambda: None)
-openmp.queued_seconds = time.monotonic  # As on a crowded machine.
+openmp.queued_seconds = itertools.count().__next__  # As on a crowded machine.
 expect("parking")
 openmp.queued_seconds = lambda: 0.0
 expect("yielding")

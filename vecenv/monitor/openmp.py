@@ -27,6 +27,7 @@ PROBE_SECONDS = 0.02
 
 _BUSY_SHARE = 0.02  # Of one core, used by the caller's other threads.
 _CROWDED_SHARE = 0.25  # Of the time, in which the caller's own code waited for a CPU.
+_LEAST_SECONDS = 0.25  # In less time, one lost time slice would look like a crowd.
 _LONG_STEP = 7e-4  # From about here, parking gains more than yielding.
 _VERDICT_SECONDS = 5.0  # How long it is believed that threads spin, or that the machine is crowded.
 _SECONDS_BETWEEN_SEARCHES = 10.0  # Listing the loaded libraries takes milliseconds.
@@ -89,7 +90,7 @@ class OpenMPThreads:
             return
         last, now = self._clocks, _Clocks.read(waited)
         self._clocks, elapsed = now, now.wall - last.wall
-        if now.held_up - last.held_up > _CROWDED_SHARE * elapsed:
+        if now.held_up - last.held_up > _CROWDED_SHARE * max(elapsed, _LEAST_SECONDS):
             self._crowded_until = now.wall + _VERDICT_SECONDS
         busy = now.other_threads - last.other_threads > _BUSY_SHARE * elapsed
         if busy and not self._runtimes and now.wall >= self._next_search:

@@ -3,7 +3,7 @@
 import threading
 from pathlib import Path
 
-from vecenv.system.cpus import text_of
+from vecenv.system.files import text_of
 from vecenv.system.signals import deferred_interrupts
 
 _FORKED_WITHOUT_EXEC = 0x40  # The kernel's PF_FORKNOEXEC.
