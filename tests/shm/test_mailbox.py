@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import partial
+from unittest import mock
 
 import gymnasium as gym
 import pytest
@@ -50,6 +51,8 @@ class Watched(gym.Wrapper):
         return *result, {**info, **self.extra}
 
 
+# The monitor reads this from /proc a few times a second, however many steps there are.
+@mock.patch("vecenv.monitor.openmp.queued_seconds", lambda: 0.0)
 def calls_in_ordinary_steps(env_id, mode, extra):
     """Those of the parent, and those of each worker."""
     env_fns = [partial(Watched, env_id, extra)] * 2
