@@ -14,7 +14,7 @@ import ctypes, functools, os, signal
 os.environ["OMP_NUM_THREADS"] = "2"
 ctypes.CDLL("libgomp.so.1")
 import gymnasium as gym, numpy as np, vecenv
-from vecenv.monitor.openmp import OpenMPParking
+from vecenv.monitor.openmp import OpenMPThreads
 
 def make():
     return gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
@@ -33,9 +33,9 @@ for context in ("spawn", "fork"):
         assert "restarts" in str(envs.stats())
         assert vecenv.evaluate(envs, lambda _: actions, 3).lengths.all()
 
-parking = OpenMPParking(10**4, lambda: True)
-parking._search()
-assert parking._runtimes
+threads = OpenMPThreads(10**4, waiter=None, paused=lambda: True)
+threads._search()
+assert threads._runtimes
 """
 
 
