@@ -30,10 +30,10 @@ ray := tests/ray
 pools := tests/envpool/extras
 trainers := tests/trainers
 
-# The lanes of `make test`, and those that need `installed-full` or system packages. The longest
-# come first, so that all end at about the same time.
-BASIC := faults core batched resuming scripts tools
-FULL := ray envpool simulators learning install
+# The lanes of `make test`, and those that need `installed-full` or system packages, or that start
+# hundreds of programs. The longest come first, so that all end at about the same time.
+BASIC := faults core resuming batched tools
+FULL := ray scripts learning simulators install envpool
 # Much of a lane's time is waiting, so one more than the cores keeps those busy.
 JOBS ?= $(shell expr $$(nproc) + 1)
 IN_PARALLEL = -j$(JOBS) --output-sync --keep-going --no-print-directory
