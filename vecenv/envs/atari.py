@@ -165,10 +165,14 @@ class AtariEnv(gym.Env, gym.utils.EzPickle):
             if over := ale.game_over():
                 break
         if remaining > 2:  # The game ended before the last two frames.
-            self._stack.repeat()
+            self._stack.append(None)
         else:
             self._stack.push()
+        return self._end_step(score, over)
 
+    def _end_step(
+        self, score: float, over: bool
+    ) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         self._elapsed += 1
         truncated = self._elapsed >= self._limit
         lives = self.ale.lives()

@@ -69,7 +69,7 @@ class FrameStack:
         self._resizer = Resizer(screen.shape, size, area=area, extra=extra)
         height, width = size
         channels = screen.shape[2]
-        self.screen = screen
+        self.screen, self.area = screen, area
         self.frames = np.zeros((depth * channels, height, width), np.uint8)
 
         # NumPy moves overlapping one-dimensional arrays without a temporary.
@@ -79,12 +79,13 @@ class FrameStack:
 
     def push(self) -> None:
         """Drop the oldest frame and append `screen`."""
-        self.repeat()
-        self._newest[:] = self._resizer.resize(self.screen).transpose(2, 0, 1)
+        self.append(self._resizer.resize(self.screen).transpose(2, 0, 1))
 
-    def repeat(self) -> None:
-        """Drop the oldest frame and append the newest again."""
+    def append(self, frame: np.ndarray | None) -> None:
+        """Drop the oldest frame and append one that is resized already. None repeats the newest."""
         self._older[:] = self._newer
+        if frame is not None:
+            self._newest[:] = frame
 
     def fill(self) -> None:
         """Replace every frame with `screen`."""

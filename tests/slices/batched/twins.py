@@ -14,7 +14,7 @@ from tests.support.lockstep import DISABLED, NEXT_STEP, oracle
 from vecenv.slices.batched.stack import Stack
 
 _CLOCKS = {"t", "t_start", "time_queue", "episode_start_time", "episode_times"}
-_SCRATCH = {"_previous_data", "_cached_spec"}
+_SCRATCH = {"_previous_data", "_cached_spec", "_pooled", "_last_screen"}
 _HOOKS = {"step", "__reduce_ex__"}  # On the env beneath a custom wrapper, while that runs.
 _PHYSICS = ("qpos", "qvel", "ctrl", "xpos", "cfrc_ext", "qacc_warmstart")
 _DATA = (bool, int, float, str, type(None), np.ndarray, np.generic)

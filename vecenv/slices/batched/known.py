@@ -15,6 +15,7 @@ from vecenv.slices.batched.cores import acrobot, cartpole, classic
 from vecenv.slices.batched.cores.atari import Atari
 from vecenv.slices.batched.cores.dm_control import DMControl
 from vecenv.slices.batched.cores.mujoco import Mujoco
+from vecenv.slices.batched.cores.pooled_atari import PooledAtari
 from vecenv.slices.batched.layer import Layer
 from vecenv.slices.batched.wrappers import atari, episodes, formulas, images, normalize, transforms
 
@@ -49,6 +50,7 @@ _ALE = {
     "AtariEnv": Known(Atari, "4b7ebc58"),
 }
 _OURS = {
+    "AtariEnv": Known(PooledAtari, "995abbe1"),
     "DMControlEnv": Known(DMControl, "03cde7f8"),
 }
 _WRAPPERS = {
