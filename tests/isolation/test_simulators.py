@@ -9,6 +9,7 @@ from gymnasium import wrappers
 
 import vecenv
 from vecenv.envs import DMControlEnv
+from vecenv.pettingzoo import ParallelVectorEnv
 
 needs = pytest.mark.needs
 
@@ -70,3 +71,14 @@ def test_no_false_alarm(make, caplog):
             envs.step(envs.action_space.sample())
         assert len(envs.workers) == 1, caplog.text
     assert not [record for record in caplog.records if record.name == "vecenv"]
+
+
+@pytest.mark.parametrize(
+    "module", ["mpe2.simple_spread_v4", "pettingzoo.butterfly.cooperative_pong.cooperative_pong"]
+)
+@pytest.mark.filterwarnings("ignore:.*without specifying any render mode")
+def test_no_false_alarm_for_pettingzoo(module, caplog):
+    env_fns = [importlib.import_module(module).parallel_env] * 2
+    with ParallelVectorEnv(env_fns, affinity=[min(os.sched_getaffinity(0))]) as envs:
+        envs.reset(seed=0)
+        assert len(envs.workers) == 1, caplog.text

@@ -20,8 +20,11 @@ CACHE = type(functools.cache(int))
 """The type of a function under `functools.cache` or `lru_cache`."""
 
 # Known to keep no env's state in the process, wherever they are installed. MiniGrid's classes hold
-# a cache of drawn tiles, which would look like such state.
-_TRUSTED = frozenset({"gymnasium", "gym", "minigrid", "vecenv", "numpy", "torch", "builtins"})
+# a cache of drawn tiles, and PettingZoo's wrappers a list of warnings, which would look like state.
+_TRUSTED = (
+    "gymnasium.", "gym.", "minigrid.", "pettingzoo.utils.", "vecenv.", "numpy.", "torch.",
+    "builtins.",
+)  # fmt: skip
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _MOST_WALKED = 2000
@@ -32,9 +35,9 @@ def is_users(module: object, packages: Collection[str] = ()) -> bool:
 
     Unlike `mirror.catalogue`, this reads nothing from disk, since every forked worker asks it.
     """
-    if not isinstance(module, str) or (package := package_of(module)) in _TRUSTED:
+    if not isinstance(module, str) or f"{module}.".startswith(_TRUSTED):
         return False
-    file = namespace(sys.modules.get(module)).get("__file__")
+    package, file = package_of(module), namespace(sys.modules.get(module)).get("__file__")
     if isinstance(file, str) and "-packages" + os.sep in file:
         return package in packages
     if isinstance(file, str):
