@@ -25,12 +25,13 @@ def draw(axes, table, compare, title):
         for label, reports in load(table).items()
         if not reports[0]["policy_seconds"]
     }
-    bars = axes.barh([*gains], [gain - 1 for gain in gains.values()], left=1)
-    axes.bar_label(bars, [f"{gain:.3g}x" for gain in gains.values()], padding=3)
+    colours = ["tab:blue" if gain >= 1 else "tab:red" for gain in gains.values()]
+    axes.barh([*gains], [gain - 1 for gain in gains.values()], left=1, color=colours)
+    for row, gain in enumerate(gains.values()):
+        axes.text(max(gain, 1), row, f" {gain:.2f}x", va="center")
     axes.set(xscale="log", title=title, xticks=[])
     low, high = min(1, *gains.values()), max(gains.values())
-    margin = (high / low) ** 0.2
-    axes.set_xlim(low / margin if low < 1 else 1, high * margin)
+    axes.set_xlim(low, high * (high / low) ** 0.3)
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=1)
     axes.spines[:].set_visible(False)
@@ -40,9 +41,9 @@ def draw(axes, table, compare, title):
 
 def main():
     figure, (top, bottom) = plt.subplots(2, 2, figsize=(10, 6.4), layout="constrained")
-    draw(top[0], "gymnasium", over_sync, "From Gymnasium's SyncVectorEnv")
-    draw(top[1], "gymnasium", over_async, "From Gymnasium's AsyncVectorEnv")
-    draw(bottom[0], "policy", over_sync, "From SyncVectorEnv, with a torch policy")
+    draw(top[0], "gymnasium", over_sync, "From SyncVectorEnv")
+    draw(top[1], "gymnasium", over_async, "From AsyncVectorEnv")
+    draw(bottom[0], "policy", over_sync, "From SyncVectorEnv, with a policy")
     draw(bottom[1], "envpool", over_envpool, "From EnvPool")
     machine = next(iter(load("gymnasium").values()))[0]["machine"]
     figure.supxlabel(
