@@ -11,8 +11,8 @@ class WorkerLost(VecEnvError):
     env_id: int | None = None
     """The env that was running, or None if none was."""
     operation: str = "idle"
-    """What the worker was doing: "start", "construction", "reset", "step", "call", "close" or
-    "idle".
+    """What the worker was doing: "start", "construction", "reset", "step", "call", "close",
+    "idle", or in a `Collector` "policy".
     """
     worker: int = -1
     """The worker's index in `envs.workers`."""
