@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import signal
 import time
 from pathlib import Path
 
@@ -61,6 +62,29 @@ def test_each_restart_is_logged_when_it_happens(front):
             assert envs.step(ZEROS)[3].tolist() == [False, False, False, True]
         finally:
             logger.removeHandler(operator)
+
+
+def test_an_alarm_that_comes_while_a_restart_is_logged_reaches_the_caller(front):
+    class Alarmed(logging.Formatter):
+        def format(self, record):
+            signal.raise_signal(signal.SIGUSR1)
+            return ""
+
+    def time_out(*_):
+        raise TimeoutError("the trainer's own")
+
+    logger, handler = logging.getLogger("vecenv"), logging.StreamHandler()
+    handler.setFormatter(Alarmed())
+    with front(probes(4)) as envs:
+        envs.reset(seed=0)
+        before = signal.signal(signal.SIGUSR1, time_out)
+        logger.addHandler(handler)
+        try:
+            with pytest.raises(TimeoutError, match="the trainer's own"):
+                envs.step(poisoned("raise", 0, 4))
+        finally:
+            logger.removeHandler(handler)
+            signal.signal(signal.SIGUSR1, before)
 
 
 def test_restarts_that_nobody_waits_for_are_all_logged_later(monkeypatch, caplog):

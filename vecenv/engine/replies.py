@@ -17,6 +17,7 @@ from vecenv.shm.messages import Reply, Report
 from vecenv.shm.restarts import Restart
 from vecenv.shm.results import ResultReader
 from vecenv.shm.segment import no_room
+from vecenv.system.signals import deferred_interrupts
 
 
 class Replies:
@@ -157,6 +158,7 @@ class Replies:
             )
         return ""
 
+    @deferred_interrupts()
     def warn_of_disk(self, cause: str) -> None:
         """Log, once only, that an env's log or recording could not be written."""
         if not self._warned_of_disk:
@@ -169,6 +171,7 @@ class Replies:
                 cause,
             )
 
+    @deferred_interrupts()  # `logging` would swallow a signal handler's exception.
     def log_restart(self, link: Link, what: str, restart: Restart, cause: str) -> None:
         """Log that `what`, an env or the whole worker, is being rebuilt."""
         site = self._group.site

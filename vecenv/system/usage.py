@@ -34,6 +34,7 @@ class Usage(NamedTuple):
         )
 
 
+@deferred_interrupts()  # psutil would take a handler's TimeoutError for a process that has gone.
 def read_usage(pids: Collection[int]) -> dict[int, Usage]:
     """The totals of each process and its descendants. This scans the process table once."""
     children: dict[int, list[int]] = {}
@@ -51,7 +52,7 @@ def read_usage(pids: Collection[int]) -> dict[int, Usage]:
     return totals
 
 
-@deferred_interrupts()  # Or a handler's TimeoutError would pass for a thread that has gone.
+@deferred_interrupts()
 def read_one(pid: int) -> Usage:
     """The usage of one process without its descendants. It is all zeros if the process is gone."""
     try:

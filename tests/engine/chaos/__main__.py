@@ -10,7 +10,7 @@ from tests.engine.chaos.faults import KINDS, Saboteur
 
 
 def main(front, mode, context, faults, seed, *kinds):
-    logging.getLogger("vecenv").setLevel(logging.ERROR)
+    logging.getLogger("vecenv").addHandler(logging.NullHandler())
     warnings.simplefilter("ignore", vecenv.StallWarning)
     shorten_pauses()
     context = None if context == "default" else context

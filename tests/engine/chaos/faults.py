@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 from tests.engine.chaos.envs import FUSED
@@ -52,7 +53,7 @@ class Saboteur:
         if set(kinds) <= RAISED.keys():
             self._pace, self._burst = 0.0005, 1
         self._progress = collections.deque(maxlen=self._burst)
-        self._inside = self._raised = False
+        self._inside, self._raised = False, ""
 
     @contextlib.contextmanager
     def at_work(self, envs):
@@ -74,7 +75,7 @@ class Saboteur:
 
     def attempt(self, function, *args, **kwargs):
         """The result in a list, or an empty list if a signal handler raised."""
-        self._raised = False
+        self._raised = ""
         try:
             self._inside = True
             result = function(*args, **kwargs)
@@ -83,12 +84,13 @@ class Saboteur:
             return []
         finally:
             self._inside = False
-        assert not self._raised, f"{function.__name__} swallowed a signal handler's exception"
+        assert not self._raised, f"{function.__name__} swallowed an exception from\n{self._raised}"
         return [result]
 
     def _raise(self, kind):
         if self._inside:  # This test's own book-keeping is not made to survive that.
-            self._inside, self._raised = False, True
+            self._inside = False
+            self._raised = "".join(traceback.format_stack())
             self.counts["exceptions from handlers"] += 1
             raise kind
 
