@@ -22,8 +22,6 @@ from vecenv.system.signals import blocked_signals
 
 # macOS has no timed wait on a semaphore, and CPython imitates one with sleeps that grow to 20 ms.
 _TIMED_WAITS_POLL = sys.platform == "darwin"
-# On Windows, Ctrl-C ends a wait with this error even if its handler raises nothing.
-_INTERRUPTED = (InterruptedError,) if sys.platform == "win32" else ()
 
 
 class Semaphore(Protocol):
@@ -58,10 +56,24 @@ class Tokens:
         """Sleep until there is a token, and leave the token for `count`. May return early."""
         # In one call: `if acquire(True, timeout): release()`.
         taken = map(self._acquire, [True], [timeout])
-        try:
-            any(starmap(self._release, compress([()], taken)))
-        except _INTERRUPTED:
-            return
+        any(starmap(self._release, compress([()], taken)))
+
+
+class _InterruptibleTokens(Tokens):
+    """For Windows, where Ctrl-C can fail any acquire, even if its handler raises nothing."""
+
+    def __init__(self, semaphore: Semaphore) -> None:
+        super().__init__(semaphore)
+        self._count_once, self.count = self.count, self._count_retrying
+
+    def _count_retrying(self) -> int:
+        while True:
+            with contextlib.suppress(InterruptedError):  # No token was taken.
+                return self._count_once()
+
+    def block(self, timeout: float | None) -> None:
+        with contextlib.suppress(InterruptedError):
+            super().block(timeout)
 
 
 class _TokensWithAlarm(Tokens):
@@ -134,6 +146,8 @@ class _Alarms:
 
 def tokens_of(semaphore: Semaphore) -> Tokens:
     """Only one thread at a time may use the result, and nothing else may take from `semaphore`."""
+    if sys.platform == "win32":
+        return _InterruptibleTokens(semaphore)
     return _TokensWithAlarm(semaphore) if _TIMED_WAITS_POLL else Tokens(semaphore)
 
 
